@@ -1,0 +1,1 @@
+"""The YAML recipes, installed as lmc.recipes."""

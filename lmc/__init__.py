@@ -1,0 +1,1 @@
+"""A JAX/Flax trainer for transformer research."""

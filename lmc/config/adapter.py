@@ -1,0 +1,61 @@
+"""Adapters: small trained parts on a frozen base."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from lmc.config.section import Section, option, setting
+
+Init = Literal["xavier", "normal", "zero"]
+DEFAULT_RANK = {"houlsby": 32, "lora": 8}
+# The options that only some kinds read.
+KINDS = {
+    "rank": ("houlsby", "lora"),
+    "dropout": ("houlsby", "lora"),
+    "targets": ("ia3", "lora"),
+    "alpha": ("lora",),
+    **dict.fromkeys(("type", "norm_position", "norm_type", "column_init", "row_init"), ("houlsby",)),
+}
+
+
+class AdapterConfig(Section):
+    kind: Literal["houlsby", "ia3", "lora"] | None = option(None, "The adapter to train on the frozen init.base")
+    layers: tuple[int, ...] | None = option(None, "Layers that get adapters; default all")
+    rank: int | None = option(None, "LoRA's rank (default 8) or Houlsby's width (default 32)", gt=0, le=2**16)
+    alpha: float | None = option(None, "LoRA's update is scaled by alpha / rank; default twice the rank", gt=0)
+    dropout: float = option(0.0, "Dropout on LoRA's input or Houlsby's output", ge=0, lt=1)
+    targets: tuple[str, ...] | None = option(None, "Patterns naming the projections that LoRA or IA3 adapts")
+    type: Literal["linear_adapter", "parallel_adapter"] = option("parallel_adapter", "NeMo's kind of Houlsby adapter")
+    norm_position: Literal["pre", "post", "none"] = option("pre", "Where a Houlsby adapter's LayerNorm stands")
+    norm_type: Literal["mixedfusedlayernorm", "layernorm"] = option("mixedfusedlayernorm", "Two names for LayerNorm")
+    column_init: Init = option("xavier", "Initialisation of a parallel_adapter's down-projection")
+    row_init: Init = option("zero", "Initialisation of a parallel_adapter's up-projection")
+    output: str | None = setting(None, "Folder to which the final adapter is also exported")
+
+    @property
+    def size(self) -> int:
+        """The rank or width in use."""
+        return self.rank or DEFAULT_RANK[str(self.kind)]
+
+    @property
+    def lora_scale(self) -> float:
+        return (self.alpha or 2 * self.size) / self.size
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        changed = [name for name, value in self if value != AdapterConfig.model_fields[name].default]
+        for name in changed:
+            if self.kind is None:
+                raise ValueError(f"adapter.{name} needs adapter.kind")
+            if name in KINDS and self.kind not in KINDS[name]:
+                raise ValueError(f"adapter.{name} is for {' and '.join(KINDS[name])} adapters, not {self.kind}")
+        if self.type == "linear_adapter":
+            if self.norm_position == "none":
+                raise ValueError("a linear_adapter needs adapter.norm_position pre or post")
+            if {"column_init", "row_init"} & set(changed):
+                raise ValueError("adapter.column_init and adapter.row_init need adapter.type parallel_adapter")
+        if self.column_init == self.row_init == "zero":
+            raise ValueError("with adapter.column_init and adapter.row_init both zero, no gradient reaches either")
+        if self.layers == () or self.targets == ():
+            raise ValueError("adapter.layers and adapter.targets cannot be empty")
+        return self

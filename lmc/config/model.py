@@ -1,0 +1,202 @@
+"""The architecture. Together with the adapter, it alone fixes the parameter tree."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from lmc.config.section import Section, option
+
+Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "silu", "relu", "relu2"]
+MAX_LAYERS = 1024
+MAX_SIZE = 2**24
+
+
+def check_layers(name: str, chosen: tuple[int, ...] | None, layers: int) -> None:
+    """Refuse a list of layer numbers that repeats one or names one that the model lacks."""
+    for index in chosen or ():
+        if not 0 <= index < layers:
+            raise ValueError(f"{name} names layer {index}, but the model's layers are numbered 0 to {layers - 1}")
+    if chosen and len(set(chosen)) < len(chosen):
+        raise ValueError(f"{name} names a layer twice")
+
+
+class RopeConfig(Section):
+    dim: int = option(0, "Values of each ordinary head that rotate; 0 is the whole head", ge=0)
+    base: float = option(10000.0, "Base of the rotary frequencies", gt=1)
+    pairing: Literal["adjacent", "halves"] = option("adjacent", "Pair values (2j, 2j+1) or (j, j + half)")
+    scaling: Literal["none", "linear", "llama3", "yarn"] = option("none", "How frequencies stretch to a longer context")
+    factor: float = option(1.0, "How many times longer the stretched context is", ge=1)
+    original_length: int | None = option(None, "Context length before stretching (llama3, yarn)", gt=0)
+    slow_turns: float | None = option(None, "Pairs with fewer turns in that length stretch fully; default 1", gt=0)
+    fast_turns: float | None = option(None, "Pairs with more turns do not stretch; default 4 (llama3), 32 (yarn)", gt=0)
+    amplitude: float | None = option(None, "Multiplies the rotated values; yarn's default is 1 + ln(factor)/10", gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dim % 2:
+            raise ValueError(f"model.rope.dim must be even, as values rotate in pairs; got {self.dim}")
+        if self.scaling == "none" and self.factor != 1:
+            raise ValueError("model.rope.factor needs model.rope.scaling")
+        if self.scaling in ("llama3", "yarn"):
+            if self.original_length is None:
+                raise ValueError(f"model.rope.scaling {self.scaling} needs model.rope.original_length")
+            if self.turns[0] >= self.turns[1]:
+                raise ValueError("model.rope.slow_turns must be below model.rope.fast_turns")
+        elif self.original_length or self.slow_turns or self.fast_turns:
+            raise ValueError("model.rope.original_length, slow_turns and fast_turns need llama3 or yarn scaling")
+        return self
+
+    @property
+    def turns(self) -> tuple[float, float]:
+        return self.slow_turns or 1.0, self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
+
+
+class MlaConfig(Section):
+    q_rank: int = option(8, "Width of the query latent; 0 projects queries directly", ge=0, le=MAX_SIZE)
+    kv_rank: int = option(8, "Width of the key/value latent", gt=0, le=MAX_SIZE)
+    nope_size: int = option(64, "Unrotated values in each query and key head", gt=0, le=MAX_SIZE)
+    rope_size: int = option(64, "Rotated values in each query head, and in the key that heads share", gt=0, le=MAX_SIZE)
+    value_size: int = option(64, "Values in each value head", gt=0, le=MAX_SIZE)
+    scale_factor: float = option(1.0, "Multiplies the scores, as DeepSeek's YaRN does", gt=0)
+    layers: tuple[int, ...] | None = option(None, "Layers with latent attention; default all")
+
+
+class MoeConfig(Section):
+    experts: int = option(0, "Routed experts; 0 keeps the MLPs dense", ge=0, le=2**16)
+    shared_experts: int = option(1, "Experts that every token passes through", ge=0, le=2**16)
+    top_k: int = option(0, "Routed experts per token; 0 means 2", ge=0)
+    expert_width: int | None = option(None, "Hidden units in one expert; default model.ffn_width", gt=0, le=MAX_SIZE)
+    scaling_factor: float = option(1.0, "Multiplies the routed experts' output", gt=0)
+    router: Literal["softmax", "sigmoid"] = option("softmax", "How router logits become scores")
+    normalize: bool | None = option(None, "Rescale the chosen scores to sum to 1; default on for sigmoid with top_k > 1")
+    groups: int = option(1, "Equal groups into which the routed experts fall", gt=0)
+    top_groups: int | None = option(None, "Groups within which a token may choose; default all", gt=0)
+    balance_loss: float = option(0.0, "Weight of each layer's load-balance loss", ge=0)
+    bias_rate: float = option(0.0, "Step by which a per-expert bias moves towards an even load", ge=0)
+    layers: tuple[int, ...] | None = option(None, "Layers with experts; default all")
+
+    @property
+    def chosen(self) -> int:
+        """Routed experts per token."""
+        return self.top_k or min(2, self.experts)
+
+    @property
+    def normalizes(self) -> bool:
+        return self.router == "sigmoid" and self.chosen > 1 if self.normalize is None else self.normalize
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k > self.experts:
+            raise ValueError(f"model.moe.top_k is {self.top_k}, more than the {self.experts} of model.moe.experts")
+        if self.experts % self.groups:
+            raise ValueError(f"model.moe.experts ({self.experts}) must divide by model.moe.groups ({self.groups})")
+        top_groups = self.top_groups or self.groups
+        if top_groups > self.groups:
+            raise ValueError(f"model.moe.top_groups ({top_groups}) exceeds model.moe.groups ({self.groups})")
+        if self.chosen > (reachable := top_groups * self.experts // self.groups):
+            raise ValueError(f"model.moe.top_k is {self.chosen}, but model.moe.top_groups hold {reachable} experts")
+        if self.normalize and self.chosen == 1:
+            raise ValueError("model.moe.normalize makes a lone expert's weight 1, so a top-1 router could not learn")
+        return self
+
+
+class ModelConfig(Section):
+    layers: int = option(12, "Transformer blocks", gt=0, le=MAX_LAYERS)
+    heads: int = option(10, "Attention heads", gt=0, le=2**16)
+    width: int = option(500, "Width of the residual stream", gt=0, le=MAX_SIZE)
+    ffn_width: int = option(1000, "Hidden units in an MLP", gt=0, le=MAX_SIZE)
+    kv_heads: int | None = option(None, "Key/value heads, for grouped-query attention; default model.heads", gt=0)
+    head_size: int | None = option(None, "Values in an ordinary head; default width / heads", gt=0, le=MAX_SIZE)
+    vocab_size: int | None = option(None, "Rows of the embedding table; default the tokenizer's size", gt=0, le=MAX_SIZE)
+    max_positions: int | None = option(None, "Context length; default that of a training row", gt=0, le=MAX_SIZE)
+    positions: Literal["sinusoidal", "learned", "rope"] = option("sinusoidal", "How the model knows the order of tokens")
+    attention: Literal["ordinary", "mla"] | None = option(None, "Default mla if a model.mla option is given")
+    window: int | None = option(None, "Attend only to this many latest tokens", gt=0)
+    qk_norm: bool = option(False, "RMS-normalise each ordinary query and key head")
+    norm: Literal["layer", "rms"] = option("layer", "LayerNorm or RMSNorm")
+    norm_eps: float = option(1e-5, "Added to the variance in norms", gt=0)
+    activation: Activation = option("gelu_tanh", "Activation in MLPs and experts; relu2 is squared ReLU")
+    gated_mlp: bool = option(False, "Multiply the activation by a second projection, as in SwiGLU")
+    bias: bool = option(True, "Biases in LayerNorm, ordinary attention and dense MLPs")
+    attention_bias: bool | None = option(None, "Biases in attention; default model.bias if ordinary, off if latent")
+    attention_out_bias: bool | None = option(None, "Bias in attention's output; default model.attention_bias")
+    tie_embeddings: bool = option(True, "Use the embedding table as the output head")
+    head_bias: bool = option(False, "Add a bias to the logits of an untied head")
+    dropout: float = option(0.1, "Dropout on embeddings, attention weights and residual branches", ge=0, lt=1)
+    attention_dropout: float | None = option(None, "Overrides model.dropout for attention weights", ge=0, lt=1)
+    embedding_dropout: float | None = option(None, "Overrides model.dropout for embeddings", ge=0, lt=1)
+    init_std: float = option(0.02, "Deviation of initial weights", gt=0)
+    zero_init_outputs: bool = option(False, "Start output projections and an untied head at zero")
+    rope: RopeConfig = RopeConfig()
+    mla: MlaConfig = MlaConfig()
+    moe: MoeConfig = MoeConfig()
+
+    @property
+    def mla_layers(self) -> tuple[int, ...]:
+        latent = self.attention == "mla" if self.attention else bool(self.mla.model_fields_set)
+        return self._or_all(self.mla.layers) if latent else ()
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        return self._or_all(self.moe.layers) if self.moe.experts else ()
+
+    @property
+    def ordinary_head_size(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    def _or_all(self, chosen: tuple[int, ...] | None) -> tuple[int, ...]:
+        return tuple(range(self.layers)) if chosen is None else chosen
+
+    def explicit(self) -> Self:
+        """The same model with `attention` spelt out, as it must be before every option is written to a file."""
+        return self.replace({"attention": "mla" if self.mla_layers else "ordinary"})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_layers("model.mla.layers", self.mla.layers, self.layers)
+        check_layers("model.moe.layers", self.moe.layers, self.layers)
+        if self.head_bias and self.tie_embeddings:
+            raise ValueError("model.head_bias needs an untied head: set model.tie_embeddings to false")
+        if self.rope.dim and self.positions != "rope":
+            raise ValueError(f"model.rope.dim needs model.positions rope, not {self.positions}")
+        if self.positions == "sinusoidal" and self.width % 2:
+            raise ValueError(f"sinusoidal positions need an even model.width; got {self.width}")
+        if self.mla.rope_size % 2:
+            raise ValueError(f"model.mla.rope_size must be even, as values rotate in pairs; got {self.mla.rope_size}")
+        if len(self.mla_layers) < self.layers:
+            self._check_ordinary_attention()
+        return self
+
+    def _check_ordinary_attention(self) -> None:
+        if self.head_size is None and self.width % self.heads:
+            raise ValueError(f"model.width ({self.width}) must divide by model.heads ({self.heads})")
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError(f"model.heads ({self.heads}) must divide by model.kv_heads ({self.kv_heads})")
+        size = self.ordinary_head_size
+        if self.rope.dim > size:
+            raise ValueError(f"model.rope.dim ({self.rope.dim}) exceeds the head size ({size})")
+        if self.positions == "rope" and not self.rope.dim and size % 2:
+            raise ValueError(f"a head of {size} values cannot rotate in pairs: give an even model.rope.dim")
+
+    def unused_options(self) -> dict[str, str]:
+        """Options that were moved off their default but change nothing here, each with what it needs."""
+        needs = {}
+        if not self.moe.experts:
+            needs["moe."] = "model.moe.experts above 0"
+        if not self.mla_layers:
+            needs["mla."] = "model.attention mla"
+            if self.positions != "rope":
+                needs["rope."] = "model.positions rope"
+        if len(self.mla_layers) == self.layers:
+            needs |= dict.fromkeys(("kv_heads", "head_size", "qk_norm", "rope.dim"), "a layer with ordinary attention")
+        defaults = ModelConfig().flat()
+        return {
+            f"model.{name}": need
+            for name, value in self.flat().items()
+            for prefix, need in needs.items()
+            if name.startswith(prefix) and value != defaults[name]
+        }

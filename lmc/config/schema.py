@@ -1,0 +1,191 @@
+"""The whole configuration of a run."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from lmc.config.adapter import AdapterConfig
+from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig, check_layers
+from lmc.config.section import Section, option, setting
+
+DType = Literal["float32", "bfloat16", "float16"]
+MAX_STEPS = 2**31 - 1
+
+
+class InitConfig(Section):
+    base: str | None = setting(None, "Start from this model: a run folder, a Hugging Face folder or a hub name")
+    layers: tuple[int, ...] = option((), "Layers under study. With init.base they are drawn afresh, and only they train")
+    redraw: Literal["attention", "ffn", "both"] | None = option(
+        None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
+    )
+    seed: int | None = option(None, "Seed of the initial weights alone; default seed", ge=0, lt=2**32)
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "muon"] = option("adamw", "With muon, AdamW still trains all but the blocks' matrices")
+    learning_rate: float | None = option(None, "AdamW's peak rate; default 2.5e-4, or the adapter's own", gt=0)
+    muon_learning_rate: float = option(0.015, "Muon's peak rate", gt=0)
+    muon_momentum: float = option(0.95, "Muon's momentum", ge=0, lt=1)
+    rate_scales: tuple[str, ...] = option((), "PATTERN=FACTOR items that multiply the rate of matching parameters")
+    weight_decay: float = option(0.01, "Decay of matrices and embeddings; gains and biases never decay", ge=0)
+    beta1: float = option(0.9, "Decay of AdamW's first moment", ge=0, lt=1)
+    beta2: float = option(0.999, "Decay of AdamW's second moment", ge=0, lt=1)
+    eps: float = option(1e-8, "Added to AdamW's denominator", gt=0)
+    clip_norm: float = option(1.0, "Largest global gradient norm; 0 turns clipping off", ge=0)
+    train: tuple[str, ...] = option((), "Patterns of parameters that train along with an adapter or redrawn layers")
+    freeze: tuple[str, ...] = option((), "Patterns of parameters that do not train")
+    steps: int | None = setting(None, "Length of the run in steps; default 500,000", gt=0, le=MAX_STEPS)
+    epochs: float | None = setting(None, "Length of the run in passes over the data", gt=0)
+    schedule: Literal["cosine", "wsd"] = setting("cosine", "After warm-up: cosine decay, or stable then linear decay")
+    warmup_steps: int | None = setting(None, "Steps of warm-up; default 2,000, or a tenth of a shorter run", ge=0)
+    min_learning_rate: float = setting(1e-8, "AdamW's rate at the end; other rates fall in proportion", ge=0)
+    decay_fraction: float = setting(0.2, "Share of the run over which wsd decays", ge=0, le=1)
+    accumulate: int = setting(1, "Microbatches into which a step's batch is cut", gt=0)
+    max_bad_steps: int = setting(20, "Stop after this many non-finite gradients in a row", gt=0)
+
+    @property
+    def scales(self) -> dict[str, float]:
+        return {item.rpartition("=")[0]: float(item.rpartition("=")[2]) for item in self.rate_scales}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            sound = all(pattern and 0 <= factor < float("inf") for pattern, factor in self.scales.items())
+        except ValueError:
+            sound = False
+        if not sound:
+            raise ValueError("optim.rate_scales takes PATTERN=FACTOR items, such as embed=10")
+        if self.learning_rate and self.min_learning_rate > self.learning_rate:
+            raise ValueError("optim.min_learning_rate exceeds optim.learning_rate")
+        if self.steps and self.warmup_steps and self.warmup_steps > self.steps:
+            raise ValueError(f"optim.warmup_steps ({self.warmup_steps}) exceeds optim.steps ({self.steps})")
+        for name, key, value in (
+            ("muon_learning_rate", "name", "muon"),
+            ("muon_momentum", "name", "muon"),
+            ("decay_fraction", "schedule", "wsd"),
+        ):
+            if getattr(self, name) != OptimConfig.model_fields[name].default and getattr(self, key) != value:
+                raise ValueError(f"optim.{name} needs optim.{key} {value}")
+        return self
+
+
+class ComputeConfig(Section):
+    dtype: DType | None = setting(None, "Type of activations; default bfloat16 on accelerators and float32 on CPUs")
+    frozen_dtype: Literal["float32", "bfloat16"] = option("float32", "Type in which frozen matrices are held")
+    remat: Literal["none", "matmuls", "full"] = setting(
+        "none", "Recompute blocks in the backward pass: all but their matrix products, or fully"
+    )
+    scan_layers: bool = setting(False, "Compile each run of like layers once, at the cost of a copy of their weights")
+    attention: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = setting("auto", "Attention kernel")
+    experts: Literal["auto", "tiled", "batched", "megablox"] = setting("auto", "Kernel for the routed experts")
+
+
+class MeshConfig(Section):
+    data: int | None = setting(None, "Replicas; default all the devices that the other axes leave", gt=0)
+    fsdp: int = setting(1, "Devices that share the rows and each hold a slice of every weight", gt=0)
+    tensor: int = setting(1, "Devices that split heads, hidden units and the vocabulary", gt=0)
+    expert: int = setting(1, "Devices that split the routed experts", gt=0)
+    context: int = setting(1, "Devices that split each row's tokens", gt=0)
+    stage: int = setting(1, "Pipeline stages", gt=0)
+    sequence_parallel: bool = setting(False, "Between sublayers, also split tokens over the tensor axis")
+    microbatches: int | None = setting(None, "Microbatches in the pipeline; default mesh.stage", gt=0)
+
+
+class HostsConfig(Section):
+    distributed: bool = setting(False, "Find the other hosts on a TPU pod, or under Slurm or Open MPI")
+    coordinator: str | None = setting(None, "HOST:PORT of process 0")
+    num_processes: int | None = setting(None, "Processes in the job", gt=0)
+    process_id: int | None = setting(None, "This process's number, from 0", ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = [value is not None for value in (self.coordinator, self.num_processes, self.process_id)]
+        if any(given) and not all(given) and not self.distributed:
+            raise ValueError("give hosts.coordinator, hosts.num_processes and hosts.process_id together")
+        if self.num_processes and self.process_id is not None and self.process_id >= self.num_processes:
+            raise ValueError(f"hosts.process_id must be below hosts.num_processes ({self.num_processes})")
+        host, _, port = (self.coordinator or "host:1").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise ValueError(f"hosts.coordinator must be HOST:PORT; got {self.coordinator}")
+        return self
+
+
+class RunConfig(Section):
+    dir: str | None = setting(None, "The run's folder; default one under run.save_dir, named after its identity")
+    save_dir: str = setting("artifacts/", "Where run folders go")
+    restore: str | None = setting(None, "A run or checkpoint to continue, if the run's folder has no checkpoint")
+    fresh: bool = setting(False, "Move an existing run aside and start again")
+    log_every: int = setting(200, "Steps between lines of metrics", gt=0)
+    eval_every: int = setting(4000, "Steps between evaluations", gt=0)
+    save_every: int = setting(4000, "Steps between checkpoints", gt=0)
+    keep_every: int | None = setting(None, "Besides best and last, keep a checkpoint every so many steps", gt=0)
+    eval_batches: int | None = setting(None, "Cap on the batches of an evaluation during training", gt=0)
+    profile: tuple[int, ...] = setting((), "First and last step of a profiler trace")
+    tensorboard: bool = setting(False, "Also write TensorBoard events")
+    sample_prompt: str | None = setting(None, "At the end, print the best checkpoint's continuation of this text")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.profile and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
+            raise ValueError("run.profile takes a first and a last step, counted from 1")
+        return self
+
+
+class WandbConfig(Section):
+    enabled: bool | None = setting(None, "Log to Weights & Biases; default on if another wandb option is given")
+    project: str = setting("GPT2-Wikitext103", "W&B project")
+    entity: str = setting("", "W&B user or team")
+    group: str = setting("", "W&B group")
+    dir: str = setting(".wandb", "Folder for W&B's own files")
+
+    @property
+    def on(self) -> bool:
+        return bool(self.model_fields_set - {"enabled"}) if self.enabled is None else self.enabled
+
+
+class Config(Section):
+    seed: int = option(0, "Seed of the initial weights, the data order and dropout", ge=0, lt=2**32)
+    model: ModelConfig = ModelConfig()
+    adapter: AdapterConfig = AdapterConfig()
+    init: InitConfig = InitConfig()
+    data: DataConfig = DataConfig()
+    optim: OptimConfig = OptimConfig()
+    compute: ComputeConfig = ComputeConfig()
+    mesh: MeshConfig = MeshConfig()
+    hosts: HostsConfig = HostsConfig()
+    run: RunConfig = RunConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data.batch_size % self.optim.accumulate:
+            raise ValueError(
+                f"data.batch_size ({self.data.batch_size}) must divide by optim.accumulate ({self.optim.accumulate})"
+            )
+        if self.adapter.kind and not self.init.base:
+            raise ValueError("adapter.kind needs a model to adapt: give init.base")
+        if self.adapter.kind and self.init.layers:
+            raise ValueError("init.layers redraws layers, which an adapter's base must keep: use adapter.layers")
+        if self.init.redraw and not (self.init.base and self.init.layers):
+            raise ValueError("init.redraw needs init.base and init.layers")
+        if self.optim.train and not (self.adapter.kind or (self.init.base and self.init.layers)):
+            raise ValueError("optim.train needs an adapter or redrawn layers; here all trains but optim.freeze")
+        if not self.init.base:
+            self.check_against_model()
+        return self
+
+    def check_against_model(self) -> None:
+        """The checks that must wait until a base has supplied the architecture."""
+        check_layers("init.layers", self.init.layers, self.model.layers)
+        check_layers("adapter.layers", self.adapter.layers, self.model.layers)
+        for name, need in self.model.unused_options().items():
+            raise ValueError(f"{name} would change nothing: it needs {need}")
+        if self.model.positions == "learned":
+            known = self.model.max_positions or self.data.row_length
+            for name, length in (("length", self.data.row_length), ("eval_length", self.data.eval_row_length)):
+                if length > known:
+                    raise ValueError(
+                        f"data.{name} and data.context make rows of {length} tokens, but the model learns only "
+                        f"{known} positions: shorten the rows, or use sinusoidal or rope positions"
+                    )

@@ -1,0 +1,57 @@
+"""What every group of options shares."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+
+def option(default: Any, description: str, *, changeable: bool = False, **bounds: Any) -> Any:
+    """Declare an option. Unless `changeable`, it is part of a run's identity and is fixed when the run resumes."""
+    return Field(default, description=description, json_schema_extra={"changeable": changeable}, **bounds)
+
+
+def setting(default: Any, description: str, **bounds: Any) -> Any:
+    """Declare an option that may change when a run resumes."""
+    return option(default, description, changeable=True, **bounds)
+
+
+class Section(BaseModel):
+    """A frozen, hashable group of options, in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("this is not an on/off option")
+        return value
+
+    @classmethod
+    def options(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+        """Every option in and below this section, by dotted name."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section):
+                yield from field.default.options(f"{prefix}{name}.")
+            else:
+                yield prefix + name, field
+
+    def flat(self, *, given: bool = False) -> dict[str, Any]:
+        """Values by dotted name; with `given`, only those that were set rather than left at their default."""
+        values: dict[str, Any] = {}
+        for name, value in self:
+            if isinstance(value, Section):
+                values |= {f"{name}.{key}": inner for key, inner in value.flat(given=given).items()}
+            elif not given or name in self.model_fields_set:
+                values[name] = value
+        return values
+
+    def replace(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with `changes`, given by dotted name. An invalid result is a `UserError`."""
+        from lmc.config.validation import validated
+
+        return validated(type(self), self.flat(given=True) | dict(changes))

@@ -1,0 +1,1 @@
+"""Text and records in, fixed-shape NumPy batches out."""

@@ -1,0 +1,1 @@
+"""Functions on arrays, with no parameters. Fast paths and parallelism live here."""

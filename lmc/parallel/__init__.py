@@ -1,0 +1,1 @@
+"""The device mesh, the table of logical axes, and hosts."""

@@ -1,0 +1,1 @@
+"""The train state and step, optimisers, the loop and trackers."""

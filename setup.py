@@ -1,0 +1,54 @@
+"""Package definition. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+JAX = ">=0.10.2,<0.13"
+INTEGRATIONS = {
+    "hf": ["transformers>=5,<6", "jinja2>=3.1", "sentencepiece>=0.2"],
+    "datasets": ["datasets>=4"],
+    "tfds": ["tensorflow-datasets>=4.9.9"],
+    "harness": ["lm-eval>=0.4.9"],
+    "wandb": ["wandb>=0.19"],
+    "tensorboard": ["tensorboardX>=2.6"],
+    "gcs": ["gcsfs"],
+}
+EVERYTHING = sorted({package for packages in INTEGRATIONS.values() for package in packages})
+
+setup(
+    name="lmc",
+    version="0.1.0",
+    description="A JAX/Flax trainer for transformer research",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["lmc", "lmc.*"]), "lmc.recipes"],
+    package_dir={"lmc.recipes": "configs"},
+    package_data={"lmc.recipes": ["*.yaml"]},
+    entry_points={"console_scripts": ["lmc = lmc.cli.main:run"]},
+    install_requires=[
+        f"jax{JAX}",
+        "flax>=0.12.8,<0.13",
+        "orbax-checkpoint>=0.12.13,<0.13",
+        "optax>=0.2.6",
+        "grain>=0.2.12",
+        "etils[epath]",
+        "jaxtyping>=0.3",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "pydantic>=2.7,<3",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.5",
+        "scipy>=1.12",
+    ],
+    extras_require={
+        **INTEGRATIONS,
+        "cuda": [f"jax[cuda12]{JAX}"],
+        "tpu": [f"jax[tpu]{JAX}"],
+        "all": EVERYTHING,
+        "dev": [*EVERYTHING, "pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "types-PyYAML"],
+        "parity": ["torch==2.13.0", "peft"],
+    },
+)
