@@ -1,0 +1,97 @@
+"""How logical axes, the only ones that modules know, map to the axes of the mesh."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+# Outermost first: the later an axis, the more often it communicates and the closer together its devices are.
+MESH_AXES = ("data", "stage", "fsdp", "expert", "context", "tensor")
+# An extra axis of size 1 whose presence turns sequence parallelism on, so that the mesh alone describes a layout.
+SEQUENCE_PARALLEL = "sequence_parallel"
+
+# Outside the pipeline and the routed experts, `stage` and `expert` devices take rows of their own.
+ROW_AXES = ("data", "fsdp", "expert", "stage")
+RULES: dict[str | None, tuple[str, ...]] = {
+    "batch": ROW_AXES,
+    "length": ("context",),
+    "sequence": ("context", "tensor"),
+    "heads": ("tensor",),
+    "kv_heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "experts": ("expert",),
+    "embed": (),
+    None: (),
+}
+# The axes over which a weight is stored in slices, and gathered where it is used.
+STORAGE_AXES = ("fsdp", "expert", "context", "stage")
+
+
+def free_axes() -> dict[str, int]:
+    """The sizes of the active mesh's axes that have several devices and that no enclosing `shard_map` has taken."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {name: size for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes}
+
+
+def split(size: int, logical: str | None) -> tuple[str, ...]:
+    """The free mesh axes that split an array axis of this size and logical name. Any that do not divide are left out."""
+    if logical == "sequence" and SEQUENCE_PARALLEL not in jax.sharding.get_abstract_mesh().axis_names:
+        logical = "length"
+    return _dividing(size, RULES[logical], free_axes())
+
+
+def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
+    """Lay an activation out over the active mesh, given a logical name for each of its axes."""
+    if not free_axes():
+        return x
+    spec = P(*(split(size, name) for size, name in zip(x.shape, logical_axes, strict=True)))
+    return jax.lax.with_sharding_constraint(x, spec)
+
+
+def per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """Have each device call `function` on its own part of the arguments, as kernels need: no compiler can split one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    remaining = set(mesh.axis_names) - set(mesh.manual_axes)
+    if not remaining or mesh.size == 1:
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=remaining, check_vma=False)
+
+
+def param_sharding(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
+    """Where a weight with these logical axes is stored.
+
+    Each storage axis takes the first dimension that it divides, trying `embed` first and then the longest. If it
+    divides none, the weight is replicated over it. Vectors are too small to be worth gathering.
+    """
+    unused = {name: size for name, size in mesh.shape.items() if size > 1}
+    spec: list[tuple[str, ...]] = [()] * len(shape)
+    left = list(shape)
+
+    def take(dim: int, candidates: Sequence[str]) -> None:
+        for name in _dividing(left[dim], candidates, unused):
+            spec[dim] += (name,)
+            left[dim] //= unused.pop(name)
+
+    for dim, logical in enumerate(axes):
+        take(dim, RULES[logical])
+    if len(shape) > 1:
+        for dim in sorted(range(len(shape)), key=lambda dim: (axes[dim] != "embed", -left[dim])):
+            take(dim, STORAGE_AXES)
+    return NamedSharding(mesh, P(*spec) if any(spec) else P())
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    """The layout of every leaf of a batch: whole rows."""
+    return NamedSharding(mesh, P(ROW_AXES))
+
+
+def _dividing(size: int, candidates: Sequence[str], sizes: Mapping[str, int]) -> tuple[str, ...]:
+    chosen = []
+    for name in candidates:
+        if name in sizes and size % sizes[name] == 0:
+            chosen.append(name)
+            size //= sizes[name]
+    return tuple(chosen)

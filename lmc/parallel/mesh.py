@@ -1,0 +1,184 @@
+"""Arranging devices into a mesh, checking a run's sizes against it, and placing rows on it."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from lmc.batch import Batch
+from lmc.config import Config, MeshConfig
+from lmc.errors import UserError
+from lmc.parallel.axes import MESH_AXES, ROW_AXES, SEQUENCE_PARALLEL, batch_sharding
+
+logger = logging.getLogger(__name__)
+
+# Published dense 16-bit TFLOP/s of one JAX device, by the start of its `device_kind`; the longest match counts.
+PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v4 lite": None,
+    "TPU v5": 459,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "NVIDIA A100": 312,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H200": 989,
+    "NVIDIA H200 NVL": 835,
+}
+
+
+def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
+    """The size of each axis on `count` devices. Unless it is given, `data` takes those that the others leave."""
+    if config.sequence_parallel and config.tensor == 1:
+        raise UserError("mesh.sequence_parallel splits tokens over the tensor axis: it needs mesh.tensor above 1")
+    if config.microbatches and config.stage == 1:
+        raise UserError("mesh.microbatches feeds a pipeline: it needs mesh.stage above 1. See also optim.accumulate")
+    shape = {name: getattr(config, name) or 1 for name in MESH_AXES}
+    needed = math.prod(shape.values())
+    if needed > count:
+        raise UserError(
+            f"{_product(shape)} needs {needed} devices, but JAX finds {count}. Shrink the mesh, or set "
+            f"JAX_NUM_CPU_DEVICES={needed} to try it on simulated devices"
+        )
+    if config.data is None:
+        if count % needed:
+            raise UserError(
+                f"{_product(shape)} does not divide the {count} devices. "
+                f"Nearest products that do: {_nearest_divisors(count, needed)}"
+            )
+        shape["data"] = count // needed
+    return shape
+
+
+def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh of all six axes. With `mesh.data` given, a single process may leave devices out."""
+    devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    shape = mesh_shape(config, len(devices))
+    used = math.prod(shape.values())
+    if used < len(devices):
+        if devices[0].process_index != devices[-1].process_index:
+            raise UserError(f"The mesh has {used} of the job's {len(devices)} devices: leave mesh.data unset")
+        logger.info("The mesh uses %d of %d devices, because mesh.data is given", used, len(devices))
+    if config.sequence_parallel:
+        shape[SEQUENCE_PARALLEL] = 1
+    return Mesh(arrange(devices[:used], tuple(shape.values())), tuple(shape))
+
+
+def arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """Put the inner axes on the fastest links. Only the first axis, `data`, crosses between TPU slices."""
+    if devices[0].platform != "tpu":
+        return np.array(devices).reshape(shape)
+    slices: dict[int, list[Any]] = {}
+    for device in devices:
+        slices.setdefault(getattr(device, "slice_index", 0), []).append(device)
+    if shape[0] % len(slices):
+        raise UserError(
+            f"Only mesh.data may cross between the {len(slices)} slices, but it is {shape[0]}. The product of the "
+            f"other axes must divide the {len(devices) // len(slices)} devices of one slice"
+        )
+    inner = (shape[0] // len(slices), *shape[1:])
+    return np.concatenate(
+        [mesh_utils.create_device_mesh(inner, part, allow_split_physical_axes=True) for part in slices.values()]
+    )
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    """The axes with several devices, such as "data 2 x tensor 4"."""
+    sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items() if size > 1) or "one device"
+    return sizes + (", sequence parallel" if SEQUENCE_PARALLEL in mesh.shape else "")
+
+
+def check_mesh(config: Config, mesh: Mesh) -> None:
+    """Refuse a run with sizes that the mesh cannot split evenly, naming all of them at once."""
+    model = config.model
+    if mesh.shape["expert"] > 1 and not model.moe_layers:
+        raise UserError("mesh.expert splits routed experts, but the model has none: use mesh.fsdp instead")
+    if mesh.shape["stage"] > model.layers:
+        raise UserError(f"mesh.stage ({mesh.shape['stage']}) exceeds model.layers ({model.layers})")
+    problems = []
+    for name, size, factors in _sizes_to_split(config, mesh):
+        multiple = math.prod(factors.values())
+        if size % multiple:
+            below = size - size % multiple
+            nearest = " or ".join(str(value) for value in (below, below + multiple) if value)
+            names = " x ".join(f"{factor} {value}" for factor, value in factors.items() if value > 1)
+            problems.append(f"{name} is {size}, which does not divide by {multiple} ({names}); {nearest} would")
+    if problems:
+        raise UserError(f"The mesh ({describe_mesh(mesh)}) does not suit this run: " + ". ".join(problems))
+
+
+def _sizes_to_split(config: Config, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, int]]]:
+    """Each size that is split, with the factors that must divide it. The vocabulary may be any size."""
+    model, data = config.model, config.data
+
+    def axes(*names: str) -> dict[str, int]:
+        return {f"mesh.{name}": mesh.shape[name] for name in names}
+
+    rows = axes(*ROW_AXES) | {"optim.accumulate": config.optim.accumulate}
+    if config.mesh.microbatches:
+        stages = rows.pop("mesh.stage")
+        rows["mesh.microbatches"] = config.mesh.microbatches
+        yield "mesh.microbatches", config.mesh.microbatches, {"mesh.stage": stages}
+    yield "data.batch_size", data.batch_size, rows
+    if data.eval_batch_size:
+        yield "data.eval_batch_size", data.eval_batch_size, axes(*ROW_AXES)
+
+    tokens = axes("context", "tensor") if SEQUENCE_PARALLEL in mesh.shape else axes("context")
+    if mesh.shape["context"] > 1 and math.prod(tokens.values()) % (2 * mesh.shape["context"]):
+        tokens["pieces per device"] = 2
+    plus = " plus data.context" if data.context else ""
+    yield f"data.length{plus}", data.row_length, tokens
+    if data.eval_length:
+        yield f"data.eval_length{plus}", data.eval_row_length, tokens
+
+    yield "model.heads", model.heads, axes("tensor")
+    if model.kv_heads:
+        yield "model.kv_heads", model.kv_heads, axes("tensor")
+    if len(model.moe_layers) < model.layers or not model.moe.expert_width:
+        yield "model.ffn_width", model.ffn_width, axes("tensor")
+    if model.moe_layers:
+        yield "model.moe.experts", model.moe.experts, axes("expert")
+        if model.moe.expert_width:
+            yield "model.moe.expert_width", model.moe.expert_width, axes("tensor")
+
+
+def row_multiple(mesh: Mesh) -> int:
+    """What the number of rows in any batch must divide by."""
+    return math.prod(mesh.shape[name] for name in ROW_AXES)
+
+
+def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
+    """The rows of a global batch that this host's devices hold, in order."""
+    slices = batch_sharding(mesh).addressable_devices_indices_map((batch_size,))
+    return sorted({row for index in slices.values() for row in range(batch_size)[index[0]]})  # type: ignore[index]
+
+
+def to_devices(batch: Batch, mesh: Mesh) -> Batch:
+    """Turn this host's `local_rows` into its part of a global batch."""
+    sharding = batch_sharding(mesh)
+    if sharding.is_fully_addressable:
+        return jax.device_put(batch, sharding)
+    return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), batch)
+
+
+def peak_flops(device: Any, dtype: Any) -> float | None:
+    """The device's peak FLOP/s, or None where that is not known, as it is not for float32."""
+    kinds = [kind for kind in PEAK_TFLOPS if device.device_kind.startswith(kind)]
+    peak = PEAK_TFLOPS[max(kinds, key=len)] if kinds else None
+    return peak * 1e12 if peak and jax.numpy.dtype(dtype).itemsize == 2 else None
+
+
+def _product(shape: dict[str, int]) -> str:
+    return " x ".join(f"mesh.{name} {size}" for name, size in shape.items() if size > 1)
+
+
+def _nearest_divisors(count: int, wanted: int) -> str:
+    divisors = [size for size in range(1, count + 1) if count % size == 0]
+    return f"{max(size for size in divisors if size < wanted)} or {min(size for size in divisors if size > wanted)}"
