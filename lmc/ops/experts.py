@@ -7,11 +7,15 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from lmc.ops import local_experts
+from lmc.ops import accelerator_kernels, local_experts
 from lmc.ops.local_experts import ExpertWeights
 from lmc.parallel.axes import per_device, split
 
-KERNELS: dict[str, Callable[..., Array]] = {"tiled": local_experts.tiled, "batched": local_experts.batched}
+KERNELS: dict[str, Callable[..., Array]] = {
+    "tiled": local_experts.tiled,
+    "batched": local_experts.batched,
+    "megablox": accelerator_kernels.megablox,
+}
 
 
 def run_experts(
@@ -42,7 +46,7 @@ def run_experts(
         y = KERNELS[kernel](x, choices, gates, weights, activation).reshape(inputs[0].shape)
         for name, dim in reversed(gathers):
             y = jax.lax.psum_scatter(y, name, scatter_dimension=dim, tiled=True)
-        return jax.lax.psum(y, sums)
+        return jax.lax.psum(y, sums) if sums else y
 
     inward = P(experts, None, units)
     weight_specs = ExpertWeights(up=inward, gate=None if weights.gate is None else inward, down=P(experts, units))

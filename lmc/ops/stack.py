@@ -1,13 +1,23 @@
 """Running a list of layers: one by one, scanned, or as a pipeline."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from lmc.ops.pipeline import run_pipeline
+from lmc.parallel.axes import free_axes
+
+logger = logging.getLogger(__name__)
+
 REMAT_POLICIES = {"matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
+# A block, its cache and its number; and what running one leaves: its new cache and its stats.
+Layer = tuple[Any, Any, Any]
+Result = tuple[Any, Any]
 
 
 def run_layers(
@@ -22,48 +32,81 @@ def run_layers(
 ) -> tuple[Any, list[Any] | None, list[Any]]:
     """Apply each `block(x, context, cache, index) -> (x, cache, stats)`, and return x, caches and stats by layer.
 
-    Blocks are pytrees, and every leaf of x, context and stats starts with the row axis.
+    Blocks are pytrees, and every leaf of x, context and stats starts with the row axis. On a mesh with stages, as
+    many layers as possible form a pipeline. The others, and all when decoding, treat `stage` like `fsdp`.
     """
 
-    def layer(block: Any, x: Any, context: Any, cache: Any, index: Any) -> Any:
-        return block(x, context, cache, index)
+    def apply(layer: Layer, x: Any, context: Any) -> tuple[Any, Result]:
+        block, cache, index = layer
+        x, cache, stats = block(x, context, cache, index)
+        return x, (cache, stats)
 
     if remat != "none":
-        layer = jax.checkpoint(layer, policy=REMAT_POLICIES[remat])
+        apply = jax.checkpoint(apply, policy=REMAT_POLICIES[remat])
+    in_turn = functools.partial(_in_turn, apply, scan)
+    layers = list(zip(blocks, caches or [None] * len(blocks), range(len(blocks)), strict=True))
 
-    given = list(caches or [None] * len(blocks))
-    outputs: list[tuple[Any, Any]] = []
-    for run in like_runs(blocks):
+    stages = free_axes().get("stage", 1)
+    start, depth = 0, 0
+    if stages > 1 and caches is None:
+        start, depth = pipeline_span([_form(block) for block in blocks], stages)
+        _report_pipeline(start, depth, stages, len(blocks))
+    end = start + depth * stages
+    x, results = in_turn(layers[:start], x, context)
+    if depth:
+        # Entry i holds the i-th layer of every stage.
+        weights = [_stack(layers[start + offset : end : depth]) for offset in range(depth)]
+        x, by_offset = run_pipeline(in_turn, weights, x, context, microbatches)
+        results += itertools.chain.from_iterable(_unstack(by_offset, stages))
+    x, last = in_turn(layers[end:], x, context)
+    results += last
+    return x, None if caches is None else [cache for cache, _ in results], [stats for _, stats in results]
+
+
+def pipeline_span(forms: Sequence[Any], stages: int) -> tuple[int, int]:
+    """The first layer and the layers per stage of the longest stretch in which every stage has the same forms."""
+    for depth in range(len(forms) // stages, 0, -1):
+        for start in range(len(forms) - depth * stages + 1):
+            if all(forms[index] == forms[index + depth] for index in range(start, start + depth * (stages - 1))):
+                return start, depth
+    return 0, 0
+
+
+def _in_turn(
+    apply: Callable[..., tuple[Any, Result]], scan: bool, layers: Sequence[Layer], x: Any, context: Any
+) -> tuple[Any, list[Result]]:
+    results = []
+    for _, group in itertools.groupby(layers, lambda layer: _form(layer[0]) if scan else None):
+        run = list(group)
         if scan and len(run) > 1:
-
-            def body(x: Any, inputs: Any) -> Any:
-                block, cache, index = inputs
-                x, *rest = layer(block, x, context, cache, index)
-                return x, tuple(rest)
-
-            stacked = stack([(blocks[index], given[index], index) for index in run])
-            x, results = jax.lax.scan(body, x, stacked)
-            outputs += unstack(results, len(run))
+            x, stacked = jax.lax.scan(lambda x, layer: apply(layer, x, context), x, _stack(run))
+            results += _unstack(stacked, len(run))
         else:
-            for index in run:
-                x, cache, stats = layer(blocks[index], x, context, given[index], index)
-                outputs.append((cache, stats))
-    return x, None if caches is None else [cache for cache, _ in outputs], [stats for _, stats in outputs]
+            for layer in run:
+                x, result = apply(layer, x, context)
+                results.append(result)
+    return x, results
 
 
-def like_runs(blocks: Sequence[Any]) -> list[list[int]]:
-    """The numbers of consecutive blocks that differ only in the values of their arrays."""
-
-    def form(index: int) -> Any:
-        leaves, structure = jax.tree.flatten(blocks[index])
-        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
-
-    return [list(run) for _, run in itertools.groupby(range(len(blocks)), form)]
+def _form(block: Any) -> Any:
+    """Equal for blocks that differ only in the values of their arrays."""
+    leaves, structure = jax.tree.flatten(block)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-def stack(trees: Sequence[Any]) -> Any:
+def _stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def unstack(tree: Any, count: int) -> list[Any]:
-    return [jax.tree.map(lambda leaf, index=index: leaf[index], tree) for index in range(count)]
+def _unstack(tree: Any, count: int) -> list[Any]:
+    leaves, structure = jax.tree.flatten(tree)
+    return [structure.unflatten([leaf[index] for leaf in leaves]) for index in range(count)]
+
+
+@functools.cache
+def _report_pipeline(start: int, depth: int, stages: int, layers: int) -> None:
+    if depth:
+        last = start + depth * stages - 1
+        logger.info("Pipeline: layers %d to %d of %d, %d in each of %d stages", start, last, layers, depth, stages)
+    else:
+        logger.warning("No stretch of %d layers cuts into %d like stages, so mesh.stage acts like fsdp", layers, stages)

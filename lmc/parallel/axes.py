@@ -37,7 +37,7 @@ def free_axes() -> dict[str, int]:
 
 
 def split(size: int, logical: str | None) -> tuple[str, ...]:
-    """The free mesh axes that split an array axis of this size and logical name. Any that do not divide are left out."""
+    """The free mesh axes that split an array axis of this size and logical name, less any that do not divide it."""
     if logical == "sequence" and SEQUENCE_PARALLEL not in jax.sharding.get_abstract_mesh().axis_names:
         logical = "length"
     return _dividing(size, RULES[logical], free_axes())
@@ -79,7 +79,8 @@ def param_sharding(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int])
         take(dim, RULES[logical])
     if len(shape) > 1:
         for dim in sorted(range(len(shape)), key=lambda dim: (axes[dim] != "embed", -left[dim])):
-            take(dim, STORAGE_AXES)
+            # A table with an odd vocabulary is sliced over `tensor` too, and the loss splits it after padding.
+            take(dim, ("tensor", *STORAGE_AXES) if "vocab" in axes else STORAGE_AXES)
     return NamedSharding(mesh, P(*spec) if any(spec) else P())
 
 
