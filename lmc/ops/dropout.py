@@ -4,7 +4,6 @@ A mask is a pure function of a row's key and an element's index, so no mesh, mic
 hash is a few integer operations that fuse into their neighbours, where threefry would cost more than a small layer.
 """
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -41,13 +40,16 @@ def fold(key: Keys | None, n: ArrayLike) -> Keys | None:
     return None if key is None else jnp.stack(_absorb(key[..., 0], key[..., 1], n), axis=-1)
 
 
-def keep_mask(key: Keys, rate: float, line: Array, column: Array) -> Bool[Array, "B ..."]:
-    """Which elements survive. `line` and `column` number them, and broadcast together behind a leading row axis.
+def keep_mask(key: Keys, rate: float, *indices: Array) -> Bool[Array, "B ..."]:
+    """Which elements survive. `indices` are their coordinates, and broadcast together behind a leading row axis.
 
-    Only `column` should vary along the last axis: the work on `line` is then done once for many elements.
+    Put the fastest-varying coordinate last: the work on the others is done once for many elements.
     """
+    *outer, column = indices
     key = key.reshape(len(key), *[1] * (column.ndim - 1), 2)
-    left, right = _absorb(key[..., 0], key[..., 1], line)
+    left, right = key[..., 0], key[..., 1]
+    for index in outer:
+        left, right = _absorb(left, right, index)
     return _mix(left + _word(column) * _word(_GOLDEN), right) >= _word(int(rate * 2**32))
 
 
@@ -55,8 +57,5 @@ def dropout(x: Float[Array, "B ..."], rate: float, key: Keys | None) -> Float[Ar
     """Zero a share `rate` of the values and scale the rest up to keep the mean. No key means no dropout."""
     if key is None or rate == 0:
         return x
-    *outer, column = (jax.lax.broadcasted_iota(jnp.uint32, (1, *x.shape[1:]), axis) for axis in range(x.ndim))
-    line = _word(0)
-    for index, size in zip(outer, x.shape, strict=False):
-        line = line * _word(size) + index[..., :1]
-    return jnp.where(keep_mask(key, rate, line, column), x * (1 / (1 - rate)), 0)
+    indices = jnp.indices((1, *x.shape[1:]), jnp.uint32, sparse=True)[1:]
+    return jnp.where(keep_mask(key, rate, *indices), x * (1 / (1 - rate)), 0)

@@ -4,9 +4,12 @@ Letters: B rows, T queries, S keys, H heads, G key/value heads, R = H / G, K key
 """
 
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -14,6 +17,8 @@ from lmc.ops.dropout import Keys, keep_mask
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
 _HIDDEN = -1e30
+# Up to SHORT queries are cut into at most PARTS unrolled blocks; more are looped over, BLOCK at a time.
+SHORT, PARTS, BLOCK = 512, 4, 128
 
 
 @jax.tree_util.register_dataclass
@@ -34,8 +39,9 @@ class Mask:
     def queries(self) -> Int[Array, " T"]:
         return jnp.arange(self.q_segments.shape[1]) if self.q_index is None else self.q_index
 
-    def dense(self) -> Bool[Array, "B T S"]:
-        behind = self.queries[:, None] - jnp.arange(self.kv_segments.shape[1])
+    def dense(self, keys: Int[Array, " S"] | None = None) -> Bool[Array, "B T S"]:
+        """Who sees whom. `keys` are the keys' indices, if `kv_segments` is a slice of the row."""
+        behind = self.queries[:, None] - (jnp.arange(self.kv_segments.shape[1]) if keys is None else keys)
         seen = self.q_segments[:, :, None] == self.kv_segments[:, None, :]
         if self.causal:
             seen &= behind >= 0
@@ -55,17 +61,115 @@ def plain(
     key: Keys | None = None,
     first_head: ArrayLike = 0,
 ) -> Float[Array, "B T H V"]:
-    """The definition that every other kernel must match. It holds all T x S scores."""
+    """The definition that every other kernel must match. It holds all T x S scores.
+
+    Dropout depends on the row's key, `first_head` + the head, and the indices of query and key, and on nothing else.
+    """
     (rows, length, heads, size), (keys, groups) = q.shape, k.shape[1:3]
     q = q.reshape(rows, length, groups, heads // groups, size)
-    scores = jnp.einsum("btgrk,bsgk->bgrts", q, k, preferred_element_type=jnp.float32) * scale
+    scores = _product("btgrk,bsgk->bgrts", q, k) * scale
     weights = jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _HIDDEN))
     if key is not None and dropout:
-        head = first_head + jnp.arange(heads).reshape(1, groups, -1, 1, 1)
-        line = head * 2**24 + mask.queries[:, None]
-        kept = keep_mask(key, dropout, line, jnp.arange(keys).reshape(1, 1, 1, 1, -1))
+        kept = _kept(key, dropout, first_head + jnp.arange(heads).reshape(groups, -1), mask.queries, jnp.arange(keys))
         weights = jnp.where(kept, weights / (1 - dropout), 0)
     return jnp.einsum("bgrts,bsgv->btgrv", weights.astype(v.dtype), v).reshape(rows, length, heads, -1)
 
 
-blockwise = plain
+def blockwise(
+    q: Float[Array, "B T H K"],
+    k: Float[Array, "B S G K"],
+    v: Float[Array, "B S G V"],
+    mask: Mask,
+    *,
+    scale: float,
+    dropout: float = 0.0,
+    key: Keys | None = None,
+    first_head: ArrayLike = 0,
+) -> Float[Array, "B T H V"]:
+    """`plain` for a block of queries at a time, skipping most keys that are in its future or beyond its window.
+
+    Short rows keep their weights for the gradient. Long ones recompute them, so memory is linear in the length.
+    """
+    (rows, length, heads, _), (keys, groups) = q.shape, k.shape[1:3]
+    head_numbers = first_head + jnp.arange(heads).reshape(groups, -1)
+
+    def attend(width: int, start: Any, q: Array, segments: Array, index: Array) -> Array:
+        """Some queries against `width` keys from `start`."""
+        near_k, near_v, near_segments = (lax.dynamic_slice_in_dim(x, start, width, 1) for x in (k, v, mask.kv_segments))
+        near = start + jnp.arange(width)
+        seen = Mask(segments, near_segments, index, mask.causal, mask.window).dense(near)
+        kept = _kept(key, dropout, head_numbers, index, near) if key is not None and dropout else None
+        q = (q * scale).swapaxes(1, 2).reshape(rows, groups, -1, q.shape[-1])
+        out = _weighted_values(q, near_k.swapaxes(1, 2), near_v.swapaxes(1, 2), seen, kept)
+        out = out if kept is None else out / (1 - dropout)
+        return out.reshape(rows, heads, len(index), -1).swapaxes(1, 2).astype(v.dtype)
+
+    if length <= SHORT:
+        # A CPU runs a batch of small products on one thread, but runs independent blocks side by side.
+        size, parts = max(BLOCK // 2, -(-length // PARTS)), []
+        for first in range(0, length, size):
+            block, known = slice(first, first + size), mask.q_index is None
+            start = max(first + 1 - mask.window, 0) if known and mask.window else 0
+            end = min(block.stop, keys) if known and mask.causal else keys
+            parts.append(attend(end - start, start, q[:, block], mask.q_segments[:, block], mask.queries[block]))
+        return jnp.concatenate(parts, axis=1)
+
+    # Shapes are fixed, so each block takes the narrowest of a few widths that covers its keys.
+    widths = [-(-keys * (part + 1) // PARTS) for part in range(PARTS)] if mask.causal or mask.window else [keys]
+
+    @jax.checkpoint
+    def attend_block(block: tuple[Array, Array, Array]) -> Array:
+        index = block[2]
+        start = jnp.maximum(index.min() + 1 - mask.window, 0) if mask.window else 0
+        end = index.max() + 1 if mask.causal else keys
+        branches = [jax.checkpoint(partial(attend, width, jnp.minimum(start, keys - width))) for width in widths]
+        return lax.switch(jnp.sum(jnp.array(widths) < end - start), branches, *block)
+
+    blocks = jnp.minimum(jnp.arange(length + -length % BLOCK), length - 1).reshape(-1, BLOCK)
+    out = lax.map(
+        attend_block, (q[:, blocks].swapaxes(0, 1), mask.q_segments[:, blocks].swapaxes(0, 1), mask.queries[blocks])
+    )
+    return out.swapaxes(0, 1).reshape(rows, -1, heads, v.shape[-1])[:, :length]
+
+
+def _product(letters: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)
+
+
+def _kept(key: Keys, rate: float, heads: Array, queries: Array, keys: Array) -> Bool[Array, "B G R T S"]:
+    return keep_mask(key, rate, heads[..., None, None], queries[:, None], keys.reshape(1, 1, 1, 1, -1))
+
+
+def _drop(x: Array, kept: Array | None) -> Array:
+    return x if kept is None else jnp.where(kept.reshape(x.shape), x, 0)
+
+
+@jax.custom_vjp
+def _weighted_values(q: Array, k: Array, v: Array, seen: Array, kept: Array | None) -> Array:
+    """softmax(q k) v with the heads first, and the queries of a group's heads along one axis.
+
+    Written out with its gradient so that the scores are never divided or transposed: the smaller arrays are.
+    """
+    return _forward(q, k, v, seen, kept)[0]
+
+
+def _forward(q: Array, k: Array, v: Array, seen: Array, kept: Array | None) -> tuple[Array, Any]:
+    seen = jnp.tile(seen, (1, q.shape[2] // seen.shape[1], 1))[:, None]
+    scores = jnp.where(seen, _product("bgtk,bgsk->bgts", q, k), _HIDDEN)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    share = 1 / weights.sum(-1, keepdims=True)
+    out = _product("bgts,bgsv->bgtv", _drop(weights, kept).astype(v.dtype), v) * share
+    return out, (q, k, v, kept, weights, share, out)
+
+
+def _backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None, None]:
+    q, k, v, kept, weights, share, out = saved
+    grad = (grad * share).astype(v.dtype)
+    d_weights = _drop(_product("bgtv,bgsv->bgts", grad, v), kept)
+    d_scores = (weights * (d_weights - jnp.sum(grad * out, -1, keepdims=True))).astype(q.dtype)
+    dk = jnp.einsum("bgtk,bgts->bgks", q, d_scores)
+    dv = jnp.einsum("bgtv,bgts->bgvs", grad, _drop(weights, kept).astype(v.dtype))
+    return d_scores @ k, dk.mT, dv.mT, None, None
+
+
+_weighted_values.defvjp(_forward, _backward)

@@ -1,8 +1,18 @@
-"""Cross-entropy over a vocabulary."""
+"""Cross-entropy over a large vocabulary, a chunk of tokens at a time, so that the logits never exist all at once.
+
+Letters: B rows, T tokens in a row, C tokens in a chunk, D width, V vocabulary.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
+
+# A chunk holds about this many logits, but enough tokens to repay reading the table.
+CHUNK_LOGITS = 2**24
+MIN_CHUNK = 256
 
 
 def token_losses(
@@ -11,12 +21,13 @@ def token_losses(
     bias: Float[Array, " V"] | None,
     targets: Int[Array, "B T"],
 ) -> Float[Array, "B T"]:
-    """Each target's loss in nats."""
-    logits = jnp.einsum("btd,vd->btv", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
-    logits = logits if bias is None else logits + bias
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
+    """Each target's loss in nats, for scoring. Train with `cross_entropy`, whose gradient needs far less memory."""
+    table = table.astype(hidden.dtype)
+    losses = lax.map(lambda chunk: _softmax(table, bias, *chunk)[0], _chunks(len(table), hidden, targets))
+    return _unchunk(losses, targets.shape)
 
 
+@jax.custom_vjp
 def cross_entropy(
     hidden: Float[Array, "B T D"],
     table: Float[Array, "V D"],
@@ -24,5 +35,65 @@ def cross_entropy(
     targets: Int[Array, "B T"],
     weights: Float[Array, "B T"],
 ) -> Float[Array, ""]:
-    """The weighted sum of the targets' losses."""
+    """The weighted sum of the targets' losses, in float32.
+
+    Under differentiation each chunk's gradients are computed along with its loss, so no logits are kept or
+    recomputed. Gradients that nothing reads, such as a frozen table's, are dead code to the compiler.
+    """
     return jnp.sum(token_losses(hidden, table, bias, targets) * weights)
+
+
+def _chunks(vocabulary: int, *arrays: Array) -> list[Array]:
+    """Cut [B, T, ...] arrays into equal chunks of tokens, padded with zeros."""
+    tokens = arrays[0].shape[0] * arrays[0].shape[1]
+    count = -(-tokens // max(CHUNK_LOGITS // vocabulary, MIN_CHUNK))
+    flat = (x.reshape(tokens, *x.shape[2:]) for x in arrays)
+    padded = (jnp.pad(x, [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
+    return [x.reshape(count, -1, *x.shape[1:]) for x in padded]
+
+
+def _unchunk(x: Array, shape: tuple[int, ...]) -> Array:
+    return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
+
+
+def _product(letters: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)
+
+
+def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """A chunk's losses [C], its unnormalised probabilities [C, V] and their sums [C]."""
+    logits = _product("cd,vd->cv", hidden, table)
+    logits = logits if bias is None else logits + bias
+    top = lax.stop_gradient(logits.max(1))
+    odds = jnp.exp(logits - top[:, None])
+    total = odds.sum(1)
+    return top - jnp.take_along_axis(logits, targets[:, None], 1, mode="clip")[:, 0] + jnp.log(total), odds, total
+
+
+def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, weights: Array) -> tuple[Array, Any]:
+    narrow = table.astype(hidden.dtype)
+    # Small probabilities would vanish in float16, and the step's loss scale arrives only in the backward pass.
+    boost = 2.0**14 if hidden.dtype == jnp.float16 else 1.0
+
+    def step(sums: Any, chunk: list[Array]) -> tuple[Any, tuple[Array, Array]]:
+        x, wanted, weight = chunk
+        losses, odds, total = _softmax(narrow, bias, x, wanted)
+        errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
+        errors = errors.astype(x.dtype)
+        weighted = (x * weight[:, None]).astype(x.dtype)
+        parts = _product("cv,cd->vd", errors, weighted), None if bias is None else weight @ errors
+        return jax.tree.map(jnp.add, sums, parts), (losses, _product("cv,vd->cd", errors, narrow) * weight[:, None])
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (table, bias))
+    (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, _chunks(len(table), hidden, targets, weights))
+    losses = _unchunk(losses, targets.shape)
+    gradients = _unchunk(d_hidden, hidden.shape), d_table, d_bias, None, losses * boost
+    return jnp.sum(losses * weights), (gradients, (hidden, table, bias, None, weights), boost)
+
+
+def _backward(saved: Any, grad: Array) -> Any:
+    gradients, inputs, boost = saved
+    return jax.tree.map(lambda d, x: (d * (grad / boost)).astype(x.dtype), gradients, inputs)
+
+
+cross_entropy.defvjp(_forward, _backward)
