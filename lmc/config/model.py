@@ -68,7 +68,9 @@ class MoeConfig(Section):
     expert_width: int | None = option(None, "Hidden units in one expert; default model.ffn_width", gt=0, le=MAX_SIZE)
     scaling_factor: float = option(1.0, "Multiplies the routed experts' output", gt=0)
     router: Literal["softmax", "sigmoid"] = option("softmax", "How router logits become scores")
-    normalize: bool | None = option(None, "Rescale the chosen scores to sum to 1; default on for sigmoid with top_k > 1")
+    normalize: bool | None = option(
+        None, "Rescale the chosen scores to sum to 1; default on for sigmoid with top_k > 1"
+    )
     groups: int = option(1, "Equal groups into which the routed experts fall", gt=0)
     top_groups: int | None = option(None, "Groups within which a token may choose; default all", gt=0)
     balance_loss: float = option(0.0, "Weight of each layer's load-balance loss", ge=0)
@@ -107,9 +109,13 @@ class ModelConfig(Section):
     ffn_width: int = option(1000, "Hidden units in an MLP", gt=0, le=MAX_SIZE)
     kv_heads: int | None = option(None, "Key/value heads, for grouped-query attention; default model.heads", gt=0)
     head_size: int | None = option(None, "Values in an ordinary head; default width / heads", gt=0, le=MAX_SIZE)
-    vocab_size: int | None = option(None, "Rows of the embedding table; default the tokenizer's size", gt=0, le=MAX_SIZE)
+    vocab_size: int | None = option(
+        None, "Rows of the embedding table; default the tokenizer's size", gt=0, le=MAX_SIZE
+    )
     max_positions: int | None = option(None, "Context length; default that of a training row", gt=0, le=MAX_SIZE)
-    positions: Literal["sinusoidal", "learned", "rope"] = option("sinusoidal", "How the model knows the order of tokens")
+    positions: Literal["sinusoidal", "learned", "rope"] = option(
+        "sinusoidal", "How the model knows the order of tokens"
+    )
     attention: Literal["ordinary", "mla"] | None = option(None, "Default mla if a model.mla option is given")
     window: int | None = option(None, "Attend only to this many latest tokens", gt=0)
     qk_norm: bool = option(False, "RMS-normalise each ordinary query and key head")

@@ -15,7 +15,9 @@ MAX_STEPS = 2**31 - 1
 
 class InitConfig(Section):
     base: str | None = setting(None, "Start from this model: a run folder, a Hugging Face folder or a hub name")
-    layers: tuple[int, ...] = option((), "Layers under study. With init.base they are drawn afresh, and only they train")
+    layers: tuple[int, ...] = option(
+        (), "Layers under study. With init.base they are drawn afresh, and only they train"
+    )
     redraw: Literal["attention", "ffn", "both"] | None = option(
         None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
     )
@@ -56,6 +58,8 @@ class OptimConfig(Section):
             sound = False
         if not sound:
             raise ValueError("optim.rate_scales takes PATTERN=FACTOR items, such as embed=10")
+        if self.steps and self.epochs:
+            raise ValueError("give optim.steps or optim.epochs, not both")
         if self.learning_rate and self.min_learning_rate > self.learning_rate:
             raise ValueError("optim.min_learning_rate exceeds optim.learning_rate")
         if self.steps and self.warmup_steps and self.warmup_steps > self.steps:

@@ -1,0 +1,5 @@
+"""`python -m lmc`."""
+
+from lmc.cli.main import run
+
+run()

@@ -1,0 +1,67 @@
+"""The `lmc` command: finds the subcommand, and turns errors into messages and exit statuses."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lmc.errors import RunError, UserError, suggestion
+
+COMMANDS = {
+    "train": "Train a model, or resume its run",
+    "inspect": "Read a run's data without training, and show what would be trained",
+    "plan": "Count parameters, FLOPs and memory per device, without data or weights",
+    "eval": "Score a model on held-out data",
+    "plot": "Draw the curves of runs",
+}
+
+
+class _Messages(logging.Handler):
+    """Writes to whatever standard error is at the time, so that a progress bar can keep its place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def usage() -> str:
+    rows = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    return f"usage: lmc COMMAND [arguments]\n\n{rows}\nlmc COMMAND --help lists its options. To start: lmc train demo"
+
+
+def main(argv: Sequence[str]) -> int:
+    """Run a command, and return its exit status."""
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(usage(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    logger = logging.getLogger("lmc")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    try:
+        if argv[0] == "--version":
+            print("lmc", importlib.import_module("importlib.metadata").version("lmc"))
+            return 0
+        if argv[0] not in COMMANDS:
+            raise UserError(f"There is no command '{argv[0]}'.{suggestion(argv[0], COMMANDS)} See lmc --help.")
+        return int(importlib.import_module(f"lmc.cli.{argv[0]}").run(list(argv[1:])))
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except SystemExit as stop:  # argparse, after --help
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def run(*command: str) -> NoReturn:
+    """The entry point of `lmc`, `train.py` and `eval.py`."""
+    try:
+        status = main([*command, *sys.argv[1:]])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `lmc inspect ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)

@@ -1,0 +1,110 @@
+"""Other spellings of options: our short ones, and those of the reference systems."""
+
+import re
+
+ALIASES = {
+    # Our own
+    "run-dir": "run.dir",
+    "fresh": "run.fresh",
+    "keep-every": "run.keep_every",
+    "tensorboard": "run.tensorboard",
+    "wandb": "wandb.enabled",
+    "init-from": "init.base",
+    "tokenizer": "data.tokenizer",
+    "dropout": "model.dropout",
+    "adapter": "adapter.kind",
+    "epochs": "optim.epochs",
+    "distributed": "hosts.distributed",
+    "coordinator": "hosts.coordinator",
+    "num-processes": "hosts.num_processes",
+    "process-id": "hosts.process_id",
+    # The reference LM trainer
+    "n_layer": "model.layers",
+    "n_head": "model.heads",
+    "n_embd": "model.width",
+    "n_inner": "model.ffn_width",
+    "dtype": "compute.dtype",
+    "position-embeddings": "model.positions",
+    "rotary-dim": "model.rope.dim",
+    "q_lora_rank": "model.mla.q_rank",
+    "kv_lora_rank": "model.mla.kv_rank",
+    "qk_nope_head_dim": "model.mla.nope_size",
+    "qk_rope_head_dim": "model.mla.rope_size",
+    "v_head_dim": "model.mla.value_size",
+    "attention-bias": "model.attention_bias",
+    "num-shared-experts": "model.moe.shared_experts",
+    "num-routed-experts": "model.moe.experts",
+    "topk": "model.moe.top_k",
+    "routed-scaling-factor": "model.moe.scaling_factor",
+    "lmc-layer-indices": "init.layers",
+    "dataset": "data.dataset",
+    "data-path": "data.path",
+    "batch-size": "data.batch_size",
+    "tgt_len": "data.length",
+    "eval_tgt_len": "data.eval_length",
+    "ext_len": "data.context",
+    "learning-rate": "optim.learning_rate",
+    "max_step": "optim.steps",
+    "warmup_step": "optim.warmup_steps",
+    "eta_min": "optim.min_learning_rate",
+    "weight-decay-rate": "optim.weight_decay",
+    "adamw-beta1": "optim.beta1",
+    "adamw-beta2": "optim.beta2",
+    "adamw-eps": "optim.eps",
+    "logging-frequency": "run.log_every",
+    "eval-frequency": "run.eval_every",
+    "save-frequency": "run.save_every",
+    "model-save-dir": "run.save_dir",
+    "restore-checkpoint-path": "run.restore",
+    "wandb-project": "wandb.project",
+    "wandb-entity": "wandb.entity",
+    "wandb-group": "wandb.group",
+    "wandb-run-dir": "wandb.dir",
+    # Megatron
+    "tensor-model-parallel-size": "mesh.tensor",
+    "pipeline-model-parallel-size": "mesh.stage",
+    "context-parallel-size": "mesh.context",
+    "expert-model-parallel-size": "mesh.expert",
+    "sequence-parallel": "mesh.sequence_parallel",
+    "special-tokens": "data.special_tokens",
+    "tokenizer-prompt-format": "data.prompt_format",
+    "packing-buffer-size": "data.packing_buffer",
+    # NeMo, whose files put these at the top or under `model`
+    "language_model_path": "init.base",
+    "nemo_path": "adapter.output",
+    "task_templates": "data.task_templates",
+    "adapter_tuning.type": "adapter.type",
+    "adapter_tuning.adapter_dim": "adapter.rank",
+    "adapter_tuning.adapter_dropout": "adapter.dropout",
+    "adapter_tuning.norm_position": "adapter.norm_position",
+    "adapter_tuning.norm_type": "adapter.norm_type",
+    "adapter_tuning.column_init_method": "adapter.column_init",
+    "adapter_tuning.row_init_method": "adapter.row_init",
+}
+NEMO_KEYS = ("language_model_path", "nemo_path", "task_templates", "adapter_tuning")
+
+# Flags with no option behind them: the one value that is accepted, if any, and what to do otherwise.
+REFUSED: dict[str, tuple[str | None, str]] = {
+    "mem_len": ("0", "there is no recurrent memory; --ext_len adds unscored context to each window"),
+}
+
+
+def canonical(name: str) -> str:
+    """In a flag or a key, `-` and `_` are the same, and so are capitals."""
+    return name.replace("-", "_").lower()
+
+
+def spellings(option: str) -> list[str]:
+    return [alias for alias, name in ALIASES.items() if name == option and not alias.startswith(NEMO_KEYS)]
+
+
+def with_spellings(message: str) -> str:
+    """Put the flag that the user may have typed beside the first mention of each dotted name."""
+    seen = set()
+
+    def add(match: re.Match[str]) -> str:
+        name, known = match[0], match[0] in seen
+        seen.add(name)
+        return name if known or not spellings(name) else f"{name} [--{spellings(name)[0]}]"
+
+    return re.sub(r"(?<![\w./'-])[a-z]+(?:\.[a-z_0-9]+)+", add, message)

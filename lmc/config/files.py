@@ -1,0 +1,114 @@
+"""YAML files: the user's, the recipes, and the resolved config in a run folder."""
+
+import codecs
+import os
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from lmc.config.schema import Config
+from lmc.config.validation import validated
+from lmc.errors import UserError, suggestion
+
+FORMAT_VERSION = 1
+MAX_BYTES, MAX_DEPTH = 2**18, 16
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every scalar but null as text, for the schema to convert: YAML's own guesses turn `no` and `007` into
+    False and 7, yet leave `1e-4` as text. It refuses repeated keys and deep or self-multiplying files."""
+
+    yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if is_alias and not isinstance(node, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="an alias may only repeat a single value", problem_mark=mark)
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(str(key.value))
+        return node
+
+
+def parse_yaml(text: str, name: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{name}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{name} is not YAML: {error}") from None
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file of keys and values, in UTF-8 or, with a byte-order mark, UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a YAML file.")
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8.") from None
+    return _mapping(text, str(path))
+
+
+def _mapping(text: str, name: str) -> dict[str, Any]:
+    tree = parse_yaml(text, name)
+    if not isinstance(tree, dict | None):
+        raise UserError(f"{name} must hold 'key: value' lines.")
+    return tree or {}
+
+
+def recipes() -> dict[str, Path]:
+    paths = sorted(Path(str(entry)) for entry in files("lmc.recipes").iterdir())
+    return {path.stem: path for path in paths if path.suffix == ".yaml"}
+
+
+def find_config(name: str) -> Path:
+    """A file, or else the recipe of that name."""
+    known = recipes()
+    if os.path.exists(name) and not os.path.isdir(name):
+        return Path(name)
+    if name in known:
+        return known[name]
+    raise UserError(f"{name} is neither a file nor a recipe.{suggestion(name, known)} Recipes: {', '.join(known)}.")
+
+
+def check_version(tree: dict[str, Any], name: str) -> dict[str, Any]:
+    """The options in a file, without its format version, which must be one that this lmc reads."""
+    version = str(tree.get("format_version", FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise UserError(f"{name} has format version {version[:20]}, and this lmc reads {FORMAT_VERSION}: upgrade lmc.")
+    return {key: value for key, value in tree.items() if key != "format_version"}
+
+
+def dump_config(config: Config) -> str:
+    """Every option, defaults included, so that the file means the same if a default ever changes."""
+    spelt_out = {"model.attention": config.model.explicit().attention, "wandb.enabled": config.wandb.on}
+    tree = config.replace(spelt_out | {"run.fresh": False}).model_dump(mode="json")
+    return yaml.safe_dump({"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True)
+
+
+def parse_saved_config(text: str, name: str) -> Config:
+    tree = check_version(_mapping(text, name), name)
+    try:
+        return validated(Config, tree)
+    except UserError as error:
+        raise UserError(f"{name} is damaged, or comes from a newer lmc:\n{error}") from None

@@ -1,0 +1,144 @@
+"""From recipes, files and flags to a config: defaults, then files left to right, then flags."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, get_args, get_origin
+
+from lmc.config.aliases import ALIASES, NEMO_KEYS, REFUSED, canonical
+from lmc.config.files import check_version, find_config, parse_yaml, read_yaml
+from lmc.config.schema import Config
+from lmc.config.validation import validated
+from lmc.errors import UserError, suggestion
+
+OPTIONS = dict(Config.options())
+NAMES = {name: name for name in OPTIONS} | {canonical(alias): name for alias, name in ALIASES.items()}
+NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
+GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
+REFUSALS = {canonical(flag): refusal for flag, refusal in REFUSED.items()}
+SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+
+
+def accepts(option: str, kind: type | None) -> bool:
+    """Whether an option's type is, or includes, `kind`."""
+    annotation = OPTIONS[option].annotation
+    choices = (annotation,) if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
+    return any((get_origin(choice) or choice) is (kind or type(None)) for choice in choices)
+
+
+def unknown(name: str, prefix: str = "") -> UserError:
+    known = [*OPTIONS, *ALIASES]
+    same_leaf = [option for option in OPTIONS if option.endswith("." + canonical(name).rpartition(".")[2])]
+    hint = suggestion(prefix + name, [prefix + option for option in known])
+    if same_leaf and not (hint and "." in name):
+        hint = f" Did you mean {' or '.join(prefix + option for option in same_leaf)}?"
+    return UserError(f"Unknown option {prefix}{name[:80]}.{hint}")
+
+
+def split_flags(argv: Sequence[str], own: Collection[str] = ()) -> tuple[dict[str, Any], list[str]]:
+    """The options that `argv` sets, and the other words. Flags in `own` are a command's, and are left among those."""
+    values: dict[str, Any] = {}
+    words, rest = list(argv), []
+    while words:
+        word = words.pop(0)
+        flag, equals, attached = word[2:].partition("=")
+        name = canonical(flag)
+        if not word.startswith("--") or name in own:
+            rest.append(word)
+            continue
+        ahead = next((i for i, later in enumerate(words) if later.startswith("--")), len(words))
+        if name in REFUSALS:
+            _refuse(name, attached if equals else words.pop(0) if ahead else None)
+        elif name.startswith("no_") and name[3:] in NAMES and accepts(NAMES[name[3:]], bool) and not equals:
+            values[NAMES[name[3:]]] = False
+        elif name not in NAMES:
+            raise unknown(flag, "--")
+        elif accepts(option := NAMES[name], tuple):
+            values[option] = [attached] if equals else [words.pop(0) for _ in range(ahead)]
+        elif equals:
+            values[option] = attached
+        elif accepts(option, bool):
+            values[option] = words.pop(0) if ahead and words[0].lower() in SWITCH_WORDS else True
+        elif ahead:
+            values[option] = words.pop(0)
+        else:
+            raise UserError(f"--{flag} needs a value: {OPTIONS[option].description}.")
+    return {option: _convert(option, value) for option, value in values.items()}, rest
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted keys, in any spelling, as values by option."""
+    values: dict[str, Any] = {}
+    for key, value in tree.items():
+        name = prefix + canonical(str(key))
+        found = {}
+        if name in GROUPS and (isinstance(value, Mapping) or value is None):
+            found = flatten(value or {}, f"{name}.")
+            if name.endswith("adapter_tuning"):
+                values.setdefault("adapter.kind", "houlsby")
+        elif name in NAMES:
+            found = {NAMES[name]: _convert(NAMES[name], value)}
+        elif name in REFUSALS:
+            _refuse(name, str(value))
+        elif name in GROUPS:
+            raise UserError(f"{name} is a group of options, and cannot be set to one value.")
+        else:
+            raise unknown(name)
+        for option in found.keys() & values.keys() - {"adapter.kind"}:
+            raise UserError(f"{option} is given twice, in different spellings.")
+        values |= found
+    return values
+
+
+def _refuse(name: str, value: str | None) -> None:
+    harmless, instead = REFUSALS[name]
+    if harmless is None or value != harmless:
+        raise UserError(f"--{name} {f'must be {harmless}' if harmless else 'is not supported'}: {instead}.")
+
+
+def _convert(option: str, value: Any) -> Any:
+    """What pydantic does not do by itself: none, 5e5 as an integer, and the ways to write a list."""
+    text = not any(accepts(option, kind) for kind in (int, float, bool, tuple))
+    if accepts(option, tuple) and isinstance(value, str | int):
+        value = [value]
+    if accepts(option, None) and value in ("null", ["null"]) + (() if text else ("none", "None", ["none"])):
+        return None
+    if accepts(option, tuple) and isinstance(value, list) and all(isinstance(item, str) for item in value):
+        annotation = str(OPTIONS[option].annotation)
+        if "tuple[int" in annotation:
+            return re.findall(r"[^\s,\[\]]+", " ".join(value))
+        if "tuple[str" not in annotation:  # a list of groups, written on the command line as YAML
+            parsed = [parse_yaml(item, option) if item.startswith(("{", "[")) else item for item in value]
+            return parsed[0] if len(parsed) == 1 and isinstance(parsed[0], list) else parsed
+    if accepts(option, int) and isinstance(value, str) and re.fullmatch(r"\d(\.\d+)?[eE]\+?\d\d?", value):
+        return int(float(value)) if float(value).is_integer() else value
+    return value
+
+
+def read_options(name: str) -> dict[str, Any]:
+    """The options in a file or a recipe."""
+    path = find_config(name)
+    tree = check_version(read_yaml(path), name)
+    try:
+        return flatten(tree)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+
+
+def merge(layers: Iterable[Mapping[str, Any]]) -> Config:
+    """Later layers win. A new length replaces an earlier one in either unit, and a warm-up too long for it."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("optim.steps") or layer.get("optim.epochs"):
+            values.pop("optim.steps", None), values.pop("optim.epochs", None)
+            with suppress(KeyError, TypeError, ValueError):
+                if int(values["optim.warmup_steps"]) >= int(layer["optim.steps"]):
+                    del values["optim.warmup_steps"]
+        values |= layer
+    return validated(Config, values)
+
+
+def load_config(argv: Sequence[str], defaults: Config | None = None) -> Config:
+    """The config that the arguments of `lmc train` describe."""
+    flags, names = split_flags(argv)
+    return merge([defaults.flat(given=True) if defaults else {}, *map(read_options, names), flags])

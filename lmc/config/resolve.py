@@ -1,0 +1,54 @@
+"""Filling in the defaults that depend on the data and the machine."""
+
+import logging
+import math
+from typing import Any
+
+from lmc.config.aliases import with_spellings
+from lmc.config.schema import Config
+from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS, DEFAULT_WARMUP = 500_000, 2000
+DEFAULT_RATES = {None: 2.5e-4, "houlsby": 1e-3, "ia3": 1e-2, "lora": 1e-3}
+
+
+def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, accelerator: bool) -> Config:
+    """The config as it is saved and run. Resolving it again changes nothing."""
+    model, optim = config.model, config.optim
+    steps = optim.steps or DEFAULT_STEPS
+    if optim.epochs:
+        if steps_per_epoch is None:
+            raise UserError(with_spellings("A stream has no known length: give optim.steps instead of optim.epochs."))
+        steps = max(1, math.ceil(round(optim.epochs * steps_per_epoch, 6)))
+    warmup = optim.warmup_steps
+    if warmup is None:
+        warmup = DEFAULT_WARMUP if steps > DEFAULT_WARMUP else steps // 10
+        if warmup < DEFAULT_WARMUP:
+            log.info("The default warm-up is too long for %d steps: warming up for %d.", steps, warmup)
+
+    changes: dict[str, Any] = {
+        "model.attention": model.explicit().attention,
+        "model.max_positions": model.max_positions or config.data.row_length,
+        "model.moe.top_k": model.moe.chosen,
+        "optim.learning_rate": optim.learning_rate or DEFAULT_RATES[config.adapter.kind],
+        "optim.steps": steps,
+        "optim.epochs": None,
+        "optim.warmup_steps": warmup,
+        "compute.dtype": config.compute.dtype or ("bfloat16" if accelerator else "float32"),
+    }
+    return config.replace(changes | _vocabulary(config, vocab_size))
+
+
+def _vocabulary(config: Config, tokens: int) -> dict[str, int]:
+    rows = config.model.vocab_size or tokens
+    if rows >= tokens:
+        return {"model.vocab_size": rows}
+    if not config.init.base:
+        raise UserError(
+            f"model.vocab_size is {rows}, but the tokenizer has {tokens} tokens: raise it, or leave it unset."
+        )
+    log.info("The embedding table grows from %d to %d rows for the added tokens.", rows, tokens)
+    grown = {"model.vocab_size": tokens}
+    return grown | {"adapter.new_tokens": config.adapter.new_tokens + tokens - rows} if config.adapter.kind else grown

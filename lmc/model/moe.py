@@ -1,0 +1,90 @@
+"""The dropless mixture of experts: a router, routed experts and shared experts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from lmc.config import ModelConfig
+from lmc.model.layers import Key, Mlp, input_init
+from lmc.model.parameters import ZEROS, parameter
+from lmc.ops.experts import run_experts
+from lmc.ops.local_experts import ExpertWeights
+
+
+class RouterStats(NamedTuple):
+    """One layer's routing, row by row and without padding, so that it adds up over devices and microbatches."""
+
+    load: Float[Array, "B E"]  # times each expert was chosen
+    balance: Float[Array, " B"]  # the balance loss before its weight: 1 for even routing
+    entropy: Float[Array, " B"]  # of the scores, summed over tokens
+
+
+class Router(nnx.Module):
+    """Chooses and weighs each token's experts, in float32: bfloat16 would tie close scores."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.moe = moe = config.moe
+        self.kernel = parameter((config.width, moe.experts), ("embed", None), "router", input_init(config))
+        biased = moe.bias_rate > 0 or moe.router == "sigmoid"
+        self.balance_bias = nnx.data(parameter((moe.experts,), (None,), "buffer", ZEROS) if biased else None)
+
+    def __call__(
+        self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]
+    ) -> tuple[Int[Array, "B T k"], Float[Array, "B T k"], RouterStats]:
+        moe = self.moe
+        logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...], precision=jax.lax.Precision.HIGHEST)
+        scores = jax.nn.softmax(logits) if moe.router == "softmax" else jax.nn.sigmoid(logits)
+        # Padding goes to an expert that does not exist, and so costs nothing.
+        choices = jnp.where(real[..., None], self._choose(jax.lax.stop_gradient(scores)), moe.experts)
+        chosen = jax.nn.one_hot(choices, moe.experts)
+        gates = (chosen * scores[:, :, None]).sum(-1)
+        if moe.normalizes:
+            gates = gates / jnp.where(real[..., None], gates.sum(-1, keepdims=True) + 1e-20, 1.0)
+
+        shares = scores / (scores.sum(-1, keepdims=True) + 1e-20) * real[..., None]
+        load, tokens = chosen.sum((1, 2)), jnp.maximum(real.sum(1), 1).astype(jnp.float32)
+        balance = (load * shares.sum(1)).sum(-1) * moe.experts / (moe.chosen * tokens**2)
+        entropy = jax.scipy.special.entr(jax.lax.stop_gradient(shares)).sum((1, 2))
+        return choices, gates * moe.scaling_factor, RouterStats(load, balance, entropy)
+
+    def _choose(self, scores: Float[Array, "B T E"]) -> Int[Array, "B T k"]:
+        moe = self.moe
+        if self.balance_bias is not None:
+            scores = scores + self.balance_bias[...]
+        if moe.top_groups and moe.top_groups < moe.groups:
+            grouped = scores.reshape(*scores.shape[:-1], moe.groups, -1)
+            # DeepSeek-V2 (softmax) ranks a group by its best score, and V3 (sigmoid) by its best two.
+            counted = min(2, grouped.shape[-1]) if moe.router == "sigmoid" else 1
+            best = jax.lax.top_k(jax.lax.top_k(grouped, counted)[0].sum(-1), moe.top_groups)[1]
+            allowed = (best[..., None] == jnp.arange(moe.groups)).any(-2)
+            scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        return jax.lax.top_k(scores, moe.chosen)[1]
+
+
+class Moe(nnx.Module):
+    """Experts have no biases. The shared ones are a single wider MLP, which the router neither gates nor scales."""
+
+    def __init__(self, config: ModelConfig, kernel: str = "auto") -> None:
+        moe, width = config.moe, config.moe.expert_width or config.ffn_width
+        self.kernel_name = kernel
+        self.router = Router(config)
+        self.experts = Mlp(config, width, bias=False, stack=(("experts", moe.experts),))
+        self.shared = nnx.data(Mlp(config, width * moe.shared_experts, bias=False) if moe.shared_experts else None)
+
+    def __call__(
+        self, x: Float[Array, "B T D"], real: Bool[Array, "B T"], key: Key = None
+    ) -> tuple[Float[Array, "B T D"], RouterStats]:
+        choices, gates, stats = self.router(x, real)
+        experts = self.experts
+        gate = None if experts.gate is None else experts.gate.matrix().astype(x.dtype)
+        weights = ExpertWeights(experts.up.matrix().astype(x.dtype), gate, experts.down.matrix().astype(x.dtype))
+        y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name).astype(x.dtype)
+        return y if self.shared is None else y + self.shared(x, key), stats
+
+
+def rebalanced(bias: Float[Array, " E"], load: Float[Array, " E"], rate: float) -> Float[Array, " E"]:
+    """The balancing bias after one step, given that step's load over all devices."""
+    return bias + rate * jnp.sign(load.mean() - load)

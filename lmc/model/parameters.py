@@ -1,0 +1,91 @@
+"""Parameters as a flat dict of named arrays.
+
+A module is built abstract: each parameter holds only its `Spec`. Values come from `initialize` or a file, and `bind`
+puts them in. The names are a file format, and also drive sharding, freezing, conversion and alignment.
+"""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Sharding
+
+Params = dict[str, jax.Array]
+Axes = tuple[str | None, ...]
+Init = tuple[Literal["normal", "uniform", "constant"], float]
+Role = Literal["kernel", "embedding", "router", "gain", "bias", "buffer"]
+M = TypeVar("M", bound=nnx.Module)
+
+ZEROS: Init = ("constant", 0.0)
+ONES: Init = ("constant", 1.0)
+LARGEST_ON_HOST = 2**23  # NumPy draws this many values in less time than a sampler takes to compile
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that is known of a parameter but its value."""
+
+    shape: tuple[int, ...]
+    axes: Axes  # a logical name for each dimension
+    role: Role  # decides weight decay and the optimiser; a buffer has no gradient
+    init: Init
+    inputs: tuple[int, ...] = ()  # the dimensions that a kernel sums over
+
+
+def parameter(shape: tuple[int, ...], axes: Axes, role: Role, init: Init, inputs: tuple[int, ...] = ()) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=Spec(shape, axes, role, init, inputs))
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def specs(model: nnx.Module) -> dict[str, Spec]:
+    return {dotted(path): variable.spec for path, variable in nnx.to_flat_state(nnx.state(model))}
+
+
+def bind(model: M, params: Mapping[str, Any]) -> M:
+    """A copy of `model` that holds `params`. It may be called under `jit` and `grad`."""
+    graph, state = nnx.split(model)
+    filled = {path: variable.replace(params[dotted(path)]) for path, variable in nnx.to_flat_state(state)}
+    return nnx.merge(graph, nnx.from_flat_state(filled))
+
+
+def initialize(wanted: Mapping[str, Spec], seed: int, shardings: Mapping[str, Sharding] | None = None) -> Params:
+    """Draw parameters, one at a time and the large ones already sharded. A value depends on the seed and its name alone."""
+    params = {}
+    for name, spec in wanted.items():
+        sharding = shardings[name] if shardings else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        kind, size = spec.init
+        key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
+        if kind == "constant":
+            params[name] = full(spec.shape, np.float32(size), sharding)
+        elif math.prod(spec.shape) <= LARGEST_ON_HOST:
+            rng = np.random.default_rng(key)
+            unit = rng.standard_normal(spec.shape) if kind == "normal" else rng.uniform(-1, 1, spec.shape)
+            params[name] = jax.make_array_from_callback(spec.shape, sharding, (unit * size).astype("f4").__getitem__)
+        else:
+            params[name] = _sampler(kind, spec.shape, sharding)(key, np.float32(size))
+    return params
+
+
+def full(shape: tuple[int, ...], value: np.generic, sharding: Sharding) -> jax.Array:
+    """A sharded constant, made without compiling anything."""
+    return jax.make_array_from_callback(shape, sharding, lambda _: np.full(sharding.shard_shape(shape), value))
+
+
+@cache
+def _sampler(kind: str, shape: tuple[int, ...], sharding: Sharding) -> Any:
+    def draw(key_data: jax.Array, size: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        unit = jax.random.normal(key, shape) if kind == "normal" else jax.random.uniform(key, shape, minval=-1.0)
+        return unit * size
+
+    return jax.jit(draw, out_shardings=sharding)

@@ -1,0 +1,152 @@
+"""The one jitted training step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from lmc.batch import Batch
+from lmc.config import Config
+from lmc.model.decoder import Decoder
+from lmc.model.moe import rebalanced
+from lmc.model.parameters import Params, bind, full, specs
+from lmc.ops.dropout import row_keys
+from lmc.ops.loss import cross_entropy
+from lmc.training.optimizers import Optimizer, learning_rate
+from lmc.training.state import Metrics, TrainState, trainable_names
+from lmc.weights.base import abstract_params
+
+INITIAL_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**15, 2.0**24
+LOSS_SCALE_GROWS_EVERY = 2000
+
+
+class Trainer:
+    """The step of one resolved config on one mesh. Call `step` and `gradients` under `jax.set_mesh(mesh)`."""
+
+    def __init__(self, config: Config, model: Decoder, mesh: Mesh) -> None:
+        self.config, self.model, self.mesh = config, model, mesh
+        all_specs = specs(model)
+        names = trainable_names(config, all_specs)
+        self.optimizer = Optimizer(config.optim, {name: spec for name, spec in all_specs.items() if name in names})
+        # A frozen router keeps its balancing bias too.
+        buffers = {name for name in all_specs if name.endswith(".balance_bias")}
+        buffers = {name for name in buffers if name.replace("balance_bias", "kernel") in names}
+
+        params = abstract_params(model, mesh, frozen=set(all_specs) - names)
+        replicated = NamedSharding(mesh, PartitionSpec())
+        counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        self.abstract_state: Any = TrainState(
+            step=counter,
+            trainable={name: value for name, value in params.items() if name in names},
+            frozen={name: value for name, value in params.items() if name not in names | buffers},
+            buffers={name: params[name] for name in buffers},
+            opt_state=self.optimizer.state(counter, params.__getitem__),
+            loss_scale=jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated),
+            bad_steps=counter,
+            skipped=counter,
+        )
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings, replicated))
+
+    def initial_state(self, params: Params) -> TrainState:
+        """Step 0. `params` must match `abstract_state.params`, and are the state's from now on."""
+        abstract = self.abstract_state
+        rest = abstract._replace(trainable={}, frozen={}, buffers={})
+        zeros = jax.tree.map(lambda leaf: full(leaf.shape, leaf.dtype.type(0), leaf.sharding), rest)
+        parts = {part: {n: params[n] for n in getattr(abstract, part)} for part in ("trainable", "frozen", "buffers")}
+        return zeros._replace(loss_scale=full((), np.float32(INITIAL_LOSS_SCALE), rest.loss_scale.sharding), **parts)
+
+    def schedule(self, step: int) -> float:
+        return float(learning_rate(self.config.optim, step))
+
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        grads, metrics = self.gradients(state, batch)
+        norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
+        finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"][0])
+        if limit := self.config.optim.clip_norm:
+            shrink = limit / jnp.maximum(norm, limit)
+            grads = {name: grad * shrink for name, grad in grads.items()}
+
+        trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step)
+        rate = self.config.model.moe.bias_rate
+        buffers = {
+            name: rebalanced(bias, metrics[f"expert_load/{name.split('.')[1]}"][0], rate)
+            for name, bias in state.buffers.items()
+        }
+        trainable, buffers, opt_state = jax.tree.map(
+            lambda new, old: jnp.where(finite, new, old),
+            (trainable, buffers, opt_state),
+            (state.trainable, state.buffers, state.opt_state),
+        )
+        step, bad_steps = state.step + 1, jnp.where(finite, 0, state.bad_steps + 1)
+
+        # A skipped step adds nothing to the averages, which would otherwise be NaN.
+        one, scale = jnp.ones(()), state.loss_scale
+        metrics = jax.tree.map(lambda value: jnp.where(finite, value, 0), metrics | {"grad_norm": (norm, one)})
+        metrics |= {"skipped": ((~finite).astype(jnp.float32), one), "bad_steps": (bad_steps, one)}
+        if self.model.dtype == jnp.float16:
+            metrics["loss_scale"] = (scale, one)
+            growth = jnp.where(step % LOSS_SCALE_GROWS_EVERY == 0, 2.0, 1.0)
+            scale = jnp.clip(scale * jnp.where(finite, growth, 0.5), 1.0, MAX_LOSS_SCALE)
+        skipped = state.skipped + ~finite
+        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps, skipped), metrics
+
+    def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
+        """Gradients of the loss per target of the whole batch, however it is cut among devices and microbatches."""
+        replicas = self.mesh.shape["data"]
+        scale = state.loss_scale if self.model.dtype == jnp.float16 else 1.0
+        count = batch.weights.sum()
+        unit = scale * replicas / jnp.where(count > 0, count, 1.0)  # one target's weight in its replica's objective
+        keys = row_keys(self.config.seed, state.step, jnp.arange(len(batch.tokens)))
+
+        def across_replicas(*args: Any) -> tuple[Params, Metrics]:
+            grads, metrics = self._accumulate(*args)
+            return jax.lax.pmean(grads, "data"), jax.lax.psum(metrics, "data")
+
+        # Without check_vma, each replica's gradient is its own, and the pmean is the only time that they meet.
+        whole, split = PartitionSpec(), PartitionSpec("data")
+        run: Any = self._accumulate
+        if replicas > 1:
+            in_specs = (whole, whole, whole, split, split)
+            manual = {axis for axis, size in self.mesh.shape.items() if axis == "data" or size == 1}
+            run = jax.shard_map(across_replicas, in_specs=in_specs, out_specs=whole, axis_names=manual, check_vma=False)
+        grads, metrics = run(state.trainable, state.frozen | state.buffers, unit, batch, keys)
+        return {name: grad / scale for name, grad in grads.items()}, metrics
+
+    def _accumulate(
+        self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
+    ) -> tuple[Params, Metrics]:
+        def microbatch(rows: tuple[Batch, jax.Array]) -> tuple[Params, Metrics]:
+            return jax.grad(self._objective, has_aux=True)(trainable, fixed, unit, *rows)
+
+        count = self.config.optim.accumulate
+        if count == 1:
+            return microbatch((batch, keys))
+        # Every microbatch takes rows from all over the batch, so that it stays spread over the devices.
+        pieces = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
+        microbatch = jax.jit(microbatch)  # traced once, for its shapes and for the scan
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(microbatch, jax.tree.map(lambda x: x[0], pieces)))
+        return jax.lax.scan(lambda total, rows: (jax.tree.map(jnp.add, total, microbatch(rows)), None), zeros, pieces)[
+            0
+        ]
+
+    def _objective(
+        self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        model = bind(self.model, fixed | trainable)
+        hidden, _, routing = model(batch, key=keys)
+        # The scale goes into the weights, because the chunked loss makes its float16 gradients on the way forwards.
+        objective = cross_entropy(hidden, *model.head_weights(), batch.targets, batch.weights * unit)
+        targets, tokens = batch.weights.sum(1), (batch.segments > 0).sum(dtype=jnp.float32)
+        metrics = {"loss": (objective / unit, targets.sum())}
+        if routing:
+            balance = sum((stats.balance * targets).sum() for stats in routing.values())
+            if weight := self.config.model.moe.balance_loss:
+                objective += weight * unit * balance
+            metrics["balance_loss"] = (jnp.asarray(balance / len(routing)), targets.sum())
+        for layer, stats in routing.items():
+            metrics[f"expert_load/{layer}"] = (stats.load.sum(0), stats.load.sum())
+            metrics[f"router_entropy/{layer}"] = (stats.entropy.sum(), tokens)
+        return objective, metrics

@@ -1,0 +1,37 @@
+"""The one view of a saved model, whether it is a run's checkpoint or a Hugging Face folder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from lmc.config import AdapterConfig, Config, ModelConfig
+from lmc.data.tokenizers import Tokenizer
+from lmc.model.parameters import Params
+
+Abstract = Mapping[str, jax.ShapeDtypeStruct]
+
+
+class BaseRef(NamedTuple):
+    """How an adapter knows its base. Folders from other libraries have no fingerprint."""
+
+    name: str
+    step: int | None
+    fingerprint: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that has been found and checked, but whose weights are not yet read."""
+
+    name: str  # opens this very model again: a hub name or an absolute path, with @STEP for a run
+    model: ModelConfig
+    adapter: AdapterConfig
+    tokenizer: Tokenizer
+    read: Callable[[Abstract], Params]  # the named parameters, in the type and on the devices asked for
+    fingerprint: Callable[[], str]  # of the weights, wherever they lie
+    step: int | None = None
+    config: Config | None = None  # of the run, if it is one
+    base: BaseRef | None = None  # if the source is an adapter
+    names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's

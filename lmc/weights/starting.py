@@ -1,0 +1,144 @@
+"""What a run starts from: fresh weights, or a base whose architecture it takes over."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmc.config import Config
+from lmc.config.aliases import with_spellings
+from lmc.config.model import check_layers
+from lmc.config.patterns import matches
+from lmc.data.tokenizers import load_tokenizer
+from lmc.errors import UserError
+from lmc.model.adapters import is_adapter
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import Params, initialize, specs
+from lmc.weights.base import open_model, read_resized
+from lmc.weights.source import Abstract, Source
+
+# Options that change how a model trains but not what its weights compute, and so may differ from the base's.
+TRAINING_ONLY = ("dropout", "attention_dropout", "embedding_dropout", "init_std", "zero_init_outputs")
+TRAINING_ONLY_MOE = ("moe.balance_loss", "moe.bias_rate")
+
+
+def apply_base(config: Config) -> tuple[Config, Source | None]:
+    """Open `init.base`, and take over its architecture and, if it is an adapter, that too."""
+    if not config.init.base:
+        return config, None
+    source = open_model(config.init.base)
+    _check_tokenizer(config, source)
+    model, redraw = _architecture(config, source)
+    changes = {f"model.{name}": value for name, value in model.items()} | _adapter(config, source, model["vocab_size"])
+    changes["init.redraw"] = redraw
+    if "length" not in config.data.model_fields_set and model["max_positions"] > config.data.context:
+        changes["data.length"] = min(config.data.length, model["max_positions"] - config.data.context)
+    config = config.replace(changes)
+    try:
+        config.check_against_model()
+    except ValueError as error:
+        raise UserError(with_spellings(str(error))) from None
+    return config, source
+
+
+def _check_tokenizer(config: Config, source: Source) -> None:
+    name, own = config.data.tokenizer, source.tokenizer
+    if name and name != own.unit and (name in ("char", "byte") or load_tokenizer(name).fingerprint != own.fingerprint):
+        raise UserError(f"--tokenizer {name} is not the tokenizer of {source.name}, whose own is used: leave it out.")
+
+
+def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str | None]:
+    """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
+    base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
+    model = base.flat()
+    try:
+        check_layers("init.layers", studied, base.layers)
+    except ValueError as error:
+        raise UserError(with_spellings(str(error))) from None
+    if "dropout" in given:
+        model |= {"attention_dropout": None, "embedding_dropout": None}
+    free = TRAINING_ONLY + TRAINING_ONLY_MOE + (("max_positions",) if base.positions != "learned" else ())
+    model |= {name: given.pop(name) for name in free if name in given}
+    if (given.get("vocab_size") or 0) > model["vocab_size"]:
+        model["vocab_size"] = given.pop("vocab_size")
+
+    redraw = config.init.redraw
+    if studied:
+        moe = {name: value for name, value in given.items() if name.startswith("moe.")}
+        mla = {name: value for name, value in given.items() if name.startswith("mla.") or name == "attention"}
+        redraw = redraw or ("both" if bool(moe) == bool(mla) else "ffn" if moe else "attention")
+        if moe and redraw != "attention":
+            routed = moe.get("moe.experts", base.moe.experts) > 0
+            model |= _swap(source, model, moe, "moe", base.moe_layers, studied, routed)
+        if mla and redraw != "ffn":
+            latent = mla.pop("attention", None) != "ordinary"
+            model |= _swap(source, model, mla, "mla", base.mla_layers, studied, latent)
+            model["attention"] = "mla" if latent or model["mla.layers"] else "ordinary"
+            given.pop("attention", None)
+    _refuse_contradictions("model", given, model, source)
+    return model, redraw
+
+
+def _swap(
+    source: Source,
+    model: Mapping[str, Any],
+    given: Mapping[str, Any],
+    kind: str,
+    present: tuple[int, ...],
+    studied: tuple[int, ...],
+    wanted: bool,
+) -> dict[str, Any]:
+    """Options that give the studied layers experts or latent attention, or take them away."""
+    kept = set(present) - set(studied)
+    sizes = {name: value for name, value in given.items() if name != f"{kind}.layers"}
+    if kept:  # the base's other layers fix the sizes, since a model has one set of them
+        _refuse_contradictions("model", sizes, model, source)
+    layers = tuple(sorted(kept | set(studied) if wanted else kept))
+    if not layers:
+        return {name: value for name, value in Config().model.flat().items() if name.startswith(f"{kind}.")}
+    return sizes | {f"{kind}.layers": layers}
+
+
+def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
+    if source.adapter.kind:  # training goes on from an adapter's weights, on its base
+        own = source.adapter.flat() | {"output": config.adapter.output, "dropout": config.adapter.dropout}
+        _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
+        along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))
+        train = tuple(dict.fromkeys((*config.optim.train, *along)))
+        return {f"adapter.{name}": value for name, value in own.items()} | {"optim.train": train}
+    if not config.adapter.kind:
+        return {}
+    # Added tokens may land in spare rows of the base's table, which must then be the adapter's to train.
+    known = source.tokenizer.vocab_size if config.data.special_tokens else source.model.vocab_size
+    return {"adapter.new_tokens": vocab_size - (known or 0)}
+
+
+def _refuse_contradictions(section: str, given: Mapping[str, Any], actual: Mapping[str, Any], source: Source) -> None:
+    wrong = [
+        f"{section}.{name} is {value}, but {actual[name]} in the base"
+        for name, value in given.items()
+        if value != actual[name] and value is not None
+    ]
+    if wrong:
+        raise UserError(
+            with_spellings(f"{'; '.join(wrong)}.") + f" The architecture comes from {source.name}: leave these out. "
+            "MoE and MLA options may apply to the layers that --lmc-layer-indices redraws."
+        )
+
+
+def redrawn(config: Config, name: str) -> bool:
+    """Whether a parameter lies in a part of the base that is drawn afresh. The norm in front of the part stays."""
+    parts = ("attention", "ffn") if config.init.redraw in ("both", None) else (config.init.redraw,)
+    prefixes = tuple(f"layers.{layer}.{part}." for layer in config.init.layers for part in parts)
+    return bool(config.init.base) and name.startswith(prefixes)
+
+
+def initial_params(config: Config, model: Decoder, source: Source | None, abstract: Abstract) -> Params:
+    """Each parameter in `abstract`, read from the base if it is there and is kept, and drawn otherwise."""
+    params: Params = {}
+    if source is not None:
+        saved = specs(Decoder(source.model, source.adapter))
+        kept = [name for name in abstract if (name in saved or matches("added", name)) and not redrawn(config, name)]
+        params = read_resized(source, {name: abstract[name] for name in kept})
+    missing = {name: spec for name, spec in specs(model).items() if name in abstract and name not in params}
+    seed = config.seed if config.init.seed is None else config.init.seed
+    drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})
+    return params | {name: value.astype(abstract[name].dtype) for name, value in drawn.items()}
