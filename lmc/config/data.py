@@ -1,22 +1,65 @@
 """What a run reads, and how it becomes rows."""
 
-from typing import Literal
+import re
+from typing import Literal, Self, get_args
+
+from pydantic import model_validator
 
 from lmc.config.section import Section, option, setting
 
-Dataset = Literal["wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text"]
+Dataset = Literal["wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds"]
+PromptFormat = Literal["plain", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"]
 MAX_LENGTH = 2**24
+MIN_SHARE = 0.001
+SLOT = re.compile(r"\{([^\W\d][\w-]*)\}")
+
+
+class TaskTemplate(Section):
+    """How the records of one task become text. The names are NeMo's."""
+
+    taskname: str
+    prompt_template: str
+    answer_field: str | None = None
+    answer_only_loss: bool = False
+    truncate_field: str | None = None
+    total_virtual_tokens: Literal[0] = 0
+    virtual_token_splits: tuple[()] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        name, slots = f"data.task_templates, task {self.taskname}", SLOT.findall(self.prompt_template)
+        if not slots:
+            raise ValueError(f"{name}: prompt_template has no {{field}} slot")
+        if "<|VIRTUAL_PROMPT" in self.prompt_template:
+            raise ValueError(f"{name}: remove the virtual prompt from prompt_template, as adapters use none")
+        for field in (self.answer_field, self.truncate_field):
+            if field is not None and slots.count(field) != 1:
+                raise ValueError(f"{name}: prompt_template must have the slot {{{field}}} once")
+        if self.answer_only_loss and not self.prompt_template.rstrip().endswith(f"{{{self.answer_field}}}"):
+            raise ValueError(f"{name}: answer_only_loss needs an answer_field whose slot ends prompt_template")
+        return self
 
 
 class DataConfig(Section):
     dataset: Dataset = option("wt103", "The kind of data")
     path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, whose last tenth validates")
-    tokenizer: str | None = option(None, "char, byte, or a Hugging Face name or folder; default that of the data or base")
+    mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
+    subset: str | None = option(None, "The configuration of a Hugging Face data set")
+    text_field: str = option("text", "The field or column that holds a document")
+    streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
+    stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
+    skip_bad: int = setting(0, "Bad records that a split may have; they are skipped and counted", ge=0)
+    tokenizer: str | None = option(None, "char, byte, or a Hugging Face name or folder; default by data and base")
+    special_tokens: tuple[str, ...] = option((), "Tokens to add to the tokenizer")
+    prompt_format: PromptFormat | None = option(None, "Layout of chats; default the tokenizer's template, else plain")
+    task_templates: tuple[TaskTemplate, ...] = option((), "For tasks: how each task's records become text (in YAML)")
     batch_size: int = option(96, "Rows in one step, over all devices", gt=0, le=2**20)
     length: int = option(256, "Targets in a training row", gt=0, le=MAX_LENGTH)
     context: int = option(0, "Unscored tokens before a window's targets", ge=0, le=MAX_LENGTH)
     shuffle: bool | None = option(None, "Shuffle the rows; default off for the ordered corpora and on otherwise")
+    packing_buffer: int = option(0, "Pack whole records into rows, choosing among this many at a time", ge=0, le=2**20)
     eval_length: int | None = setting(None, "Targets in an evaluation row; default data.length", gt=0, le=MAX_LENGTH)
+    eval_stride: int | None = setting(None, "Slide evaluation windows by this many tokens, for more context", gt=0)
     eval_batch_size: int | None = setting(None, "Rows in an evaluation batch; default one microbatch", gt=0, le=2**20)
     cache_dir: str | None = setting(None, "Folder for tokenised text; default lmc/tokens in the user's cache")
 
@@ -27,3 +70,39 @@ class DataConfig(Section):
     @property
     def eval_row_length(self) -> int:
         return self.context + (self.eval_length or self.length)
+
+    @property
+    def sources(self) -> list[tuple[str, str, float]]:
+        """The kind, path and weight of each source. A mixture's items are plain text unless a kind is given."""
+        if self.path or not self.mixture:
+            return [(self.dataset, self.path, 1.0)]
+        sources = []
+        for item in self.mixture:
+            place, _, weight = item.rpartition("=")
+            kind, _, path = place.partition(":")
+            if kind not in get_args(Dataset):
+                kind, path = "text" if self.dataset == "wt103" else self.dataset, place
+            sources.append((kind, path, float(weight)))
+        return sources
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            sources = self.sources
+        except ValueError:
+            sources = [("", "", 0.0)]
+        total = sum(weight for *_, weight in sources)
+        if self.mixture and not all(path and 0 < total * MIN_SHARE <= w < float("inf") for _, path, w in sources):
+            raise ValueError(
+                f"data.mixture takes items such as books.txt=3 or chat:talk.jsonl=1, each at least {MIN_SHARE:.1%} "
+                "of the total weight"
+            )
+        if self.eval_stride and self.eval_stride > self.eval_row_length:
+            raise ValueError(
+                f"data.eval_stride ({self.eval_stride}) would skip text: a window has {self.eval_row_length} tokens"
+            )
+        if len({task.taskname for task in self.task_templates}) < len(self.task_templates):
+            raise ValueError("data.task_templates names a task twice")
+        if any(token.split() != [token] for token in self.special_tokens):
+            raise ValueError("data.special_tokens cannot be empty or contain white space")
+        return self

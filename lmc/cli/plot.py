@@ -1,0 +1,31 @@
+"""lmc plot: the curves of one run or several, as a PNG."""
+
+import argparse
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("lmc plot", description="Draw the curves of one run or several.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
+    parser.add_argument("--out", default="curves.png", metavar="FILE.png", help="default curves.png, here")
+    args = parser.parse_args(argv)
+
+    from lmc.errors import UserError
+    from lmc.training.curves import draw_curves
+    from lmc.training.metrics_file import read_metrics
+    from lmc.weights.run_source import parse_ref
+    from lmc.weights.storage import locate, write_file, writing
+
+    out = locate(args.out)
+    if out.suffix.lower() != ".png":
+        raise UserError(f"--out must name a .png file; got {args.out}.")
+    folders = [parse_ref(name)[0] for name in args.runs]
+    short = len({folder.path.name for folder in folders}) == len(folders)
+    runs = {}
+    for name, folder in zip(args.runs, folders, strict=True):
+        if not (lines := read_metrics(folder.metrics)):
+            raise UserError(f"{name} has no metrics to draw: {folder.metrics} is missing or empty.")
+        runs[folder.path.name if short else name] = lines
+    with writing(out, UserError):
+        write_file(out, draw_curves(runs))
+    print(out)
+    return 0

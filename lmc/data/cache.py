@@ -1,0 +1,146 @@
+"""Arrays that are computed once and then memory-mapped.
+
+An entry is a folder named after a hash of all that its contents depend on. One process builds it under a lock, it
+appears by a rename, and it is checked against its own digest whenever it is opened.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmc.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+VERSION = 1  # Raise it when the same input would be stored differently.
+ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
+# Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
+Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
+
+
+class Entry(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    facts: dict[str, Any]
+    digest: str  # of the arrays
+
+
+def hash_of(value: Any) -> str:
+    """A short, stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def in_memory(build: Build) -> Entry:
+    """What the cache would hold, for data that is not kept."""
+    facts: dict[str, Any] = {}
+    pieces = defaultdict(list)
+    for arrays in build(facts):
+        for name, array in arrays.items():
+            pieces[name].append(array)
+    arrays = {name: np.concatenate(pieces[name]) for name in sorted(pieces)}
+    return Entry(arrays, facts, hash_of([hashlib.sha256(array).hexdigest() for array in arrays.values()]))
+
+
+def _hash_files(paths: Sequence[Path]) -> str:
+    digests = []
+    for path in paths:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hash_of(digests)
+
+
+class Cache:
+    def __init__(self, folder: str | None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmc", "tokens")
+        self.folder = Path(folder or default).expanduser().absolute()
+
+    def digest(self, paths: Sequence[Path]) -> str:
+        """A hash of the files' contents."""
+        try:
+            stats = [path.stat() for path in paths]
+            # A file written just now could change again within the resolution of its timestamps.
+            if sum(s.st_size for s in stats) < ALWAYS_HASHED or time.time() - max(s.st_ctime for s in stats) < 2:
+                return _hash_files(paths)
+            key = [(str(p.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in zip(paths, stats)]  # noqa: B905
+            return str(self.value(["digest", key], lambda: _hash_files(paths)))
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}") from None
+
+    def value(self, key: Any, compute: Callable[[], Any]) -> Any:
+        """The JSON value that `compute` returns, computed once for each key."""
+
+        def build(facts: dict[str, Any]) -> tuple[()]:
+            facts["value"] = compute()
+            return ()
+
+        return self.entry(key, build).facts["value"]
+
+    def entry(self, key: Any, build: Build) -> Entry:
+        """The entry for `key`, built first if it is missing or damaged."""
+        folder = self.folder / hash_of([VERSION, key])
+        if entry := self._open(folder):
+            return entry
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with folder.with_suffix(".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if entry := self._open(folder):
+                    return entry
+                if folder.exists():
+                    log.warning("The cached data in %s is damaged; building it again", folder)
+                    shutil.rmtree(folder)
+                self._write(folder, build)
+        except OSError as error:
+            kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else UserError
+            raise kind(f"Cannot write the token cache in {self.folder} ({error}): set data.cache_dir") from None
+        if entry := self._open(folder):
+            return entry
+        raise RunError(f"{folder} does not read back as it was written: set data.cache_dir to another disk")
+
+    def _write(self, folder: Path, build: Build) -> None:
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            facts: dict[str, Any] = {}
+            types, files = {}, {}
+            with ExitStack() as stack:
+                for arrays in build(facts):
+                    for name, array in arrays.items():
+                        if name not in files:
+                            types[name], files[name] = array.dtype.str, stack.enter_context((partial / name).open("wb"))
+                        files[name].write(np.ascontiguousarray(array, types[name]))
+            index = {"types": types, "facts": facts, "digest": _hash_files([partial / name for name in sorted(types)])}
+            text = json.dumps(index)
+            (partial / "index").write_text(f"{hash_of(text)}\n{text}")
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _open(self, folder: Path) -> Entry | None:
+        try:
+            check, text = (folder / "index").read_text().split("\n")
+            if check != hash_of(text):
+                return None
+            index = json.loads(text)
+            if self.digest([folder / name for name in sorted(index["types"])]) != index["digest"]:
+                return None
+            arrays = {name: _mapped(folder / name, dtype) for name, dtype in index["types"].items()}
+        except (OSError, ValueError, UserError):
+            return None
+        return Entry(arrays, index["facts"], index["digest"])
+
+
+def _mapped(path: Path, dtype: str) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)

@@ -1,0 +1,123 @@
+"""Finding the files of each split, and reading text as people save it."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from lmc.errors import UserError, suggestion
+
+CHUNK = 2**20
+MAX_WORD = 2**16
+SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev"), "test": ("test",)}
+
+
+def existing(name: str, option: str = "data.path") -> Path:
+    """The file or folder that an option names."""
+    if not name:
+        raise UserError(f"No data is given: set {option} (--data-path) to a file or folder")
+    path = Path(name).expanduser()
+    try:
+        path.stat()
+    except FileNotFoundError:
+        nearby = (str(other) for other in path.parent.glob("*"))
+        raise UserError(f"{option}: there is no file or folder {name}.{suggestion(str(path), nearby)}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{option}: cannot open {name}: {error}") from None
+    if not (path.is_file() or path.is_dir()):
+        raise UserError(f"{option}: {name} is a pipe or device, but data is read more than once: save it to a file")
+    return path
+
+
+def extension(path: Path) -> str:
+    """The lower-case extension, looking through .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def files_under(path: Path) -> list[Path]:
+    """A file itself, or the files below a folder, in name order and without hidden ones."""
+    if not path.is_dir():
+        return [path]
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from None
+    return [file for child in children if not child.name.startswith(".") for file in files_under(child)]
+
+
+def find_splits(folder: Path) -> dict[str, list[Path]]:
+    """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on."""
+    found = {}
+    for split, names in SPLIT_NAMES.items():
+        pattern = re.compile(rf"({'|'.join(names)})([-_]?\d.*|\..*)?", re.IGNORECASE)
+        children = [child for child in sorted(folder.glob("*")) if pattern.fullmatch(child.name)]
+        if files := [file for child in children for file in files_under(child)]:
+            found[split] = files
+    return found
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    """A file's contents in chunks, unpacked if it is gzipped."""
+    try:
+        with path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            while block := stream.read(CHUNK):
+                yield block
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_text(path: Path) -> Iterator[str]:
+    """A UTF-8, UTF-16 or UTF-32 file in non-empty chunks, with no byte order mark and with \\n ending each line."""
+    blocks, line = read_bytes(path), 1
+    block = next(blocks, b"")
+    encoding = json.detect_encoding(block)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    while True:
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].count(b"\n")
+            raise UserError(
+                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}. "
+                "If this is text, save it as UTF-8"
+            ) from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(f"{path}, line {line}: a NUL byte, so this is not a text file. Unpack or remove it")
+        if text:
+            yield text
+        if not block:
+            return
+        line += text.count("\n")
+        block = next(blocks, b"")
+
+
+def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[str]:
+    """Several files as one text, each starting on a new line. With `end_line`, the last line ends too."""
+    last = "\n"
+    for path in paths:
+        if not last.endswith("\n"):
+            yield (last := "\n")
+        for last in read_text(path):  # noqa: B020
+            yield last
+    if end_line and not last.endswith("\n"):
+        yield "\n"
+
+
+def whole_words(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, in chunks that never end inside a word."""
+    rest = ""
+    for chunk in chunks:
+        text = rest + chunk
+        rest = "" if text[-1:].isspace() or not text else text.rsplit(maxsplit=1)[-1]
+        if len(rest) > MAX_WORD:
+            raise UserError(f"a word of over {MAX_WORD:,} characters starts with {rest[:20]!r}; use --dataset text")
+        if len(rest) < len(text):
+            yield text[: len(text) - len(rest)]
+    if rest:
+        yield rest

@@ -1,0 +1,99 @@
+"""Rows of whole records. A record of n tokens takes n - 1 places, as its last token is only a target."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lmc.batch import Batch
+from lmc.data.cache import Build, Entry
+from lmc.data.order import shuffled
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Indices of the sizes, in packs. Each pack keeps taking the largest item that still fits."""
+    waiting: dict[int, list[int]] = {}
+    for index in reversed(range(len(sizes))):
+        waiting.setdefault(sizes[index], []).append(index)
+    distinct, packs = sorted(waiting), []
+    if distinct and distinct[-1] > capacity:
+        raise ValueError(f"an item of {distinct[-1]} cannot fit in {capacity}")
+    while distinct:
+        room, chosen = capacity, []
+        while place := bisect_right(distinct, room):
+            size = distinct[place - 1]
+            chosen.append(waiting[size].pop())
+            room -= size
+            if not waiting[size]:
+                del distinct[place - 1]
+        packs.append(chosen)
+    return packs
+
+
+def _ranks(counts: np.ndarray) -> np.ndarray:
+    """0 to count - 1 for each count, joined."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def planner(ends: np.ndarray, width: int, buffer: int, seed: int | None) -> Build:
+    """How to lay records out in rows: packed `buffer` at a time, or with no buffer one to a row.
+
+    The plan lists the `starts` and `sizes` of pieces, row by row, and the `bounds` between rows. A piece is a record,
+    or part of a document too long for a row. A seed shuffles the records first, so that a sorted file packs well.
+    """
+
+    def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
+        yield {"bounds": np.zeros(1, np.int64)}
+        starts = sizes = np.empty(0, np.int64)
+        placed, step = 0, buffer or 2**16
+        for first in range(0, len(ends), step):
+            records = np.arange(first, min(first + step, len(ends)))
+            records = shuffled(records, len(ends), seed) if buffer and seed is not None else records
+            begin, stop = np.where(records > 0, ends[records - 1], 0), ends[records] - 1
+            counts = -((begin - stop) // width)
+            new = np.repeat(begin, counts) + _ranks(counts) * width
+            starts, sizes = np.append(starts, new), np.append(sizes, np.minimum(width, np.repeat(stop, counts) - new))
+            packs = pack(sizes.tolist(), width) if buffer else [[index] for index in range(len(sizes))]
+            # A buffer's last pack holds its leftovers, which wait for the next buffer's records to fill the row.
+            held = packs.pop() if buffer and first + step < len(ends) else []
+            order = [index for chosen in packs for index in chosen]
+            bounds = placed + np.cumsum([len(chosen) for chosen in packs], dtype=np.int64)
+            yield {"starts": starts[order], "sizes": sizes[order], "bounds": bounds}
+            starts, sizes, placed = starts[held], sizes[held], placed + len(order)
+
+    return build
+
+
+class Packs:
+    """The rows of a plan. Each piece is a segment of its own, with positions from 0."""
+
+    def __init__(self, records: Entry, plan: Entry, width: int) -> None:
+        self.tokens, self.trained = records.arrays["tokens"], records.arrays.get("trained")
+        self.starts, self.sizes, self.bounds = (plan.arrays[name] for name in ("starts", "sizes", "bounds"))
+        self.width = width
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        counts = np.where(numbers < 0, 0, self.bounds[numbers + 1] - self.bounds[numbers])
+        pieces = np.repeat(self.bounds[numbers], counts) + _ranks(counts)
+        sizes = self.sizes[pieces]
+        positions = _ranks(sizes)
+        index = np.repeat(self.starts[pieces], sizes) + positions
+        filled = np.bincount(np.repeat(np.arange(len(numbers)), counts), sizes, len(numbers))
+        real = np.arange(self.width) < filled[:, None]
+
+        def rows(values: Any, dtype: type = np.int32) -> np.ndarray:
+            array: np.ndarray = np.zeros(real.shape, dtype)
+            array[real] = values
+            return array
+
+        return Batch(
+            tokens=rows(self.tokens[index]),
+            targets=rows(self.tokens[index + 1]),
+            weights=rows(1 if self.trained is None else self.trained[index + 1], np.float32),
+            positions=rows(positions),
+            segments=rows(np.repeat(_ranks(counts) + 1, sizes)),
+        )

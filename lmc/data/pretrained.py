@@ -1,0 +1,221 @@
+"""Hugging Face tokenizers. They run on the `tokenizers` library alone, which starts far sooner than transformers."""
+
+import json
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmc.data.tokenizers import END, Piece, Tokenizer
+from lmc.errors import UserError, import_extra
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json")
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+STRETCH = 2**14  # Characters that are tokenised at once; the library needs some hundred bytes for each.
+# The last place to cut a text that no token spans: before a lone space, or failing that after a lone line break.
+CUTS = (
+    re.compile(r".*\S(?= \S)", re.DOTALL),
+    re.compile(r".*\w\n(?=\w)", re.DOTALL),
+    re.compile(r".*\w(?=\W)", re.DOTALL),
+)
+
+
+class Pretrained(Tokenizer):
+    unit = "subword"
+
+    def __init__(self, definition: str, named: dict[str, str], chat_template: str | None) -> None:
+        self.definition, self.named, self.chat_template = definition, named, chat_template
+        self.backend = import_extra("tokenizers", "hf").Tokenizer.from_str(definition)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        probe = self.backend.encode("a")
+        self._start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        self.backend.post_processor = None  # It adds the markers, and trims white space out of offsets.
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.specials.get(self.named.get("eos_token") or self.named.get("sep_token") or END)
+
+    @property
+    def start_ids(self) -> list[int]:
+        return self._start_ids
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        return {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
+
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        return super().template_tokens | self.named
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        decoder = json.dumps(json.loads(self.definition)["decoder"])
+
+        def length(token: str) -> int:
+            if "ByteLevel" in decoder:
+                return len(token)
+            if "WordPiece" in decoder:
+                return len(token[2:].encode()) if token.startswith("##") else len(token.encode()) + 1
+            return 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").replace("</w>", " ").encode())
+
+        lengths = np.zeros(self.vocab_size, np.int64)
+        for token, index in self.backend.get_vocab().items():
+            lengths[index] = length(token)
+        for index, token in self.backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if token.special else len(token.content.encode())
+        return lengths
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        # Bytes that are not UTF-8, as in enwik8 or a terminal's arguments, arrive as lone surrogates.
+        texts = [text if text.isascii() else text.encode(errors="replace").decode() for text in texts]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
+
+    def _after(self, befores: Sequence[str], texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text where it follows another, without the space that some tokenizers put at a start."""
+        heads, wholes = self._ids(befores), self._ids([a + b for a, b in zip(befores, texts, strict=True)])
+        return [
+            whole[len(head) :] if whole[: len(head)] == head else self._ids([text])[0]
+            for head, whole, text in zip(heads, wholes, texts, strict=True)
+        ]
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        short = iter(self._ids([text for text in texts if len(text) <= 16 * STRETCH]))
+        return [
+            np.array(next(short), np.int32)
+            if len(text) <= 16 * STRETCH
+            else np.concatenate([*self.encode_stream([text], Counter())])
+            for text in texts
+        ]
+
+    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
+        unknown, group, before = self.specials.get(self.named.get("unk_token", "")), [], ""
+        stretches = _stretches(chunks)
+        while group := [stretch for _, stretch in zip(range(16), stretches, strict=False)]:
+            befores, before = [before, *(stretch[-1:] for stretch in group[:-1])], group[-1][-1:]
+            ids = np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, group)])
+            if unknown != self.eos_id:
+                counts["unknown tokens"] += int(np.count_nonzero(ids == unknown))
+            yield ids
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        text = "".join(piece.text for piece in pieces)
+        encoding, sizes = self.backend.encode(text), [len(piece.text) for piece in pieces]
+        ids, spans = np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        spans[:, 1] = np.minimum(np.maximum(spans[:, 1], spans[:, 0] + 1), len(text))
+
+        def touching(flags: Sequence[bool]) -> np.ndarray:
+            totals = np.concatenate([[0], np.cumsum(np.repeat(flags, sizes))])
+            return totals[spans[:, 1]] > totals[spans[:, 0]]
+
+        trained = touching([piece.trained for piece in pieces])
+        if any(piece.literal and self.special_pattern.search(piece.text) for piece in pieces):
+            forged = np.isin(ids, list(self.reserved(pieces))) & ~touching([not piece.literal for piece in pieces])
+            parts = [[index] for index in ids]
+            for place in np.flatnonzero(forged):  # Spelt in two halves, a marker is ordinary text.
+                marker = text[slice(*spans[place])]
+                half = len(marker) - len(marker.lstrip()) + 1
+                first, second = self._after(["a", "a"], [marker[:half], marker[half:]])
+                parts[place] = first + second
+            ids, trained = np.concatenate(parts).astype(np.int32), np.repeat(trained, list(map(len, parts)))
+        return ids, trained
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self.backend.decode([int(index) for index in ids], skip_special_tokens=False))
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Pretrained":
+        if not (new := [token for token in dict.fromkeys(tokens) if token not in self.specials]):
+            return self
+        backend = type(self.backend).from_str(self.definition)
+        backend.add_special_tokens(new)
+        return Pretrained(backend.to_str(), self.named, self.chat_template)
+
+    def files(self) -> dict[str, bytes]:
+        # The general class takes tokenizer.json as it is, where a model's own class would rebuild parts of it.
+        config = self.template_tokens | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        files = {
+            "tokenizer.json": self.definition,
+            "tokenizer_config.json": json.dumps(config, indent=2, sort_keys=True),
+        }
+        files |= {"chat_template.jinja": self.chat_template} if self.chat_template else {}
+        return {name: text.encode() for name, text in files.items()}
+
+
+def _stretches(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text in stretches that can be tokenised apart."""
+    text = ""
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while len(text) - start > STRETCH:
+            match = next(filter(None, (cut.match(text, start, start + STRETCH) for cut in CUTS)), None)
+            end = match.end() if match else start + STRETCH
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    yield text
+
+
+def load_pretrained(place: Any) -> Pretrained:
+    """The tokenizer in a folder, or under a name on the hub."""
+    try:
+        folder = _download(place) if isinstance(place, str) else place
+        if not folder.is_dir():
+            raise ValueError("give the folder that holds its files")
+        if tokenizer := _read(folder):
+            return tokenizer
+        # Older folders hold only a vocabulary, or leave the markers to the tokenizer's class.
+        converted = import_extra("transformers", "hf").AutoTokenizer.from_pretrained(
+            str(place), trust_remote_code=False
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            converted.save_pretrained(scratch)
+            tokenizer = _read(Path(scratch), complete=True)
+        if tokenizer is None or tokenizer.vocab_size <= len(tokenizer.specials):
+            raise ValueError("it has no tokenizer.json, and none can be made from its files")
+        return tokenizer
+    except UserError:
+        raise
+    except Exception as error:  # The libraries raise bare exceptions for a damaged file.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, a folder or a name on the hub"
+        ) from None
+
+
+def _download(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise ValueError("there is no such folder")
+    return Path(import_extra("huggingface_hub", "hf").snapshot_download(name, allow_patterns=list(FILES)))
+
+
+def _read(folder: Any, complete: bool = False) -> Pretrained | None:
+    """The tokenizer, if the folder's files say all that is needed."""
+    texts = {name: (folder / name).read_bytes().decode("utf-8-sig") for name in FILES if (folder / name).exists()}
+    if "tokenizer.json" not in texts:
+        return None
+    config, extra, model = (json.loads(texts.get(name, "{}")) for name in (FILES[1], FILES[2], FILES[4]))
+    named = {name: token for name in NAMED_TOKENS if (token := config.get(name) or extra.get(name))}
+    named = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
+    template = texts.get("chat_template.jinja") or config.get("chat_template")
+    if isinstance(template, list):
+        template = next((item["template"] for item in template if item["name"] == "default"), None)
+    tokenizer = Pretrained(texts["tokenizer.json"], named, template)
+    for role in ("bos_token", "eos_token") if "eos_token" not in named else ():
+        if isinstance(index := model.get(f"{role}_id"), int) and (token := tokenizer.backend.id_to_token(index)):
+            named[role] = token
+    if not (complete or "eos_token" in named or config.get("tokenizer_class") == "PreTrainedTokenizerFast"):
+        return None
+    return tokenizer.with_tokens(list(named.values()))

@@ -1,0 +1,176 @@
+"""Records from JSON Lines, JSON lists, CSV and Parquet, each with the place that it came from."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmc.data.files import extension, read_text
+from lmc.errors import UserError, import_extra, suggestion
+
+MAX_RECORD = 2**24  # characters
+EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SPACE = re.compile(r"\s*")
+
+
+class BadRecord(UserError):
+    """A fault in one record, which `data.skip_bad` may pass over. Whoever catches it adds the record's place."""
+
+
+class Record(NamedTuple):
+    where: str  # such as "talk.jsonl, line 7"
+    value: Any  # what was read, or the BadRecord that says why nothing could be
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        if isinstance(self.value, BadRecord):
+            raise self.value
+        if not isinstance(self.value, dict):
+            raise BadRecord(f"a record must be a JSON object, not {json.dumps(self.value)[:30]}")
+        return self.value
+
+
+def text_of(fields: dict[str, Any], name: str) -> str:
+    """A field that must hold text."""
+    if name not in fields:
+        raise BadRecord(f"there is no field {name!r}, only {list(fields)[:10]}.{suggestion(name, fields)}".rstrip("."))
+    value = fields[name]
+    try:
+        if isinstance(value, bytes):
+            return value.decode()
+        if isinstance(value, str):
+            value.encode()
+            return value
+    except UnicodeError:
+        raise BadRecord(f"the field {name!r} is not valid Unicode") from None
+    raise BadRecord(f"the field {name!r} must be text, not {'null' if value is None else repr(value)[:30]}")
+
+
+def read_records(path: Path | str) -> Iterator[Record]:
+    """The records of a file. Any extension but .csv, .tsv and .parquet means JSON Lines or a JSON list."""
+    path = Path(path)
+    if extension(path) == ".parquet":
+        return _parquet(path)
+    if extension(path) in (".csv", ".tsv"):
+        return _table(path)
+    with closing(read_text(path)) as chunks:  # type: ignore[type-var]
+        start = next((chunk.lstrip() for chunk in chunks if not chunk.isspace()), "")
+    return _json_values(path) if re.match(r"\[|\{\s*\n", start) else _json_lines(path)
+
+
+def _too_long(path: Path, line: int) -> UserError:
+    return UserError(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. Split it up")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    rest, count = "", 0
+    for chunk in read_text(path):
+        lines = (rest + chunk).split("\n")
+        if len(lines[0]) > MAX_RECORD:
+            raise _too_long(path, count + 1)
+        rest = lines.pop()
+        count += len(lines)
+        yield from lines
+    yield rest
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "nested too deeply" if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(_lines(path), 1):
+        # Files that were joined keep their byte order marks.
+        if line := line.lstrip("\ufeff").rstrip():
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                value = BadRecord(_why(error))
+            yield Record(f"{path}, line {number}", value)
+
+
+def _json_values(path: Path) -> Iterator[Record]:
+    """The items of a JSON list, or objects that each span lines, without holding the whole file."""
+    chunks, decoder = read_text(path), json.JSONDecoder()
+    text, at, line, count = "", 0, 1, 0
+
+    def more() -> bool:
+        nonlocal text, at
+        if chunk := next(chunks, ""):
+            text, at = text[at:] + chunk, 0
+        return bool(chunk)
+
+    def skip(to: int) -> str:
+        """Move to `to` and past white space, and return the character there."""
+        nonlocal at, line
+        while True:
+            to = SPACE.match(text, to).end()  # type: ignore[union-attr]
+            line, at = line + text.count("\n", at, to), to
+            if at < len(text) or not more():
+                return text[at : at + 1]
+            to = 0
+
+    listed = (ahead := skip(0)) == "["
+    ahead = skip(at + 1) if listed else ahead
+    while ahead and not (listed and ahead == "]"):
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            stop = getattr(error, "pos", at)
+            # A value that a chunk cuts short fails near the end of the text, or at the start of its last string.
+            if len(text) - stop < 16 or "Unterminated" in str(error):
+                if len(text) - at > MAX_RECORD:
+                    raise _too_long(path, line) from None
+                if more():
+                    continue
+            line += text.count("\n", at, stop)
+            raise UserError(f"{path}, line {line}: {_why(error)}") from None
+        count += 1
+        yield Record(f"{path}, line {line} (record {count})", value)
+        ahead = skip(end)
+        if listed and ahead == ",":
+            ahead = skip(at + 1)
+        elif listed and ahead not in "]":
+            raise UserError(f"{path}, line {line}: not valid JSON (a comma is missing between records)")
+    if listed and (not ahead or skip(at + 1)):
+        problem = "more follows the list of records" if ahead else "the list never closes, so the file is cut short"
+        raise UserError(f"{path}, line {line}: {problem}")
+
+
+def _table(path: Path) -> Iterator[Record]:
+    """Rows under a header, with every value left as text."""
+    header = next((line for line in _lines(path) if line.strip()), "")
+    delimiter = "\t" if extension(path) == ".tsv" else max(",;\t", key=header.count)
+    csv.field_size_limit(MAX_RECORD)
+    rows = csv.reader((line + "\n" for line in _lines(path)), delimiter=delimiter, strict=True)
+    names, line = [], 1
+    try:
+        for row in rows:
+            where, line = f"{path}, line {line}", rows.line_num + 1
+            if not "".join(row).strip():
+                continue
+            if not names:
+                names = [name.strip() for name in row]
+                if len(set(filter(None, names))) < len(list(filter(None, names))):
+                    raise UserError(f"{where}: the header names a column twice")
+            elif len(row) != len(names):
+                yield Record(where, BadRecord(f"{len(row)} values stand under a header of {len(names)}"))
+            else:
+                yield Record(where, {name: value for name, value in zip(names, row, strict=True) if name})
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: not valid CSV ({error}). Check the quotes") from None
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    parquet = import_extra("pyarrow.parquet", "datasets")
+    try:
+        rows = (row for batch in parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{path}, row {number}", row)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from None

@@ -1,0 +1,266 @@
+"""Tokenizers of characters, bytes and words, and what every tokenizer offers."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from lmc.data.cache import hash_of
+from lmc.data.files import whole_words
+from lmc.errors import UserError
+
+VOCABULARY_FILE = "vocabulary.json"
+END = "<|endoftext|>"  # Characters and bytes gain this token where records need an end marker.
+
+
+class Piece(NamedTuple):
+    """A stretch of a rendered record."""
+
+    text: str
+    trained: bool = False
+    literal: bool = False  # From the record, not its template, so a marker spelt out in it stays ordinary text.
+
+
+class Tokenizer:
+    """Text to ids and back. `encode` adds no marker: a text for a model starts with `start_ids`."""
+
+    unit: Literal["word", "char", "byte", "subword"]
+    chat_template: str | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def eos_id(self) -> int | None:
+        raise NotImplementedError
+
+    @property
+    def start_ids(self) -> list[int]:
+        return []
+
+    @property
+    def specials(self) -> dict[str, int]:
+        """The tokens that are recognised whole, wherever they stand in a text."""
+        raise NotImplementedError
+
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """What a chat template knows as eos_token, bos_token and so on."""
+        return (
+            {} if self.eos_id is None else {"eos_token": next(t for t, i in self.specials.items() if i == self.eos_id)}
+        )
+
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        """The UTF-8 bytes of text for which each token stands. Markers stand for none."""
+        raise NotImplementedError
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hash_of({name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()})
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].tolist()
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
+        """The ids of one long text, in bounded memory. Whatever is lost on the way is tallied in `counts`."""
+        raise NotImplementedError
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the pieces' joined text, and whether each belongs to a trained piece."""
+        raise NotImplementedError
+
+    def decode(self, ids: Iterable[int]) -> str:
+        raise NotImplementedError
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """This tokenizer with more special tokens. Those that are new take the next ids."""
+        raise NotImplementedError
+
+    def files(self) -> dict[str, bytes]:
+        """The files of a folder that `load_tokenizer` reads back."""
+        raise NotImplementedError
+
+    def reserved(self, pieces: Sequence[Piece]) -> set[int]:
+        """The markers that give these pieces their structure, and that a literal piece therefore must not produce."""
+        frame = "".join(piece.text for piece in pieces if not piece.literal)
+        found = {self.specials[token] for token in self.special_pattern.findall(frame)}
+        return found if self.eos_id is None else found | {self.eos_id}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        tokens = sorted(self.specials, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+
+
+@dataclass(frozen=True)
+class Vocabulary(Tokenizer):
+    """A list of symbols (words, or the numbers of characters or bytes), and after them any added tokens."""
+
+    unit: Literal["word", "char", "byte"]
+    symbols: Sequence[Any]
+    added: Sequence[str] = ()
+    lower: bool = False
+    newline: str | None = None  # The word that a line break becomes. An empty one drops line breaks.
+    opening: bool = False  # Whether that word also starts a text.
+    unknown: str | None = None  # The word that stands in for any other.
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.symbols) + len(self.added)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.specials.get(self.newline or END)
+
+    @property
+    def start_ids(self) -> list[int]:
+        return [self._ids[self.newline]] if self.opening else []
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        added = {token: len(self.symbols) + index for index, token in enumerate(self.added)}
+        return added | ({self.newline: self._ids[self.newline]} if self.newline else {})
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([len(self._spelling(index)) for index in range(len(self.symbols))] + [0] * len(self.added))
+
+    @cached_property
+    def _ids(self) -> dict[Any, int]:
+        return {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        table = np.full(256 if self.unit == "byte" else 0x110000, -1, np.int32)
+        table[list(self.symbols)] = np.arange(len(self.symbols))
+        return table
+
+    def split(self, text: str) -> Any:
+        """A text's symbols: a list of words, or an array of numbers."""
+        text = text.lower() if self.lower else text
+        if self.newline is not None:
+            text = text.replace("\n", self.newline and f" {self.newline} ")
+        if self.unit == "word":
+            return text.split()
+        if self.unit == "byte":
+            return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+        return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+    def _plain(self, text: str, counts: Counter[str]) -> np.ndarray:
+        symbols = self.split(text)
+        if self.unit == "word":
+            ids = np.fromiter(map(self._ids.get, symbols, repeat(-1)), np.int32, len(symbols))
+        else:
+            ids = self._table[symbols]
+        if len(unseen := np.flatnonzero(ids < 0)):
+            if self.unknown not in self._ids:
+                symbol = symbols[unseen[0]]
+                name = {"word": str, "char": chr, "byte": hex}[self.unit](symbol)  # type: ignore[operator]
+                raise UserError(
+                    f"{name!r} is not among this tokenizer's {len(self.symbols):,} symbols, which come from the "
+                    "text that it was built on. A model trained with --tokenizer byte reads any text"
+                )
+            ids[unseen] = self._ids[self.unknown]
+            counts[f"unseen words, read as {self.unknown}"] += len(unseen)
+        return ids
+
+    def _encode(self, text: str, counts: Counter[str], reserved: Iterable[int] = ()) -> np.ndarray:
+        if not self.added:
+            return self._plain(text, counts)
+        parts = [
+            [self.specials[part]] if index % 2 and self.specials[part] not in reserved else self._plain(part, counts)
+            for index, part in enumerate(self.special_pattern.split(text))
+        ]
+        return np.concatenate(parts)
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self._encode(text, Counter()) for text in texts]
+
+    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
+        rest, reach = "", max(map(len, self.added), default=0)
+        for chunk in whole_words(chunks) if self.unit == "word" else chunks:
+            text = rest + chunk
+            cut = len(text)
+            if reach and self.unit != "word":  # An added token may straddle two chunks.
+                cut = max(0, cut - reach)
+                cut = max([cut, *(m.end() for m in self.special_pattern.finditer(text) if m.start() < cut)])
+            yield self._encode(text[:cut], counts)
+            rest = text[cut:]
+        yield self._encode(rest, counts)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        reserved = self.reserved(pieces)
+        parts = [self._encode(piece.text, Counter(), reserved if piece.literal else ()) for piece in pieces]
+        return np.concatenate(parts), np.repeat([piece.trained for piece in pieces], list(map(len, parts)))
+
+    def _spelling(self, index: int) -> bytes:
+        if not 0 <= index < self.vocab_size:
+            raise ValueError(f"id {index} is outside a vocabulary of {self.vocab_size}")
+        symbol = self.symbols[index] if index < len(self.symbols) else self.added[index - len(self.symbols)]
+        if self.unit == "word":
+            return b"\n" if symbol == self.newline else f" {symbol}".encode()
+        if isinstance(symbol, str):
+            return symbol.encode()
+        return bytes([symbol]) if self.unit == "byte" else chr(symbol).encode(errors="replace")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self._spelling(int(index)) for index in ids).decode(errors="replace")
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Vocabulary":
+        new = [token for token in dict.fromkeys(tokens) if token not in self.specials and token not in self._ids]
+        return replace(self, added=(*self.added, *new)) if new else self
+
+    def files(self) -> dict[str, bytes]:
+        return {VOCABULARY_FILE: json.dumps(asdict(replace(self, symbols=())) | {"symbols": self.symbols}).encode()}
+
+
+BYTES = Vocabulary("byte", tuple(range(256)))
+
+
+def count_symbols(rule: Vocabulary, chunks: Iterable[str]) -> Mapping[Any, int]:
+    """How often each symbol occurs when `rule` splits the text, in order of first appearance."""
+    counts: Counter[Any] = Counter()
+    for chunk in whole_words(chunks) if rule.unit == "word" else chunks:
+        symbols = rule.split(chunk)
+        if rule.unit == "word":
+            counts.update(symbols)
+            continue
+        tally = np.bincount(symbols)
+        present = np.flatnonzero(tally).tolist()
+        if any(symbol not in counts for symbol in present):
+            distinct, firsts = np.unique(symbols, return_index=True)
+            present = distinct[np.argsort(firsts)].tolist()
+        counts.update({symbol: int(tally[symbol]) for symbol in present})
+    return counts
+
+
+def load_tokenizer(folder: Any) -> Tokenizer:
+    """The tokenizer in a folder, ours or Hugging Face's, or under a name on the hub. A folder may be an etils path."""
+    if isinstance(folder, str) and "://" in folder:
+        from etils import epath
+
+        folder = epath.Path(folder)
+    path = Path(folder).expanduser() if isinstance(folder, str) else folder
+    if (path / "tokenizer").is_dir() and (path / "config.yaml").exists():
+        path = path / "tokenizer"
+    if not (path / VOCABULARY_FILE).exists():
+        from lmc.data.pretrained import load_pretrained
+
+        return load_pretrained(path if path.exists() else str(folder))
+    try:
+        return Vocabulary(**json.loads((path / VOCABULARY_FILE).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path / VOCABULARY_FILE} is damaged ({error}): restore it from a copy") from None

@@ -1,0 +1,113 @@
+"""How the processes of a job find each other and agree.
+
+Every process must call the functions here in the same order. With one process they cost nothing.
+"""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax._src.distributed import global_state  # JAX has no public handle on its key-value store
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from lmc.config import HostsConfig
+from lmc.errors import RunError, UserError
+
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 15  # the job ends when a host has been silent this long
+PATIENCE_MS = 24 * 3600 * 1000  # a live host may keep the others waiting for hours, say while it tokenises
+LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_rounds = itertools.count()
+
+
+def join(config: HostsConfig) -> None:
+    """Connect to the job's other processes, if there are any. Must come before the first use of a device."""
+    if not (config.distributed or config.coordinator) or jax.distributed.is_initialized():
+        return
+    # JAX's own service would swallow SIGTERM, and knows nothing of Ctrl-C. `StopVote` serves both.
+    jax.config.update("jax_enable_preemption_service", False)
+    private = config.coordinator and config.coordinator.rpartition(":")[0] in LOOPBACK
+    try:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.num_processes,
+            config.process_id,
+            cluster_detection_method=None if config.distributed else "deactivate",
+            coordinator_bind_address=config.coordinator if private else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"--distributed found no TPU pod, Slurm job or Open MPI job ({error}) "
+            "Elsewhere, give --coordinator HOST:PORT, --num-processes and --process-id."
+        ) from None
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that logs and writes the run's small files."""
+    return jax.process_index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's JSON value, in order. It goes through the coordinator, so nothing is compiled."""
+    if jax.process_count() == 1:
+        return [value]
+    client, key = global_state.client, f"lmc/{next(_rounds)}"
+    assert client is not None
+    client.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
+    client.wait_at_barrier(key, PATIENCE_MS)
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(key))]
+
+
+def together(task: Callable[[], T]) -> T:
+    """Run `task` on every process and wait for all. If it fails on one, it fails on each, with the same message."""
+    try:
+        result = task()
+    except (UserError, RunError) as error:
+        gather([isinstance(error, UserError), f"Process {jax.process_index()}: {error}"])
+        raise
+    failures: list[Any] = gather(None)
+    for mistake, message in filter(None, failures):
+        raise (UserError if mistake else RunError)(message)
+    return result
+
+
+def on_leader(task: Callable[[], T]) -> T:
+    """Run `task` on the leader alone. All get its JSON result, or its error."""
+    results: list[Any] = gather(together(lambda: task() if is_leader() else None))
+    return results[0]
+
+
+def leader_first(task: Callable[[], T]) -> T:
+    """Run `task` on the leader and then on the rest, so that they find what it has cached."""
+    first = together(lambda: [task()] if is_leader() else [])
+    return together(lambda: first[0] if first else task())
+
+
+class StopVote:
+    """Turns any one host's wish to stop into an answer that all hosts get at the same call.
+
+    `wish` returns a signal's number, or 0. The votes are counted on the devices and read one call late, so asking
+    never drains their queue. Once it is not 0, the answer stays in `signal`.
+    """
+
+    def __init__(self, wish: Callable[[], int]) -> None:
+        self.signal = 0
+        self._wish = wish
+        self._previous: Any = 0
+        mesh = Mesh(np.array(jax.devices()), ("voters",))
+        self._ballots = NamedSharding(mesh, PartitionSpec("voters"))
+        self._count = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    def __call__(self) -> int:
+        if jax.process_count() == 1:
+            self.signal = self.signal or self._wish()
+        elif not self.signal:
+            mine = np.full(jax.local_device_count(), self._wish(), np.int32)
+            counted = self._count(jax.make_array_from_process_local_data(self._ballots, mine))
+            self.signal, self._previous = int(self._previous), counted
+        return self.signal

@@ -1,0 +1,200 @@
+"""The training loop: step, log, evaluate, save, stop."""
+
+import logging
+import math
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from lmc.data.loader import Data
+from lmc.errors import RunError, UserError
+from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_units
+from lmc.model.accounting import flops_per_token
+from lmc.model.parameters import Params
+from lmc.parallel import hosts
+from lmc.parallel.mesh import local_rows, peak_flops, to_devices
+from lmc.training.meter import Meter
+from lmc.training.metrics_file import MetricsFile
+from lmc.training.resume import saved_arrays
+from lmc.training.state import Metrics, TrainState
+from lmc.training.step import Trainer
+from lmc.training.trackers import Progress, Trackers
+from lmc.weights.checkpoints import Checkpoint, CheckpointWriter
+from lmc.weights.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    """Every host runs it, and all decide alike, since decisions rest only on replicated values and on `stop`."""
+
+    trainer: Trainer
+    data: Data
+    state: TrainState
+    inputs: dict[str, Any]  # the fingerprints that each checkpoint records
+    folder: RunFolder
+    checkpoints: CheckpointWriter
+    metrics: MetricsFile | None  # the leader's alone
+    trackers: Trackers
+    stop: hosts.StopVote
+    step: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.config, self.mesh = self.trainer.config, self.trainer.mesh
+        self._steps = int(self.config.optim.steps or 0)
+        peak = peak_flops(self.mesh.devices.flat[0], self.config.compute.dtype)
+        length = self.config.data.row_length
+        flops = flops_per_token(self.trainer.model, length, set(self.state.trainable))
+        flops *= length * self.config.data.batch_size
+        self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
+        self._save_owed = False
+        self.last_score: Score | None = None
+
+    def run(self, resumed: Checkpoint | None) -> None:
+        """Train to the last step, or until stopped. Either way the state reached is on its way to the disk."""
+        notes = resumed.notes if resumed else {}
+        self.step, self._meter = resumed.step if resumed else 0, Meter(notes.get("sums"))
+        rows = local_rows(self.mesh, self.config.data.batch_size)
+        with closing(self.data.train_batches(self.step, rows, stream_state(resumed))) as self._batches:
+            if resumed:
+                self._catch_up(resumed)
+            with ExitStack() as self._profiler:
+                self._train()
+
+    def _catch_up(self, resumed: Checkpoint) -> None:
+        old, new = resumed.notes["learning_rate"], self.trainer.schedule(self.step)
+        if self.step < self._steps and not math.isclose(old, new, rel_tol=0.1):
+            log.warning("The changed schedule makes the learning rate jump from %.3g to %.3g.", old, new)
+        if resumed.notes.get("eval_owed") or (self.step >= self._steps and not resumed.measure):
+            self._evaluate_and_save(evaluate=True, save=True)
+        elif resumed.path.parent != self.folder.checkpoints:
+            self._save(resumed.score, resumed.measure)
+
+    def _train(self) -> None:
+        running: tuple[int, Metrics, float] | None = None  # a step is read once the next has been queued
+        while self.step < self._steps and not self.stop.signal:
+            self._profile()
+            asked = time.perf_counter()
+            batch = next(self._batches)
+            waited = time.perf_counter() - asked
+            with jax.set_mesh(self.mesh):
+                self.state, metrics = self.trainer.step(self.state, to_devices(batch, self.mesh))
+            self.step += 1
+            if running:
+                self._finish_step(*running)
+            running = self.step, metrics, waited
+
+            self.checkpoints.check()
+            run, stopping = self.config.run, self.stop()
+            evaluate = self._due(run.eval_every)
+            save = bool(stopping) or self._save_owed or self._due(run.save_every) or self._milestone()
+            if evaluate or save:
+                self._finish_step(*running)
+                running = None
+                self._evaluate_and_save(evaluate, save)
+                self._meter.skip_pause()
+
+    def _due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self._steps
+
+    def _milestone(self) -> bool:
+        return bool(self.config.run.keep_every and self.step % self.config.run.keep_every == 0)
+
+    def _profile(self) -> None:
+        first, last = self.config.run.profile or (0, -1)
+        if self.step + 1 in (first, last + 1) and hosts.is_leader():
+            jax.block_until_ready(self.state)
+            self._profiler.close()
+            if self.step + 1 == first:
+                log.info("Tracing steps %d to %d into %s.", first, last, self.folder.path / "profile")
+                self._profiler.enter_context(jax.profiler.trace(str(self.folder.path / "profile")))
+
+    def _finish_step(self, step: int, metrics: Metrics, waited: float) -> None:
+        meter, data, per_epoch = self._meter, self.config.data, self.data.steps_per_epoch
+        meter.add(metrics, waited)
+        seconds = meter.step_seconds
+        progress = Progress(
+            step,
+            epoch=step / per_epoch if per_epoch else None,
+            loss=meter.loss(),
+            tokens_per_second=seconds and data.batch_size * data.length / seconds,
+            data_wait=meter.data_wait,
+            mfu=seconds and self._ideal_seconds and self._ideal_seconds / seconds,
+            seconds_left=seconds and seconds * (self._steps - step),
+        )
+        self.trackers.send("advance", progress)
+        diverged = meter.bad_steps >= self.config.optim.max_bad_steps
+        if step % self.config.run.log_every == 0 or step == self._steps or diverged:
+            line = meter.take() | loss_units(progress.loss, self.data.tokenizer.unit)
+            line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": step * data.batch_size * data.length}
+            self.record(
+                step, line | {n: getattr(progress, n) for n in ("epoch", "tokens_per_second", "data_wait", "mfu")}
+            )
+            if line["skipped"]:
+                log.warning("step %d: skipped %d steps with a non-finite gradient", step, line["skipped"])
+        if diverged:
+            raise self.diverged(f"the gradient was not finite in {meter.bad_steps} steps in a row, up to step {step}")
+
+    def diverged(self, evidence: str) -> RunError:
+        self.checkpoints.wait()
+        steps = ", ".join(str(each.step) for each in self.checkpoints.kept) or "none"
+        return RunError(f"The run diverged: {evidence}. Try a lower learning rate. Checkpoints kept: {steps}.")
+
+    def _evaluate_and_save(self, evaluate: bool, save: bool) -> None:
+        loss, measure, improved = None, None, False
+        if evaluate and "valid" in self.data.splits and not self.stop.signal:
+            score = self.score(self.state.params, "valid", self.config.run.eval_batches)
+            if not self.stop.signal:
+                self.last_score = score
+                capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
+                self.record(self.step, self.named("eval", score) | capped)
+                loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
+                if (best := self.checkpoints.best) and best.measure != measure:
+                    log.warning("Scores are now of %s, so 'best' starts again. Step %d is kept.", measure, best.step)
+                improved = self.checkpoints.improves(loss, measure)
+        cannot_wait = improved or self.stop.signal or self.step >= self._steps or self._milestone()
+        if cannot_wait or (save and not self._meter.bad_steps):
+            self._save(loss, measure, eval_owed=evaluate and not measure)
+        elif save:
+            self._save_owed = True  # a state that may have diverged must not replace a good one
+
+    def _save(self, score: float | None, measure: str | None, eval_owed: bool = False) -> None:
+        self._save_owed = False
+        hosts.together(lambda: self.metrics.flush() if self.metrics else None)
+        notes = self.inputs | {
+            "learning_rate": self.trainer.schedule(self.step),
+            "sums": self._meter.sums(),
+            "streams": hosts.gather(self._batches.state()),
+            "eval_owed": eval_owed,
+            "keep": self._milestone(),
+        }
+        arrays = saved_arrays(self.state, self.config)
+        self.checkpoints.save(self.step, arrays, notes, score, measure, prune=not self._meter.bad_steps)
+
+    def score(self, params: Params, split: str, max_batches: int | None = None) -> Score:
+        rows = eval_batch_size(self.config, self.mesh)
+        return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, max_batches, self.stop)
+
+    def named(self, prefix: str, score: Score) -> dict[str, Any]:
+        values = loss_units(score.loss, self.data.tokenizer.unit) | {"tokens": score.tokens}
+        return {f"{prefix}_{name}": value for name, value in values.items()}
+
+    def record(self, step: int, values: dict[str, Any]) -> None:
+        values = {name: value for name, value in values.items() if value is not None}
+        if self.metrics:
+            self.metrics.add(step, values)
+        self.trackers.send("log", step, values)
+
+
+def stream_state(resumed: Checkpoint | None) -> Any:
+    """This host's place in a true stream. Other data needs none: its rows follow from the step."""
+    states = resumed.notes["streams"] if resumed else []
+    if all(state is None for state in states):
+        return None
+    if len(states) != jax.process_count():
+        raise UserError(f"This run reads a stream, which resumes only on the {len(states)} processes that saved it.")
+    return states[jax.process_index()]

@@ -1,0 +1,154 @@
+"""Where a run's numbers go besides metrics.jsonl. Only the leader has trackers, and none can end a run by failing."""
+
+import hashlib
+import json
+import logging
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from threading import Thread
+from typing import Any, NamedTuple
+
+from lmc.config import Config
+from lmc.config.identity import identity
+from lmc.errors import import_extra
+from lmc.training.curves import draw_curves
+from lmc.training.metrics_file import read_metrics
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.storage import write_file
+
+log = logging.getLogger(__name__)
+
+REDRAW_SECONDS = 60
+
+
+class Progress(NamedTuple):
+    step: int
+    epoch: float | None
+    loss: float
+    tokens_per_second: float | None  # this and the rest are None until a step has been timed
+    data_wait: float | None  # the share of the time spent waiting for data
+    mfu: float | None
+    seconds_left: float | None
+
+
+class Tracker:
+    """Override what you need."""
+
+    def start(self, config: Config, folder: RunFolder, step: int) -> None:
+        """The run begins, or resumes after `step`. The config is resolved."""
+
+    def advance(self, progress: Progress) -> None:
+        """A step has finished."""
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        """These values have gone to metrics.jsonl. One step may come more than once, with other names."""
+
+    def close(self) -> None:
+        """The run has ended, well or badly."""
+
+
+class Curves(Tracker):
+    """Redraws curves.png now and then, in the background, and at the end."""
+
+    def start(self, config: Config, folder: RunFolder, step: int) -> None:
+        self._folder, self._drawn = folder, time.monotonic()
+        self._drawing: Thread | None = None
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        if time.monotonic() - self._drawn > REDRAW_SECONDS and not (self._drawing and self._drawing.is_alive()):
+            self._drawn, self._drawing = time.monotonic(), Thread(target=self._draw)
+            self._drawing.start()
+
+    def close(self) -> None:
+        if self._drawing:
+            self._drawing.join()
+        self._draw()
+
+    def _draw(self) -> None:
+        try:
+            picture = draw_curves({"": read_metrics(self._folder.metrics)})
+            self._folder.check_owner()
+            write_file(self._folder.curves, picture)
+        except Exception as error:
+            log.warning("Could not draw %s: %s", self._folder.curves, error)
+
+
+class WandB(Tracker):
+    """One W&B run for all of a run's restarts. The key comes from the user's own `wandb login`."""
+
+    def __init__(self) -> None:
+        self._wandb = import_extra("wandb", "wandb")
+
+    def start(self, config: Config, folder: RunFolder, step: int) -> None:
+        token = folder.path / "wandb_id"
+        if not token.exists():
+            write_file(token, uuid.uuid4().hex)
+        # A folder with no checkpoint may be reused for another identity, which is another run.
+        seed = token.read_text() + json.dumps(identity(config), sort_keys=True)
+        files = Path(config.wandb.dir).expanduser()
+        files.mkdir(parents=True, exist_ok=True)
+        self._run = self._wandb.init(
+            id=hashlib.sha256(seed.encode()).hexdigest()[:16],
+            resume="allow",
+            name=folder.path.name,
+            project=config.wandb.project,
+            entity=config.wandb.entity or None,
+            group=config.wandb.group or None,
+            dir=str(files),
+            config=config.model_dump(mode="json"),
+            allow_val_change=True,
+            settings={"console": "off", "login_timeout": 30},
+        )
+        # W&B drops whatever goes back on its own step counter, as the steps replayed after a crash would.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        self._run.log({"step": step} | _scalars(values))
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TensorBoard(Tracker):
+    def __init__(self) -> None:
+        self._library = import_extra("tensorboardX", "tensorboard")
+
+    def start(self, config: Config, folder: RunFolder, step: int) -> None:
+        self._writer = self._library.SummaryWriter(str(folder.path / "tensorboard"), purge_step=step + 1)
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        for name, value in _scalars(values).items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def asked_for(config: Config) -> list[Tracker]:
+    """The trackers that the config turns on. A missing library is a `UserError`."""
+    kinds = {Curves: True, WandB: config.wandb.on, TensorBoard: config.run.tensorboard}
+    return [kind() for kind, wanted in kinds.items() if wanted]
+
+
+class Trackers:
+    """Passes each event to several trackers, and drops one that fails."""
+
+    def __init__(self, trackers: Iterable[Tracker]) -> None:
+        self._trackers = list(trackers)
+
+    def send(self, event: str, *arguments: Any) -> None:
+        for tracker in list(self._trackers):
+            try:
+                getattr(tracker, event)(*arguments)
+            except Exception as error:
+                log.warning("%s failed, and the run goes on without it: %s", type(tracker).__name__, error)
+                self._trackers.remove(tracker)
+
+
+def _scalars(values: dict[str, Any]) -> dict[str, float]:
+    scalars = {}
+    for name, value in values.items():
+        scalars |= {f"{name}/{i}": each for i, each in enumerate(value)} if isinstance(value, list) else {name: value}
+    return {name: value for name, value in scalars.items() if value is not None}

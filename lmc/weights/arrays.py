@@ -1,0 +1,115 @@
+"""Named, sharded arrays in Orbax's format, with the checksums that it lacks.
+
+Orbax is imported at first use, since that takes a second which a new run need not wait for.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+from jax import Array, lax
+
+from lmc.errors import RunError
+
+
+class Damaged(RunError):
+    """Stored data that cannot be read, or is not what was written."""
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    checksum: int
+
+
+@jax.jit
+def checksum(array: Array) -> Array:
+    """A 32-bit hash of each element's bits and place, summed. Integer sums are exact, so no sharding changes it.
+
+    The mixing is one-to-one, so a change to a single element is always seen.
+    """
+    if array.dtype.itemsize == 4:
+        bits = lax.bitcast_convert_type(array, jnp.uint32)
+    else:
+        bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32)
+    place = jnp.uint32(0)
+    for axis, size in enumerate(array.shape):
+        place = place * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+    bits += (place + 1) * jnp.uint32(0x9E3779B1)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(factor)
+    return jnp.sum(bits ^ (bits >> 16), dtype=jnp.uint32)
+
+
+def entries(arrays: Mapping[str, Array]) -> dict[str, Entry]:
+    """Describe each array. One call per array, rather than one for all, compiles once per distinct shape."""
+    sums = jax.device_get({name: checksum(array) for name, array in arrays.items()})
+    return {name: Entry(array.shape, str(array.dtype), int(sums[name])) for name, array in arrays.items()}
+
+
+def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[], None]:
+    """Copy this host's shards off the devices and write them in the background.
+
+    The arrays may be donated once this returns. The result waits until all hosts are done; failures are OSErrors.
+    """
+    import orbax.checkpoint as ocp
+
+    # Creating folders in the background would leave the writers waiting for minutes when that fails.
+    options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False), async_options=options)
+    with _as_os_error():
+        writer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
+
+    def wait() -> None:
+        with _as_os_error():
+            writer.close()
+
+    return wait
+
+
+def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, Any]) -> dict[str, Array]:
+    """Load and verify the `wanted` arrays, each with the sharding and type of its ShapeDtypeStruct."""
+    import orbax.checkpoint as ocp
+
+    if not wanted:
+        return {}
+    anywhere = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    target = {
+        name: jax.ShapeDtypeStruct(like.shape, jnp.dtype(stored[name].dtype), sharding=like.sharding or anywhere)
+        for name, like in wanted.items()
+    }
+    how = ocp.checkpoint_utils.construct_restore_args(target)
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+            arrays = reader.restore(folder, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax raises bare Exceptions
+        raise Damaged(f"its arrays cannot be read ({_gist(error)})") from None
+    for name, entry in entries(arrays).items():
+        if entry.checksum != stored[name].checksum:
+            raise Damaged(f"{name} does not match its checksum")
+    return {name: arrays.pop(name).astype(like.dtype) for name, like in wanted.items()}
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """TensorStore reports a full disk as a ValueError, in a page of detail."""
+    try:
+        yield
+    except (OSError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            if os.strerror(code) in f"{error} {error.__cause__}":
+                raise OSError(code, os.strerror(code)) from None
+        raise OSError(_gist(error)) from None
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [")[0][:200]

@@ -1,0 +1,225 @@
+"""The checkpoints of a run: which exist, which is best, and how one is added or removed without risk.
+
+A checkpoint is `checkpoints/STEP/`, holding `arrays/` and `checkpoint.json`. While it is being written or deleted, an
+empty file `STEP.unfinished` stands beside it. That needs no renaming, so it works alike on disks and in buckets, and
+it tells the leavings of a kill, which may be removed, from a damaged checkpoint, which may not.
+"""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etils import epath
+from jax import Array
+
+from lmc.errors import UserError
+from lmc.parallel import hosts
+from lmc.weights import arrays
+from lmc.weights.arrays import Damaged, Entry
+from lmc.weights.storage import free_name, write_file, writing
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+PARAMS = "params."  # the prefix of the model's own arrays
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: epath.Path
+    step: int
+    entries: dict[str, Entry]
+    notes: dict[str, Any]  # whatever else the run needs in order to go on, as JSON
+    score: float | None = None  # the validation loss, if it was taken and finite
+    measure: str | None = None  # what the score was taken on; only scores of one measure are compared
+
+    @classmethod
+    def open(cls, path: epath.Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if manifest.pop("digest") != _digest(manifest):
+                raise ValueError("it does not match its checksum")
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise Damaged(f"Checkpoint {path} is damaged: {MANIFEST} cannot be read ({error}).") from None
+        if manifest.pop("format") > FORMAT:
+            raise UserError(f"Checkpoint {path} was written by a newer version of lmc. Upgrade to read it.")
+        entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest.pop("entries").items()}
+        return cls(path, entries=entries, **manifest)
+
+    def write_manifest(self) -> None:
+        manifest = {"format": FORMAT} | {name: value for name, value in vars(self).items() if name != "path"}
+        manifest = json.loads(json.dumps(manifest))  # the digest is of what a reader will see
+        write_file(self.path / MANIFEST, json.dumps({"digest": _digest(manifest)} | manifest))
+
+    def read(self, wanted: Mapping[str, Any]) -> dict[str, Array]:
+        """The verified arrays for these ShapeDtypeStructs, on whatever mesh their shardings name."""
+        for name, like in wanted.items():
+            if name not in self.entries or self.entries[name].shape != like.shape:
+                raise UserError(f"Checkpoint {self.path} has no {name} of shape {like.shape}: it is another model's.")
+        try:
+            return arrays.read(self.path / "arrays", self.entries, wanted)
+        except Damaged as error:
+            raise Damaged(f"Checkpoint {self.path} is damaged: {error}.") from None
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the model's weights by their content."""
+        return _digest({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """The steps of the finished checkpoints in a `checkpoints/` folder, oldest first."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    return sorted(int(name) for name in names if name.isdecimal() and f"{name}.unfinished" not in names)
+
+
+def open_all(folder: epath.Path, steps: Iterable[int]) -> list[Checkpoint]:
+    """Those of these checkpoints whose manifests are sound. The others are named in a warning."""
+    found = []
+    for step in steps:
+        try:
+            found.append(Checkpoint.open(folder / str(step)))
+        except Damaged as error:
+            log.warning("%s", error)
+    return found
+
+
+def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    """The earliest with the lowest score, among those measured as the newest scored one was."""
+    scored = sorted((each for each in checkpoints if each.score is not None), key=lambda each: each.step)
+    comparable = [each for each in scored if each.measure == scored[-1].measure]
+    return min(comparable, key=lambda each: each.score or 0.0, default=None)
+
+
+class CheckpointWriter:
+    """Adds checkpoints in the background, one at a time, and then deletes those no longer needed.
+
+    It keeps the last, the best of each measure, and those whose notes say "keep". All hosts call every method.
+    `check_owner` raises if the folder is no longer this run's to change.
+    """
+
+    def __init__(self, folder: epath.Path, check_owner: Callable[[], None] = lambda: None) -> None:
+        self.folder, self._check_owner = folder, check_owner
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self.kept = open_all(folder, hosts.on_leader(self._tidy))
+
+    @property
+    def best(self) -> Checkpoint | None:
+        return best_of(self.kept)
+
+    def improves(self, score: float, measure: str) -> bool:
+        rivals = [each.score for each in self.kept if each.measure == measure and each.score is not None]
+        return math.isfinite(score) and score < min(rivals, default=math.inf)
+
+    def save(
+        self,
+        step: int,
+        values: Mapping[str, Array],
+        notes: dict[str, Any],
+        score: float | None = None,
+        measure: str | None = None,
+        *,
+        prune: bool = True,
+    ) -> None:
+        """Begin to save a step. If it is the last one saved, only its score and notes are replaced."""
+        self.wait()
+        path, score = self.folder / str(step), score if score is not None and math.isfinite(score) else None
+        written: Callable[[], None] | None = None
+        if self.kept and self.kept[-1].step == step:
+            new = replace(self.kept.pop(), notes=notes, score=score, measure=measure)
+        else:
+            new = Checkpoint(path, step, arrays.entries(values), notes, score, measure)
+            hosts.on_leader(lambda: self._reserve(path))
+            with writing(f"checkpoint {path}"):
+                written = arrays.start_writing(path / "arrays", values)
+        self.kept.append(new)
+        stale = [each for each in self.kept if prune and not self._needed(each)]
+        self.kept = [each for each in self.kept if each not in stale]
+        self._pending = self._background.submit(self._finish, new, written, stale, hosts.is_leader())
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed. Does not wait, and concerns this host alone."""
+        if self._pending and self._pending.done():
+            self._pending.result()
+
+    def wait(self) -> None:
+        """Return once the last save is safely stored."""
+        if self._pending:
+            pending, self._pending = self._pending, None
+            hosts.together(pending.result)
+
+    def close(self) -> None:
+        """Let a save in progress end, without a word to the other hosts, which may be gone."""
+        self._background.shutdown()
+
+    def set_aside(self, step: int) -> None:
+        """Keep a damaged checkpoint under another name, so that its step can be saved again."""
+
+        def rename() -> None:
+            path = self.folder / str(step)
+            with writing(self.folder):
+                log.warning("Moved the damaged checkpoint to %s.", path.rename(free_name(path, "damaged")))
+
+        hosts.on_leader(rename)
+        self.kept = [each for each in self.kept if each.step != step]
+
+    def _needed(self, checkpoint: Checkpoint) -> bool:
+        return (
+            checkpoint is self.kept[-1]
+            or checkpoint is best_of(each for each in self.kept if each.measure == checkpoint.measure)
+            or checkpoint.notes.get("keep", False)
+        )
+
+    def _reserve(self, path: epath.Path) -> None:
+        with writing(f"checkpoint {path}"):
+            self._check_owner()
+            write_file(_marker(path), b"")
+
+    def _finish(self, new: Checkpoint, written: Callable[[], None] | None, stale: list[Checkpoint], lead: bool) -> None:
+        with writing(f"checkpoint {new.path}"):
+            try:
+                if written:
+                    written()
+                if not lead:
+                    return
+                self._check_owner()
+                new.write_manifest()
+            except OSError:
+                if written and lead:
+                    with suppress(OSError):
+                        _remove(new.path)  # give the space back
+                raise
+            if written:
+                _marker(new.path).unlink()
+            for old in stale:
+                write_file(_marker(old.path), b"")
+                _remove(old.path)
+
+    def _tidy(self) -> list[int]:
+        with writing(self.folder):
+            for marker in list(self.folder.iterdir()) if self.folder.is_dir() else ():
+                if marker.suffix == ".unfinished" and marker.stem.isdecimal():
+                    log.info("Removing %s, which an earlier run left unfinished.", self.folder / marker.stem)
+                    _remove(self.folder / marker.stem)
+        return saved_steps(self.folder)
+
+
+def _marker(path: epath.Path) -> epath.Path:
+    return path.with_name(f"{path.name}.unfinished")
+
+
+def _remove(path: epath.Path) -> None:
+    path.rmtree(missing_ok=True)
+    _marker(path).unlink()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,144 @@
+"""A run's folder: what it holds, and who may write to it."""
+
+import fcntl
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, Self
+
+from etils import epath
+from jax import Array
+
+from lmc.config import Config
+from lmc.config.files import dump_config, parse_saved_config
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import RunError, UserError
+from lmc.parallel import hosts
+from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
+from lmc.weights.storage import free_name, is_remote, locate, write_file, writing
+
+log = logging.getLogger(__name__)
+
+# All that a run writes. The folder may also hold the user's own files, which are never touched.
+CONTENTS = ("checkpoints", "tokenizer", "metrics.jsonl", "curves.png", "tensorboard", "profile", "wandb_id")
+
+
+class RunFolder:
+    """To write, all hosts enter it as a context and call `begin`. Reading needs neither.
+
+    On a disk the writer holds a lock, which dies with its process. Where nothing can be locked, a live run cannot be
+    told from a preempted one, so the newcomer takes the folder over and the earlier run stops at its next write.
+    """
+
+    def __init__(self, name: epath.PathLike) -> None:
+        self.path = locate(name)
+        self.config_file = self.path / "config.yaml"
+        self.tokenizer = self.path / "tokenizer"
+        self.metrics = self.path / "metrics.jsonl"
+        self.curves = self.path / "curves.png"
+        self.checkpoints = self.path / "checkpoints"
+        self._lock_file = self.path / ".lock"
+        self._lock: IO[bytes] | None = None
+        self._token: str | None = None
+        self._created: list[epath.Path] = []
+
+    def config(self) -> Config:
+        if not self.config_file.exists():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+        return parse_saved_config(self.config_file.read_bytes().decode("utf-8-sig", "replace"), str(self.config_file))
+
+    def __enter__(self) -> Self:
+        try:
+            hosts.on_leader(self._claim)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):
+            if self._created and not self.config_file.exists():  # a run that never began leaves nothing
+                self._lock_file.unlink(missing_ok=True)
+                for folder in self._created:
+                    os.rmdir(folder)
+        if self._lock:
+            self._lock.close()
+
+    def begin(self, config: Config, tokenizer: Tokenizer) -> None:
+        """Write the run's description, first moving the old run aside if `run.fresh` says so."""
+
+        def write() -> None:
+            with writing(self.path, UserError):
+                if not self._lock:
+                    self._take_over()
+                if config.run.fresh and self.config_file.exists():
+                    self._move_aside()
+                # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
+                write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
+                if not saved_steps(self.checkpoints):
+                    self.tokenizer.rmtree(missing_ok=True)
+                for name, content in tokenizer.files().items():
+                    write_file(self.tokenizer / name, content)
+
+        hosts.on_leader(write)
+
+    def check_owner(self) -> None:
+        """Raise unless the folder is still this run's."""
+        if not self._lock_file.exists():
+            raise RunError(f"{self.path} was moved or deleted while the run was writing to it.")
+        if self._token and self._lock_file.read_text() != self._token:
+            raise RunError(f"Another run has taken over {self.path}, so this one has stopped writing to it.")
+
+    def _claim(self) -> None:
+        with writing(self.path, UserError):
+            if self.path.exists() and not self.path.is_dir():
+                raise UserError(f"{self.path} is a file. Give run.dir a folder.")
+            if self.config_file.exists():
+                self.config()  # refuses a config.yaml that no run wrote
+            elif taken := [name for name in CONTENTS if (self.path / name).exists()]:
+                raise UserError(f"{self.path} holds {taken[0]} but no run's config.yaml. Give run.dir another folder.")
+            self._seen = saved_steps(self.checkpoints)
+            if not is_remote(self.path):
+                self._take_lock()
+
+    def _take_lock(self) -> None:
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = open(self._lock_file, "ab")  # noqa: SIM115
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock
+        except BlockingIOError:
+            lock.close()
+            raise UserError(f"Another run is writing to {self.path}. Stop it, or give run.dir a new folder.") from None
+        except OSError:  # some network file systems have no locks
+            lock.close()
+        self._created = created
+
+    def _take_over(self) -> None:
+        if saved_steps(self.checkpoints) != self._seen:
+            raise UserError(f"Another run is writing to {self.path}. Stop it, or give run.dir a new folder.")
+        self._token = uuid.uuid4().hex
+        write_file(self._lock_file, self._token)
+
+    def _move_aside(self) -> None:
+        aside = free_name(self.path, "old")
+        write_file(aside / "config.yaml", self.config_file.read_bytes())
+        for name in CONTENTS:
+            if (self.path / name).exists():
+                (self.path / name).rename(aside / name)
+        log.info("Moved the old run to %s.", aside)
+
+
+def write_run(folder: epath.PathLike, config: Config, tokenizer: Tokenizer, params: Mapping[str, Array]) -> None:
+    """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume."""
+    with RunFolder(folder) as run:
+        if hosts.on_leader(lambda: saved_steps(run.checkpoints)):
+            raise UserError(f"{run.path} already holds a run. Choose another folder.")
+        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer)
+        writer = CheckpointWriter(run.checkpoints, run.check_owner)
+        writer.save(0, {PARAMS + name: array for name, array in params.items()}, notes={})
+        writer.wait()
+        writer.close()

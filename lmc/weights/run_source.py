@@ -1,0 +1,82 @@
+"""Opening a run folder as a model: RUN, RUN@best, RUN@last or RUN@STEP."""
+
+import logging
+import re
+
+from lmc.data.tokenizers import load_tokenizer
+from lmc.errors import UserError
+from lmc.model.parameters import Params
+from lmc.weights.arrays import Damaged
+from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all, saved_steps
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.source import Abstract, BaseRef, Source
+from lmc.weights.storage import locate
+
+log = logging.getLogger(__name__)
+
+
+def parse_ref(ref: str) -> tuple[RunFolder, str | None]:
+    """The folder, and the checkpoint chosen if any. RUN/checkpoints and RUN/checkpoints/STEP are understood too."""
+    path = locate(ref)
+    if not (path / "config.yaml").exists():  # a folder's own name may hold an @
+        if match := re.fullmatch(r"(.+)@([^/@]*)/?", ref):
+            return RunFolder(match[1]), match[2]
+        if path.name == "checkpoints":
+            return RunFolder(path.parent), None
+        if path.parent.name == "checkpoints" and (path / MANIFEST).exists():
+            return RunFolder(path.parent.parent), path.name
+    return RunFolder(path), None
+
+
+def is_run(ref: str) -> bool:
+    return parse_ref(ref)[0].config_file.exists()
+
+
+def choose_checkpoint(folder: RunFolder, choice: str | None) -> Checkpoint:
+    """`choice` is "best", "last", a step, or None for the best if any was scored and else the last."""
+    steps = saved_steps(folder.checkpoints)
+    if not steps:
+        raise UserError(f"{folder.path} has no checkpoint yet.")
+    if choice == "last" or (choice and choice.isdecimal() and int(choice) in steps):
+        return Checkpoint.open(folder.checkpoints / str(steps[-1] if choice == "last" else int(choice)))
+    if choice not in (None, "best"):
+        raise UserError(f"{folder.path} has no checkpoint '{choice}'. It has best, last, {str(steps)[1:-1]}.")
+    if not (sound := open_all(folder.checkpoints, steps)):
+        raise Damaged(f"Every checkpoint in {folder.path} is damaged.")
+    best = best_of(sound)
+    if choice and not best:
+        raise UserError(f"No checkpoint in {folder.path} has a validation score, so none is best. Use @last.")
+    return best or sound[-1]
+
+
+def open_run(ref: str) -> Source:
+    """An adapter's run holds only what trained: `base` and `names` say where the rest is."""
+    folder, choice = parse_ref(ref)
+    config = folder.config()
+    checkpoint = choose_checkpoint(folder, choice)
+
+    def read(wanted: Abstract) -> Params:
+        try:
+            arrays = checkpoint.read({PARAMS + name: like for name, like in wanted.items()})
+        except Damaged as error:
+            others = [f"@{step}" for step in saved_steps(folder.checkpoints) if step != checkpoint.step]
+            raise Damaged(f"{error} The run's other checkpoints: {', '.join(others) or 'none'}.") from None
+        return {name: arrays[PARAMS + name] for name in wanted}
+
+    base = names = None
+    if config.adapter.kind:
+        # config.yaml knows where the base was last seen, which may be newer than the checkpoint.
+        base = BaseRef(*checkpoint.notes["base"])._replace(name=str(config.init.base))
+        names = frozenset(name.removeprefix(PARAMS) for name in checkpoint.entries if name.startswith(PARAMS))
+    return Source(
+        name=f"{folder.path}@{checkpoint.step}",
+        model=config.model,
+        adapter=config.adapter,
+        tokenizer=load_tokenizer(folder.tokenizer),
+        read=read,
+        fingerprint=lambda: checkpoint.fingerprint,
+        step=checkpoint.step,
+        config=config,
+        base=base,
+        names=names,
+    )

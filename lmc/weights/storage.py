@@ -1,0 +1,75 @@
+"""Small files on a disk or in a bucket, written so that a kill or a full disk leaves the old version."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from etils import epath
+
+from lmc.errors import RunError, UserError, import_extra
+
+ADVICE = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space",
+    errno.EROFS: "Choose a folder that can be written",
+    errno.EACCES: "Choose a folder that can be written",
+}
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def locate(name: epath.PathLike) -> epath.Path:
+    """An absolute local path, or a gs:// one."""
+    name = os.fspath(name)
+    if is_remote(name):
+        import_extra("gcsfs", "gcs")
+        # Other hosts and TensorStore write there too, so a remembered listing would be wrong.
+        import_extra("fsspec.config", "gcs").conf.setdefault("gcs", {})["use_listings_cache"] = False
+        return epath.Path(name)
+    if "://" in name:
+        raise UserError(f"{name} is neither a local folder nor a gs:// path.")
+    return epath.Path(os.path.abspath(os.path.expanduser(name)))
+
+
+def write_file(path: epath.Path, content: bytes | str) -> None:
+    """Create or replace a file, all at once."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        with suppress(OSError):
+            os.remove(partial)
+
+
+def free_name(path: epath.Path, label: str) -> epath.Path:
+    """The first of PATH.label, PATH.label-2, ... that does not exist."""
+    candidate, number = path.with_name(f"{path.name}.{label}"), 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.name}.{label}-{number}")
+    return candidate
+
+
+@contextmanager
+def writing(what: object, kind: type[Exception] = RunError) -> Iterator[None]:
+    """Turn the system's refusal to write `what` into an error of this `kind` that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        advice = ADVICE.get(error.errno or 0, "Put that right")
+        raise kind(
+            f"Cannot write {what}: {error.strerror or error}. {advice} and run the command again; "
+            "what was saved before is intact."
+        ) from None
