@@ -28,11 +28,11 @@ from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.weights.arrays import Damaged
-from lmc.weights.base import apply_base, initial_params
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import Source
+from lmc.weights.starting import apply_base, initial_params
 from lmc.weights.storage import locate
 
 log = logging.getLogger(__name__)
