@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from lmc.config.media import Activation, AudioConfig, ImageConfig, VideoConfig
 from lmc.config.section import Section, option
 
-Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "silu", "relu", "relu2"]
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24
 
@@ -136,6 +136,19 @@ class ModelConfig(Section):
     rope: RopeConfig = RopeConfig()
     mla: MlaConfig = MlaConfig()
     moe: MoeConfig = MoeConfig()
+    image: ImageConfig = ImageConfig()
+    video: VideoConfig = VideoConfig()
+    audio: AudioConfig = AudioConfig()
+
+    @property
+    def slot_tokens(self) -> dict[str, int]:
+        """The features that one slot of `Batch.media` yields, for each modality that the model reads."""
+        tokens = {}
+        if self.image.on:
+            tokens = {"image": self.image.tokens(), "video": self.image.tokens(pool=1 + self.video.pool)}
+        if self.audio.on:
+            tokens["audio"] = self.audio.window_tokens * len(self.audio.encoders)
+        return tokens
 
     @property
     def mla_layers(self) -> tuple[int, ...]:
@@ -191,6 +204,10 @@ class ModelConfig(Section):
     def unused_options(self) -> dict[str, str]:
         """Options that were moved off their default but change nothing here, each with what it needs."""
         needs = {}
+        if not self.image.on:
+            needs |= dict.fromkeys(("image.", "video."), "model.image.encoder.kind or init.image")
+        if not self.audio.on:
+            needs["audio."] = "model.audio.encoder.kind or init.audio"
         if not self.moe.experts:
             needs["moe."] = "model.moe.experts above 0"
         if not self.mla_layers:

@@ -183,6 +183,8 @@ class Config(Section):
         """The checks that must wait until a base has supplied the architecture."""
         check_layers("init.layers", self.init.layers, self.model.layers)
         check_layers("adapter.layers", self.adapter.layers, self.model.layers)
+        self.model.image.check("model.image")
+        self.model.audio.check("model.audio")
         for name, need in self.model.unused_options().items():
             raise ValueError(f"{name} would change nothing: it needs {need}")
         if self.model.positions == "learned":
