@@ -36,6 +36,12 @@ def free_axes() -> dict[str, int]:
     return {name: size for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes}
 
 
+def on_cpu() -> bool:
+    """Whether the code being traced is for a CPU. The active mesh decides, since it may be a pod's that is not here."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.platform if device else jax.default_backend()) == "cpu"
+
+
 def split(size: int, logical: str | None) -> tuple[str, ...]:
     """The free mesh axes that split an array axis of this size and logical name, less any that do not divide it."""
     if logical == "sequence" and SEQUENCE_PARALLEL not in jax.sharding.get_abstract_mesh().axis_names:
@@ -51,10 +57,15 @@ def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec)
 
 
-def per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """Have each device call `function` on its own part of the arguments, as kernels need: no compiler can split one."""
+def per_device(
+    function: Callable[..., Any], in_specs: Any, out_specs: Any, automatic: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """Have each device call `function` on its own part of the arguments, as kernels need: no compiler can split one.
+
+    Work along the `automatic` axes is still the compiler's to split.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    remaining = set(mesh.axis_names) - set(mesh.manual_axes)
+    remaining = set(mesh.axis_names) - set(mesh.manual_axes) - (free_axes().keys() & set(automatic))
     if not remaining or mesh.size == 1:
         return function
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=remaining, check_vma=False)

@@ -13,7 +13,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.moe import rebalanced
 from lmc.model.parameters import Params, bind, full, specs
 from lmc.ops.dropout import row_keys
-from lmc.ops.loss import cross_entropy
+from lmc.ops.sharded_loss import cross_entropy
 from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import Metrics, TrainState, trainable_names
 from lmc.weights.base import abstract_params
