@@ -1,0 +1,53 @@
+# Every target installs what it needs into $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 2
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+EQUIVALENCES := tests/model tests/training/test_step.py tests/parallel/test_equivalence.py
+
+.PHONY: demo test test-parity test-full test-core lint docs
+
+demo: $(VENV)/.core
+	$(BIN)/lmc train demo
+
+test: $(VENV)/.dev
+	$(PYTEST)
+
+# Against transformers, PEFT and published models. Downloads PyTorch and those models.
+test-parity: $(VENV)/.parity
+	$(PYTEST) -m parity
+
+test-full: $(VENV)/.parity
+	$(PYTEST) -m ''
+
+# The core equivalences alone, to try another JAX: make test-core PYTHON=python3.13 VENV=.venv-newest
+test-core: $(VENV)/.core
+	$(BIN)/python -m pip install -q pytest pytest-xdist
+	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
+	$(PYTEST) $(EQUIVALENCES)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+docs: $(VENV)/.core
+	$(BIN)/python tools/document_options.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lmc needs Python 3.11 or later: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	@touch $@ $(VENV)/.core
+
+$(VENV)/.parity: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev,parity]'
+	@touch $@ $(VENV)/.dev $(VENV)/.core

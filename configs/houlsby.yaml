@@ -1,0 +1,7 @@
+# Houlsby adapters on distilgpt2, sized for a laptop: lmc train houlsby --data-path FILE
+init: {base: distilbert/distilgpt2}
+adapter: {kind: houlsby}
+model: {dropout: 0}
+data: {dataset: text, batch_size: 4, length: 128}
+optim: {steps: 50, warmup_steps: 5}
+run: {log_every: 10}

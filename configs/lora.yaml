@@ -1,0 +1,7 @@
+# LoRA on distilgpt2, sized for a laptop: lmc train lora --data-path FILE
+init: {base: distilbert/distilgpt2}
+adapter: {kind: lora}
+model: {dropout: 0}
+data: {dataset: text, batch_size: 4, length: 128}
+optim: {steps: 50, warmup_steps: 5}
+run: {log_every: 10}
