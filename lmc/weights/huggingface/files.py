@@ -1,0 +1,128 @@
+"""A model's files, in a folder or on the hub: JSON, and safetensors read a tensor at a time."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from lmc.data.pretrained import FILES as TOKENIZER_FILES
+from lmc.errors import UserError, import_extra
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
+    *(ADAPTER_CONFIG, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
+)
+PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Folder:
+    """A local folder, or a model on the hub, whose weights are downloaded only when they are asked for."""
+
+    def __init__(self, ref: str) -> None:
+        path = Path(os.path.abspath(os.path.expanduser(ref)))
+        self.on_hub = not path.exists()
+        if path.is_file():
+            raise UserError(f"{ref} is a file. Give the folder that holds the model's {CONFIG} and safetensors.")
+        if self.on_hub and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref):
+            raise UserError(f"There is no folder {ref}. A model is a run folder, a Hugging Face folder or a hub name.")
+        self.name = ref if self.on_hub else str(path)
+        if self.on_hub:
+            failure = f"{ref} is not a folder, and the hub did not give a model of that name"
+            path = _from_hub(failure, lambda hub: hub.snapshot_download(ref, allow_patterns=list(SMALL_FILES)))
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            raise UserError(f"{self.name} is neither a run nor a Hugging Face model: it has no {name}.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise UserError(f"{self.name}/{name} cannot be read ({error}). Repair it, or fetch it again.") from None
+        if not isinstance(content, dict):
+            raise UserError(f"{self.name}/{name} must hold a JSON object.")
+        return content
+
+    def weights(self, name: str) -> Path:
+        """A safetensors file. From the hub, it is of the same revision as the config."""
+        if self.has(name):
+            return self.path / name
+        pickles = "Pickled weights (.bin, .pt) can run code and are never read: convert them to safetensors."
+        if self.on_hub:
+            failure = f"{pickles} The hub did not give {name} of {self.name}"
+            return _from_hub(failure, lambda hub: hub.hf_hub_download(self.name, name, revision=self.path.name))
+        pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
+        raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
+
+
+def _from_hub(failure: str, fetch: Callable[[Any], str]) -> Path:
+    hub = import_extra("huggingface_hub", "hf")
+    try:
+        return Path(fetch(hub))
+    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"{failure}: {reason}") from None
+
+
+class Tensors:
+    """The tensors of one safetensors file, or of the shards that its index lists."""
+
+    def __init__(self, folder: Folder, name: str = WEIGHTS) -> None:
+        self.where, index = folder.name, f"{name}.index.json"
+        names = [name]
+        if folder.has(index) and not folder.has(name):
+            listed = folder.json(index).get("weight_map")
+            names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+            if not names or any(Path(shard).name != shard for shard in names):
+                raise UserError(f"The weight_map of {folder.name}/{index} must name files in the same folder.")
+        self.paths = [folder.weights(shard) for shard in names]
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
+        self._places: dict[str, Path] = {}
+        for path in self.paths:
+            with _open(path) as file:
+                self.metadata |= file.metadata() or {}
+                for key in file.keys():  # noqa: SIM118
+                    if key in self._places:
+                        raise UserError(f"{key} is in both {self._places[key]} and {path}. Fetch the model again.")
+                    self._places[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        # A file that stayed open would keep every page that was read in this process's memory.
+        with _open(self._places[name]) as file:
+            if (kind := file.get_slice(name).get_dtype()) not in FLOATS:
+                raise UserError(f"{name} in {self.where} has the type {kind}. Quantised weights are not read.")
+            return np.asarray(file.get_tensor(name))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(sorted(map(_digest, self.paths))).encode()).hexdigest()
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "np")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is damaged or incomplete ({error}). Fetch or copy it again.") from None
+
+
+def _digest(path: Path) -> str:
+    stored = path.resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # the hub's cache names a large file after its SHA-256
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
