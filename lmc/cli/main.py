@@ -14,6 +14,7 @@ COMMANDS = {
     "inspect": "Read a run's data without training, and show what would be trained",
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
     "eval": "Score a model on held-out data",
+    "generate": "Continue a text, or answer as in a chat",
     "plot": "Draw the curves of runs",
 }
 

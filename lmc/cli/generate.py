@@ -1,0 +1,106 @@
+"""lmc generate: continue a text, answer a question, or do so for each record of a file."""
+
+import argparse
+import json
+import logging
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from lmc.cli.arguments import parse_with_options
+from lmc.cli.process import tune
+from lmc.cli.signals import one_of_many
+from lmc.config import Config
+from lmc.data.records import Record, read_records
+from lmc.errors import UserError
+
+if TYPE_CHECKING:
+    from lmc.data.prompts import Prompt
+    from lmc.inference.generation import Decoding
+    from lmc.inference.serving import Served
+
+log = logging.getLogger(__name__)
+
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lmc generate", description="Continue a text, or answer as in a chat.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
+    add("--prompt", metavar="TEXT", help="the text to continue, or the user's turn in a chat")
+    add("--input", metavar="FILE", help="records as in training, or with a `prompt` field; final answers are ignored")
+    add("--chat", action=argparse.BooleanOptionalAction, help="default on for a run that trained on chats")
+    add("--system", metavar="TEXT", help="the chat's system message")
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="default 128")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default 0, or 1 with --top-k or --top-p")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the fewest tokens that hold this probability")
+    add("--seed", type=int, default=0, metavar="N", help="default 0")
+    add("--stop", action="append", default=[], metavar="TEXT", help="also stop before this text or token; repeatable")
+    add("--ignore-eos", action="store_true", help="go on past the tokens that end a text or an answer")
+    add("--batch-size", type=int, default=8, metavar="N", help="prompts decoded together; default 8")
+    add("--no-adapter", action="store_true", help="use an adapter's base alone")
+    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
+    add("--json", action="store_true", help="print a line for each prompt: text, tokens, finish, prompt_tokens")
+    add("--tokenizer-prompt-format", metavar="NAME", help="lay chats out in this format instead of the model's own")
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    args, options = parse_with_options(_parser(), argv, ("mesh", "compute", "hosts"))
+    if (args.prompt is None) == (args.input is None):
+        raise UserError("Give either --prompt TEXT or --input FILE.jsonl.")
+    if args.input is not None and (args.chat is not None or args.system):
+        raise UserError("--chat and --system go with --prompt. Each record of --input says what it is.")
+    if args.tokenizer_prompt_format:
+        options["data.prompt_format"] = args.tokenizer_prompt_format
+    records = None if args.input is None else list(read_records(args.input))
+    if records == []:
+        raise UserError(f"{args.input} has no records.")
+    hosts = Config().replace(options).hosts
+    tune()
+    with one_of_many(hosts) as leader:
+        _generate(args, options, records, leader)
+    return 0
+
+
+def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[Record] | None, leader: bool) -> None:
+    from lmc.inference.generation import Decoding
+    from lmc.inference.sampling import Sampling
+    from lmc.inference.serving import Served
+    from lmc.parallel.hosts import leader_first
+    from lmc.weights.base import open_model
+
+    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)
+    served = Served(leader_first(lambda: open_model(args.model, args.base, not args.no_adapter)), options)
+    if records is None:
+        records = [Record("The prompt", served.text_record(args.prompt, args.chat, args.system))]
+        if "prompt" in records[0].value and args.chat is None and served.tokenizer.chat_template:
+            log.info("Continuing the prompt as plain text. To have it answered in the model's chat format: --chat")
+    prompts = [served.prompt(record) for record in records]
+    if args.ignore_eos:
+        prompts = [prompt._replace(stop_ids=[]) for prompt in prompts]
+    if leader and len(prompts) == 1 and sys.stdout.isatty() and not args.json:
+        _stream(served, prompts[0], decoding)
+        return
+    for prompt, completion in zip(prompts, served.generate(prompts, decoding), strict=True):
+        if leader and args.json:
+            print(json.dumps(completion._asdict() | {"prompt_tokens": len(prompt.ids)}), flush=True)
+        elif leader:
+            print(printable(completion.text), flush=True)
+
+
+def _stream(served: "Served", prompt: "Prompt", decoding: "Decoding") -> None:
+    try:
+        next(served.generate([prompt], decoding, lambda _, news: print(printable(news), end="", flush=True)))
+    finally:
+        print()
+
+
+def printable(text: str) -> str:
+    """A model's text, without what the output's encoding lacks or what a terminal would take for a command."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = CONTROLS.sub("\ufffd", text.replace("\r", "")) if sys.stdout.isatty() else text
+    return text.encode(encoding, "replace").decode(encoding)

@@ -1,0 +1,75 @@
+"""A saved model on this machine's devices, ready for prompts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from lmc.config import Config
+from lmc.data.prompts import Prompt, record_prompt
+from lmc.data.records import Record
+from lmc.errors import UserError
+from lmc.inference.generation import Decoding, Show, checked, generate
+from lmc.inference.replies import Completion
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import Params
+from lmc.ops.kernels import choose_kernels
+from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
+from lmc.weights.base import load_model
+from lmc.weights.source import Source
+
+SECTIONS = ("mesh", "compute", "hosts", "data")
+PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field")
+TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "compute.attention", "mesh.microbatches")
+
+
+class Served:
+    """`options` choose the mesh, the types and the layout of prompts. The weights are read at their first use."""
+
+    def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
+        for name in options:
+            usable = name in PROMPT_OPTIONS if name.startswith("data.") else name.startswith(SECTIONS)
+            if name in TRAINING_OPTIONS or not usable:
+                raise UserError(f"{name} does not apply to generation.")
+        self.source, self.tokenizer = source, source.tokenizer
+        own: dict[str, Any] = {"init.base": source.name, "data.length": source.model.max_positions}
+        if run := source.config:
+            own |= {name: value for name, value in run.flat(given=True).items() if name.startswith("data.")}
+            own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
+        config = Config().replace(own | dict(options)).model_copy(update={"model": source.model})
+        self.mesh = build_mesh(config.mesh)
+        if not config.compute.dtype:
+            accelerator = self.mesh.devices.flat[0].platform != "cpu"
+            config = config.model_copy(
+                update={"compute": config.compute.replace({"dtype": "bfloat16" if accelerator else "float32"})}
+            )
+        # Rows and lengths are padded to suit the mesh, so only the model's own sizes can fail to.
+        shapes = Config().data.replace({"batch_size": row_multiple(self.mesh), "length": 2 * self.mesh.size})
+        check_mesh(config.model_copy(update={"data": shapes}), self.mesh)
+        self.config = config
+
+    @cached_property
+    def loaded(self) -> tuple[Decoder, Params]:
+        portable = self.config.compute.replace({"attention": "blockwise"})  # the others cannot read a cache
+        compute = choose_kernels(self.config.model_copy(update={"compute": portable}), self.mesh)
+        return load_model(self.source, self.mesh, compute)
+
+    @property
+    def chats(self) -> bool:
+        """Whether the model is a run that trained on conversations, or was given a format for them."""
+        data = self.config.data
+        return bool(data.prompt_format) or any(kind == "chat" for kind, _, _ in data.sources)
+
+    def text_record(self, text: str, chat: bool | None = None, system: str | None = None) -> dict[str, Any]:
+        """Text to continue or, with `chat`, a user's turn to answer."""
+        if system and chat is False:
+            raise UserError("A system message needs a chat.")
+        if not (chat or system or (chat is None and self.chats)):
+            return {"prompt": text}
+        return {"messages": [{"role": "user", "content": text}], "system": system}
+
+    def prompt(self, record: Record) -> Prompt:
+        prompt = record_prompt(record, self.tokenizer, self.config.data)
+        return checked(prompt, self.source.model, self.tokenizer, record.where)
+
+    def generate(self, prompts: Sequence[Prompt], decoding: Decoding, show: Show | None = None) -> Iterator[Completion]:
+        return generate(*self.loaded, self.tokenizer, prompts, decoding, self.mesh, show)
