@@ -10,6 +10,7 @@ from lmc.config import ModelConfig
 from lmc.model.parameters import ONES, ZEROS, Axes, Init, parameter
 from lmc.ops.activations import ACTIVATIONS
 from lmc.ops.dropout import dropout, fold
+from lmc.ops.embedding import look_up
 from lmc.ops.norms import layer_norm, rms_norm
 from lmc.parallel.axes import constrain
 
@@ -123,8 +124,7 @@ class Table(nnx.Module):
         self.added: nnx.Param | None = nnx.data(None)
 
     def __call__(self, ids: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-        """An id outside the table gives NaN, where plain indexing would quietly take the nearest row."""
-        return jnp.take(self.rows(), ids, axis=0, mode="fill")
+        return look_up(self.rows(), ids, self.table.spec.axes[0])
 
     def rows(self) -> Float[Array, "V D"]:
         return self.table[...] if self.added is None else jnp.concatenate([self.table[...], self.added[...]])

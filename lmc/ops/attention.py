@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, UInt32
 
 from lmc.ops import accelerator_kernels, local_attention
 from lmc.ops.local_attention import Mask
-from lmc.parallel.axes import free_axes, per_device, split
+from lmc.parallel.axes import free_axes, layout, per_device, split
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +44,17 @@ def attend(
     `auto` is the portable kernel: vendors' kernels are used only once `choose_kernels` has checked them.
     """
     length, dropout = q.shape[1], 0.0 if key is None else dropout
-    rows, kv_heads = split(q.shape[0], "batch"), split(k.shape[2], "kv_heads")
+    kv_heads = split(k.shape[2], "kv_heads")
     heads = split(q.shape[2], "heads") if k.shape[2] == 1 else kv_heads
     context = split(length // 2, "length") if length % 2 == 0 else ()
+    rows = layout((len(q), length if context else 1), "batch", "length")[0]
     kv_context = split(k.shape[1], "length") if context else ()
     shards = free_axes()["context"] if context else 1
     kernel = _serving(kernel, q, mask, shards, dropout)
 
     order = balanced_order(length, shards) if context else None
     if order is not None:
-        mask = Mask(mask.q_segments[:, order], mask.kv_segments, mask.queries[order], mask.causal, mask.window)
+        mask = replace(mask, q_index=mask.queries[order])
 
     def local(q: Array, k: Array, v: Array, mask: Mask, key: Any, head_numbers: Array, shard: Array) -> Array:
         options: dict[str, Any] = {}
@@ -64,6 +66,7 @@ def attend(
             options = {"order": order, "shard": shard[0]}
         if kv_context:
             k, v = jax.lax.all_gather((k, v), kv_context, axis=1, tiled=True)
+        mask = replace(mask, q_segments=_exchange(mask.q_segments, shards))
         y = KERNELS[kernel](_exchange(q, shards), k, v, mask, scale=scale, **options)
         return _exchange(y, shards, back=True)
 

@@ -7,7 +7,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lmc.ops import loss
-from lmc.parallel.axes import constrain, free_axes, per_device, split
+from lmc.ops.embedding import assembled
+from lmc.parallel.axes import constrain, free_axes, layout, per_device
 
 # The logit of a row that only pads the table. It is finite, so that no difference of logits is NaN.
 _NEVER = -1e30
@@ -38,6 +39,7 @@ def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: 
     """Chunks must be cut from a device's own tokens. The sums over the vocabulary are left to the compiler."""
     if not free_axes():
         return score(hidden, table, bias, *others)
+    table = assembled(table)
     if padding := -len(table) % free_axes().get("tensor", 1):
         bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=_NEVER)
         table = jnp.pad(table, ((0, padding), (0, 0)))
@@ -45,6 +47,6 @@ def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: 
     def local(hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
         return score(constrain(hidden, None, None, None), constrain(table, "vocab", None), bias, *others)
 
-    tokens = P(split(hidden.shape[0], "batch"), split(hidden.shape[1], "length"))
+    tokens = layout(hidden.shape[:2], "batch", "length")
     run = per_device(local, (tokens, P(), P(), *[tokens] * len(others)), tokens, automatic=("tensor",))
     return run(hidden, table, bias, *others)

@@ -17,7 +17,7 @@ ROW_AXES = ("data", "fsdp", "expert", "stage")
 RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ROW_AXES,
     "length": ("context",),
-    "sequence": ("context", "tensor"),
+    "sequence": ("context", "tensor"),  # the residual stream's tokens; like "length" without sequence parallelism
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
     "mlp": ("tensor",),
@@ -49,12 +49,25 @@ def split(size: int, logical: str | None) -> tuple[str, ...]:
     return _dividing(size, RULES[logical], free_axes())
 
 
+def layout(shape: Sequence[int], *logical_axes: str | None) -> P:
+    """How the active mesh splits an activation, given a logical name for each of its axes.
+
+    Where `context` cannot split the tokens, as with an image's 197 patches or one decoded token, it splits rows.
+    """
+    parts = [split(size, name) for size, name in zip(shape, logical_axes, strict=True)]
+    if logical_axes[0] == "batch" and not any("context" in part for part in parts):
+        parts[0] = _dividing(shape[0], (*ROW_AXES, "context"), free_axes())
+    return P(*parts)
+
+
 def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
-    """Lay an activation out over the active mesh, given a logical name for each of its axes."""
+    """Give an activation its `layout`."""
     if not free_axes():
         return x
-    spec = P(*(split(size, name) for size, name in zip(x.shape, logical_axes, strict=True)))
-    return jax.lax.with_sharding_constraint(x, spec)
+    if "sequence" in logical_axes:
+        # So that the gradient is gathered over `tensor` here, and the products before this one find it whole.
+        x = constrain(x, *("length" if name == "sequence" else name for name in logical_axes))
+    return jax.lax.with_sharding_constraint(x, layout(x.shape, *logical_axes))
 
 
 def per_device(
@@ -69,6 +82,12 @@ def per_device(
     if not remaining or mesh.size == 1:
         return function
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=remaining, check_vma=False)
+
+
+def per_row(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` on each device's own rows. Every array in and out starts with the same row axis."""
+    rows = P(split(len(jax.tree.leaves(arguments)[0]), "batch"))
+    return per_device(function, rows, rows)(*arguments)
 
 
 def param_sharding(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:

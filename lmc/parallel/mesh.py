@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from lmc.batch import Batch
 from lmc.config import Config, MeshConfig
@@ -54,7 +54,7 @@ def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
                 f"Nearest products that do: {_nearest_divisors(count, needed)}"
             )
         shape["data"] = count // needed
-    return shape
+    return shape | ({SEQUENCE_PARALLEL: 1} if config.sequence_parallel else {})
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -66,8 +66,6 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh
         if devices[0].process_index != devices[-1].process_index:
             raise UserError(f"The mesh has {used} of the job's {len(devices)} devices: leave mesh.data unset")
         logger.info("The mesh uses %d of %d devices, because mesh.data is given", used, len(devices))
-    if config.sequence_parallel:
-        shape[SEQUENCE_PARALLEL] = 1
     return Mesh(arrange(devices[:used], tuple(shape.values())), tuple(shape))
 
 
@@ -89,13 +87,13 @@ def arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
     )
 
 
-def describe_mesh(mesh: Mesh) -> str:
+def describe_mesh(mesh: Mesh | AbstractMesh) -> str:
     """The axes with several devices, such as "data 2 x tensor 4"."""
     sizes = " x ".join(f"{name} {size}" for name, size in mesh.shape.items() if size > 1) or "one device"
     return sizes + (", sequence parallel" if SEQUENCE_PARALLEL in mesh.shape else "")
 
 
-def check_mesh(config: Config, mesh: Mesh) -> None:
+def check_mesh(config: Config, mesh: Mesh | AbstractMesh) -> None:
     """Refuse a run with sizes that the mesh cannot split evenly, naming all of them at once."""
     model = config.model
     if mesh.shape["expert"] > 1 and not model.moe_layers:
@@ -114,7 +112,7 @@ def check_mesh(config: Config, mesh: Mesh) -> None:
         raise UserError(f"The mesh ({describe_mesh(mesh)}) does not suit this run: " + ". ".join(problems))
 
 
-def _sizes_to_split(config: Config, mesh: Mesh) -> Iterator[tuple[str, int, dict[str, int]]]:
+def _sizes_to_split(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[tuple[str, int, dict[str, int]]]:
     """Each size that is split, with the factors that must divide it. The vocabulary may be any size."""
     model, data = config.model, config.data
 
@@ -149,7 +147,7 @@ def _sizes_to_split(config: Config, mesh: Mesh) -> Iterator[tuple[str, int, dict
             yield "model.moe.expert_width", model.moe.expert_width, axes("tensor")
 
 
-def row_multiple(mesh: Mesh) -> int:
+def row_multiple(mesh: Mesh | AbstractMesh) -> int:
     """What the number of rows in any batch must divide by."""
     return math.prod(mesh.shape[name] for name in ROW_AXES)
 

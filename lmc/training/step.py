@@ -14,6 +14,7 @@ from lmc.model.moe import rebalanced
 from lmc.model.parameters import Params, bind, full, specs
 from lmc.ops.dropout import row_keys
 from lmc.ops.sharded_loss import cross_entropy
+from lmc.parallel.axes import free_axes
 from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import Metrics, TrainState, trainable_names
 from lmc.weights.base import abstract_params
@@ -119,18 +120,21 @@ class Trainer:
         self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
     ) -> tuple[Params, Metrics]:
         def microbatch(rows: tuple[Batch, jax.Array]) -> tuple[Params, Metrics]:
-            return jax.grad(self._objective, has_aux=True)(trainable, fixed, unit, *rows)
+            grads, metrics = jax.grad(self._objective, has_aux=True)(trainable, fixed, unit, *rows)
+            if free_axes():  # no device is to hold more of a gradient than it does of the weight
+                stored = {name: leaf.sharding.spec for name, leaf in self.abstract_state.trainable.items()}
+                grads = jax.lax.with_sharding_constraint(grads, stored)
+            return grads, metrics
 
         count = self.config.optim.accumulate
         if count == 1:
             return microbatch((batch, keys))
         # Every microbatch takes rows from all over the batch, so that it stays spread over the devices.
         pieces = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
-        microbatch = jax.jit(microbatch)  # traced once, for its shapes and for the scan
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(microbatch, jax.tree.map(lambda x: x[0], pieces)))
-        return jax.lax.scan(lambda total, rows: (jax.tree.map(jnp.add, total, microbatch(rows)), None), zeros, pieces)[
-            0
-        ]
+        jitted = jax.jit(microbatch)  # traced once, for its shapes and for the scan
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(jitted, jax.tree.map(lambda x: x[0], pieces)))
+        sums, _ = jax.lax.scan(lambda sums, rows: (jax.tree.map(jnp.add, sums, jitted(rows)), None), zeros, pieces)
+        return sums
 
     def _objective(
         self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
