@@ -11,7 +11,7 @@ INTEGRATIONS = {
     "tfds": ["tensorflow-datasets>=4.9.9"],
     "media": ["pillow>=11", "av>=14"],
     "harness": ["lm-eval>=0.4.9"],
-    "wandb": ["wandb>=0.19"],
+    "wandb": ["wandb>=0.32"],
     "tensorboard": ["tensorboardX>=2.6"],
     "gcs": ["gcsfs"],
 }

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 POINTLESS = {
     "data.tokenizer": "a model is scored with its own tokenizer",
+    "data.special_tokens": "a model is scored with its own tokenizer",
     "data.shuffle": "every target is scored once, in any order",
     "compute.remat": "there is no backward pass",
 }
@@ -89,7 +90,7 @@ def _config(source: "Source", overrides: dict[str, Any]) -> Config:
         own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
         own |= {"data.length": run.data.eval_length or run.data.length, "data.eval_length": None}
         own |= {"data.batch_size": run.data.eval_batch_size or run.data.batch_size // run.optim.accumulate}
-        own |= {"data.eval_batch_size": None}
+        own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
     else:
         if not overrides.keys() & {"data.path", "data.dataset"}:
             raise UserError(f"{source.name} is not a run, so it has no data of its own. Give --data-path.")
@@ -128,10 +129,10 @@ def _trained_on(config: Config, source: "Source") -> bool:
     if not (run := source.config):
         return False
     path = os.path.realpath(os.path.expanduser(config.data.path))
-    if path == os.path.realpath(run.data.path):
+    if path in (os.path.realpath(own) for _, own, _ in run.data.sources):
         return True
     try:
-        fingerprint = open_data(run.data.replace({"path": path}), run.seed, source.tokenizer).fingerprint
+        fingerprint = open_data(run.data.replace({"path": path, "mixture": ()}), run.seed, source.tokenizer).fingerprint
     except UserError:  # the run could not have trained on it
         return False
     return fingerprint == choose_checkpoint(*parse_ref(source.name)).notes.get("data")

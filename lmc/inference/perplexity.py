@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import logging
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,10 +14,15 @@ from jax.sharding import Mesh
 from lmc.batch import Batch
 from lmc.config import Config
 from lmc.data.loader import Data
+from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
-from lmc.ops.loss import cross_entropy
+from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.mesh import local_rows, row_multiple, to_devices
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 60
 
 
 class Score(NamedTuple):
@@ -61,7 +68,9 @@ def evaluate(
 
     It ends early after `max_batches`, or when `stop()` is true, which all hosts must find at the same call.
     """
-    total, tokens, whole = 0.0, 0, True
+    if (ids := data.tokenizer.vocab_size) > (rows := model.config.vocab_size or 0):
+        raise UserError(f"The tokenizer has {ids:,} tokens, but the model has rows for only {rows:,}.")
+    total, tokens, whole, spoke = 0.0, 0, True, time.monotonic()
     previous = (0.0, 0)  # each batch is read while the next one runs
     for number, batch in zip(itertools.count(), data.eval_batches(split, batch_size, local_rows(mesh, batch_size))):
         if number == max_batches or stop():
@@ -70,6 +79,9 @@ def evaluate(
         with jax.set_mesh(mesh):
             current = _batch_loss(model, params, to_devices(batch, mesh))
         total, tokens, previous = total + float(previous[0]), tokens + int(previous[1]), current
+        if tokens and time.monotonic() - spoke > QUIET_SECONDS:
+            log.info("Scored %s targets so far: loss %.4f", f"{tokens:,}", total / tokens)
+            spoke = time.monotonic()
     total, tokens = total + float(previous[0]), tokens + int(previous[1])
 
     units = loss_units(total / tokens if tokens else math.nan, data.tokenizer.unit)

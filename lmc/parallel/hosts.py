@@ -5,6 +5,7 @@ Every process must call the functions here in the same order. With one process t
 
 import itertools
 import json
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import HostsConfig
 from lmc.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +34,8 @@ def join(config: HostsConfig) -> None:
     # JAX's own service would swallow SIGTERM, and knows nothing of Ctrl-C. `StopVote` serves both.
     jax.config.update("jax_enable_preemption_service", False)
     private = config.coordinator and config.coordinator.rpartition(":")[0] in LOOPBACK
+    if config.coordinator and not config.process_id:
+        log.info("Waiting for all processes to reach %s.", config.coordinator)
     try:
         jax.distributed.initialize(
             config.coordinator,
@@ -56,10 +61,12 @@ def gather(value: T) -> list[T]:
     """Every process's JSON value, in order. It goes through the coordinator, so nothing is compiled."""
     if jax.process_count() == 1:
         return [value]
-    client, key = global_state.client, f"lmc/{next(_rounds)}"
+    client, number = global_state.client, next(_rounds)
     assert client is not None
-    client.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
+    key, me = f"lmc/{number}", f"{jax.process_index():06}"
+    client.key_value_set(f"{key}/{me}", json.dumps(value))
     client.wait_at_barrier(key, PATIENCE_MS)
+    client.key_value_delete(f"lmc/{number - 1}/{me}")  # all have read the last round by now
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(key))]
 
 

@@ -31,7 +31,7 @@ PANELS: dict[str, Callable[[Line], float | None]] = {
 
 
 def draw_curves(runs: Mapping[str, Sequence[Line]]) -> bytes:
-    """A PNG of the lines of metrics.jsonl, by run name. Uses no global state of matplotlib's, so any thread may call."""
+    """A PNG of the lines of metrics.jsonl, by run name. It uses no global state, so any thread may call."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -56,7 +56,7 @@ def draw_curves(runs: Mapping[str, Sequence[Line]]) -> bytes:
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         elif axes.lines:
             axes.legend(frameon=False, fontsize="small")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -27,6 +27,8 @@ from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+Running = tuple[int, Metrics, float]  # a step on the devices: its number, its metrics, and its wait for data
+
 
 @dataclass
 class Loop:
@@ -59,9 +61,10 @@ class Loop:
         notes = resumed.notes if resumed else {}
         self.step, self._meter = resumed.step if resumed else 0, Meter(notes.get("sums"))
         rows = local_rows(self.mesh, self.config.data.batch_size)
-        with closing(self.data.train_batches(self.step, rows, stream_state(resumed))) as self._batches:
+        with closing(self.data.train_batches(self.step, rows, notes.get("stream"))) as self._batches:
             if resumed:
                 self._catch_up(resumed)
+            self._tracing = False
             with ExitStack() as self._profiler:
                 self._train()
 
@@ -69,17 +72,25 @@ class Loop:
         old, new = resumed.notes["learning_rate"], self.trainer.schedule(self.step)
         if self.step < self._steps and not math.isclose(old, new, rel_tol=0.1):
             log.warning("The changed schedule makes the learning rate jump from %.3g to %.3g.", old, new)
-        if resumed.notes.get("eval_owed") or (self.step >= self._steps and not resumed.measure):
+        if self.config.run.profile and self.config.run.profile[1] <= self.step:
+            log.warning("The steps of run.profile have passed, so nothing is traced.")
+        if resumed.notes.get("eval_owed") or (self.step >= self._steps and resumed.score is None):
             self._evaluate_and_save(evaluate=True, save=True)
         elif resumed.path.parent != self.folder.checkpoints:
             self._save(resumed.score, resumed.measure)
 
     def _train(self) -> None:
-        running: tuple[int, Metrics, float] | None = None  # a step is read once the next has been queued
+        running: Running | None = None  # a step is read once the next has been queued
         while self.step < self._steps and not self.stop.signal:
             self._profile()
             asked = time.perf_counter()
-            batch = next(self._batches)
+            try:
+                batch = next(self._batches)
+            except Exception as error:
+                self._save_before_failing(running)
+                if isinstance(error, UserError | RunError):
+                    raise
+                raise RunError(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
             with jax.set_mesh(self.mesh):
                 self.state, metrics = self.trainer.step(self.state, to_devices(batch, self.mesh))
@@ -98,6 +109,17 @@ class Loop:
                 self._evaluate_and_save(evaluate, save)
                 self._meter.skip_pause()
 
+    def _save_before_failing(self, running: Running | None) -> None:
+        """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""
+        if jax.process_count() > 1:
+            return
+        if running:
+            self._finish_step(*running)
+        if self.step > max((each.step for each in self.checkpoints.kept), default=0) and not self._meter.bad_steps:
+            self._save(None, None)
+            self.checkpoints.wait()
+            log.info("Saved step %d.", self.step)
+
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self._steps
 
@@ -106,11 +128,12 @@ class Loop:
 
     def _profile(self) -> None:
         first, last = self.config.run.profile or (0, -1)
-        if self.step + 1 in (first, last + 1) and hosts.is_leader():
+        if self._tracing != (first <= self.step + 1 <= last and hosts.is_leader()):
             jax.block_until_ready(self.state)
             self._profiler.close()
-            if self.step + 1 == first:
-                log.info("Tracing steps %d to %d into %s.", first, last, self.folder.path / "profile")
+            self._tracing = not self._tracing
+            if self._tracing:
+                log.info("Tracing steps %d to %d into %s.", self.step + 1, last, self.folder.path / "profile")
                 self._profiler.enter_context(jax.profiler.trace(str(self.folder.path / "profile")))
 
     def _finish_step(self, step: int, metrics: Metrics, waited: float) -> None:
@@ -142,7 +165,10 @@ class Loop:
     def diverged(self, evidence: str) -> RunError:
         self.checkpoints.wait()
         steps = ", ".join(str(each.step) for each in self.checkpoints.kept) or "none"
-        return RunError(f"The run diverged: {evidence}. Try a lower learning rate. Checkpoints kept: {steps}.")
+        return RunError(
+            f"The run diverged: {evidence}. Checkpoints kept: {steps}. "
+            "Try a lower learning rate in a new run, which --init-from can start from one of them."
+        )
 
     def _evaluate_and_save(self, evaluate: bool, save: bool) -> None:
         loss, measure, improved = None, None, False
@@ -168,12 +194,13 @@ class Loop:
         notes = self.inputs | {
             "learning_rate": self.trainer.schedule(self.step),
             "sums": self._meter.sums(),
-            "streams": hosts.gather(self._batches.state()),
+            "stream": self._batches.state(),
             "eval_owed": eval_owed,
             "keep": self._milestone(),
         }
         arrays = saved_arrays(self.state, self.config)
-        self.checkpoints.save(self.step, arrays, notes, score, measure, prune=not self._meter.bad_steps)
+        healthy = not self._meter.bad_steps and (score is None or math.isfinite(score))
+        self.checkpoints.save(self.step, arrays, notes, score, measure, prune=healthy)
 
     def score(self, params: Params, split: str, max_batches: int | None = None) -> Score:
         rows = eval_batch_size(self.config, self.mesh)
@@ -188,13 +215,3 @@ class Loop:
         if self.metrics:
             self.metrics.add(step, values)
         self.trackers.send("log", step, values)
-
-
-def stream_state(resumed: Checkpoint | None) -> Any:
-    """This host's place in a true stream. Other data needs none: its rows follow from the step."""
-    states = resumed.notes["streams"] if resumed else []
-    if all(state is None for state in states):
-        return None
-    if len(states) != jax.process_count():
-        raise UserError(f"This run reads a stream, which resumes only on the {len(states)} processes that saved it.")
-    return states[jax.process_index()]

@@ -33,47 +33,46 @@ class MetricsFile:
     """
 
     def __init__(self, folder: RunFolder, start: int, history: epath.Path) -> None:
-        self._folder = folder
+        self._folder, self._flushed = folder, time.monotonic()
+        lines = [line for line in read_metrics(history) if line["step"] <= start]
+        with writing(folder.metrics):
+            write_file(folder.metrics, _encoded(lines))
+        self._last = lines[-1] if lines else {}
         self._waiting: list[dict[str, Any]] = []
-        self._flushed = time.monotonic()
-        self._rewrite([line for line in read_metrics(history) if line["step"] <= start])
+        self._amends = False  # whether the first line waiting replaces the file's last
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         """Add a line, or add to the last one if it has this step."""
-        line = {"step": step} | {name: _finite(value) for name, value in values.items()}
-        if step == self._last_step:
-            self.flush()
-            lines = read_metrics(self._folder.metrics) or [{}]
-            self._rewrite([*lines[:-1], lines[-1] | line])
-            return
-        self._waiting.append(line)
-        self._last_step = step
+        if step != self._last.get("step"):
+            self._last = {"step": step}
+            self._waiting.append(self._last)
+        elif not self._waiting:
+            self._waiting, self._amends = [self._last], True
+        self._last |= {name: _finite(value) for name, value in values.items()}
         if not is_remote(self._folder.path) or time.monotonic() - self._flushed > REMOTE_FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        lines, self._waiting, self._flushed = self._waiting, [], time.monotonic()
-        if lines and is_remote(self._folder.path):
-            self._rewrite(read_metrics(self._folder.metrics) + lines)
-        elif lines:
-            with writing(self._folder.metrics):
-                self._folder.check_owner()
-                with open(self._folder.metrics, "a", encoding="utf-8") as file:
-                    file.write(_text(lines))
-
-    def _rewrite(self, lines: list[dict[str, Any]]) -> None:
-        self._last_step = lines[-1]["step"] if lines else None
-        with writing(self._folder.metrics):
+        path, new, amends = self._folder.metrics, _encoded(self._waiting), self._amends
+        self._waiting, self._amends, self._flushed = [], False, time.monotonic()
+        if not new:
+            return
+        with writing(path):
             self._folder.check_owner()
-            write_file(self._folder.metrics, _text(lines))
+            if amends or is_remote(path):
+                old = path.read_bytes()
+                write_file(path, (old[: old.rfind(b"\n", 0, -1) + 1] if amends else old) + new)
+            else:
+                with open(path, "ab") as file:
+                    file.write(new)
 
 
-def _text(lines: list[dict[str, Any]]) -> str:
-    return "".join(json.dumps(line) + "\n" for line in lines)
+def _encoded(lines: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, list):
         return [_finite(each) for each in value]
-    return value if value is None or math.isfinite(value) else None
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -38,7 +38,9 @@ def _name(path: Any) -> str:
 
 def saved_arrays(state: TrainState, config: Config) -> dict[str, Any]:
     """The leaves of a real or abstract state that go into a checkpoint, by name. An adapter leaves its base out."""
-    kept = state._replace(frozen={}) if config.adapter.kind else state
+    added = tuple(f"{part}." for part in config.adapter.new_parts)
+    frozen = {name: leaf for name, leaf in state.frozen.items() if name.startswith(added) or not config.adapter.kind}
+    kept = state._replace(frozen=frozen)
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(kept)}
 
 
@@ -51,7 +53,7 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
 
     `inputs` holds the fingerprints of the data and the base. Nothing on disk is changed.
     """
-    steps = [] if config.run.fresh else hosts.on_leader(lambda: saved_steps(folder.checkpoints))
+    steps = [] if config.run.fresh else hosts.on_leader(folder.steps)
     if steps and config.run.restore:
         log.info("Ignoring run.restore, since the run has a checkpoint of its own.")
     elif config.run.restore:
@@ -92,8 +94,8 @@ def _check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config
     if "data" not in notes:
         raise UserError(f"{run} holds only weights, so there is nothing to resume. {WAYS_OUT}")
     old, new = notes["base"], inputs["base"]
-    if (old and old[-1]) != (new and new[-1]):
-        was, now = (base[0] if base else "no base" for base in (old, new))
+    if (old and old["fingerprint"]) != (new and new["fingerprint"]):
+        was, now = (base["name"] if base else "no base" for base in (old, new))
         change = f"the weights of {now} have changed since" if was == now else f"{now} is not the same model"
         raise UserError(f"{run} started from {was}, and {change}. Give init.base the original. {WAYS_OUT}")
     if notes["data"] != inputs["data"]:

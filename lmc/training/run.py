@@ -21,7 +21,7 @@ from lmc.model.decoder import Decoder
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, check_mesh, describe_mesh
-from lmc.training.loop import Loop, stream_state
+from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.resume import Origin, find_origin, restorable, saved_arrays, state_from
 from lmc.training.state import TrainState
@@ -31,7 +31,7 @@ from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
-from lmc.weights.source import Source
+from lmc.weights.source import BaseRef, Source
 from lmc.weights.starting import apply_base, initial_params
 from lmc.weights.storage import locate
 
@@ -65,11 +65,12 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
     model = Decoder(config.model, config.adapter, choose_kernels(config, mesh), config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
     _announce(trainer, data)
+    if lost := sorted((base.names or set()) & trainer.abstract_state.frozen.keys() if base else ()):
+        raise UserError(f"optim.freeze matches {lost[0]}, which belongs to the adapter {base and base.name}.")
 
     with RunFolder(str(config.run.dir)) as folder, ExitStack() as cleanup:
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
         resumed = origin.checkpoint if origin else None
-        stream_state(resumed)  # refused here, while the folder is still untouched
         state = _first_state(trainer, base, origin)
         vote = hosts.StopVote(stop or (lambda: 0))
 
@@ -108,7 +109,9 @@ def _prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, d
         raise UserError(f"run.profile starts after the run's last step, {config.optim.steps}.")
 
     weights = hosts.on_leader(base.fingerprint) if base else None
-    inputs = {"data": data.fingerprint, "base": [base.name, base.step, weights] if base else None}
+    inputs = {"data": data.fingerprint, "base": BaseRef(base.name, base.step, weights)._asdict() if base else None}
+    if base and base.base:  # an adapter that goes on from another stands on that one's base
+        inputs["stands_on"] = base.base._asdict()
     name = run_name(config, data.fingerprint, weights)
     folder = locate(config.run.dir) if config.run.dir else locate(config.run.save_dir) / name
     config = config.replace({"run.dir": str(folder)} | ({"init.base": base.name} if base else {}))
@@ -118,14 +121,14 @@ def _prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, d
 
 def _anchor_paths(config: Config) -> Config:
     """Make local paths absolute, keep a resumed run on its base's step, and refuse paths that cannot serve."""
-    changes = {}
-    if config.data.path and os.path.exists(os.path.expanduser(config.data.path)):
-        changes["data.path"] = str(locate(config.data.path))
+    changes: dict[str, Any] = {"data.path": _absolute(config.data.path)}
+    if config.data.mixture and not config.data.path:
+        changes["data.mixture"] = [f"{kind}:{_absolute(path)}={weight}" for kind, path, weight in config.data.sources]
     own = RunFolder(config.run.dir) if config.run.dir else None
     for name, ref in (("init.base", config.init.base), ("run.restore", config.run.restore)):
         if own and ref and parse_ref(ref)[0].path == own.path and (config.run.fresh or name == "init.base"):
             raise UserError(f"{name} is the run's own folder, which the new run would replace. Give another --run-dir.")
-    resuming = bool(own and not config.run.fresh and hosts.on_leader(lambda: saved_steps(own.checkpoints)))
+    resuming = bool(own and not config.run.fresh and hosts.on_leader(own.steps))
     if config.run.restore and own and not resuming:
         restorable(config.run.restore)
     if own and resuming and config.init.base:
@@ -137,11 +140,17 @@ def _anchor_paths(config: Config) -> Config:
     return config.replace(changes)
 
 
+def _absolute(path: str) -> str:
+    """Names that are not local files, such as a hub's, stay as they are."""
+    return str(locate(path)) if path and os.path.exists(os.path.expanduser(path)) else path
+
+
 def _check_hosts_agree(config: Config, data: Data) -> None:
     """Hosts that differ would hang in mismatched programs, or train on different data without a sign."""
     shared = ("optim.", "mesh.", "compute.", "run.", "data.eval_")
     mine = identity(config) | {name: value for name, value in config.flat().items() if name.startswith(shared)}
-    first, *others = hosts.gather(mine | {"the content of data.path": data.fingerprint})
+    mine["the content of data.path"] = data.fingerprint
+    first, *others = hosts.gather({name: repr(value) for name, value in mine.items()})
     for number, other in enumerate(others, 1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:
             raise UserError(f"Processes 0 and {number} differ in {', '.join(names)}. Give all the same run.")
@@ -164,7 +173,8 @@ def _first_state(trainer: Trainer, base: Source | None, origin: Origin | None) -
     config, abstract = trainer.config, trainer.abstract_state
     if origin is None:
         return trainer.initial_state(initial_params(config, trainer.model, base, abstract.params))
-    frozen = initial_params(config, trainer.model, base, abstract.frozen) if config.adapter.kind else {}
+    unsaved = {name: like for name, like in abstract.frozen.items() if PARAMS + name not in origin.arrays}
+    frozen = initial_params(config, trainer.model, base, unsaved) if unsaved else {}
     return state_from(origin.arrays | {PARAMS + name: array for name, array in frozen.items()}, abstract)
 
 

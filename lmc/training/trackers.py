@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
@@ -99,7 +100,7 @@ class WandB(Tracker):
             dir=str(files),
             config=config.model_dump(mode="json"),
             allow_val_change=True,
-            settings={"console": "off", "login_timeout": 30},
+            settings={"console": "off", "login_timeout": 30, "finish_timeout": 60},
         )
         # W&B drops whatever goes back on its own step counter, as the steps replayed after a crash would.
         self._run.define_metric("*", step_metric="step")
@@ -145,6 +146,9 @@ class Trackers:
             except Exception as error:
                 log.warning("%s failed, and the run goes on without it: %s", type(tracker).__name__, error)
                 self._trackers.remove(tracker)
+                if event != "close":
+                    with suppress(Exception):
+                        tracker.close()
 
 
 def _scalars(values: dict[str, Any]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # All that a run writes. The folder may also hold the user's own files, which are never touched.
 CONTENTS = ("checkpoints", "tokenizer", "metrics.jsonl", "curves.png", "tensorboard", "profile", "wandb_id")
+SHARING_SECONDS = 90  # NFS may remember for a minute that a file was missing
 
 
 class RunFolder:
@@ -43,11 +45,17 @@ class RunFolder:
         self._lock: IO[bytes] | None = None
         self._token: str | None = None
         self._created: list[epath.Path] = []
+        self._seen: list[int] = []
 
     def config(self) -> Config:
         if not self.config_file.exists():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         return parse_saved_config(self.config_file.read_bytes().decode("utf-8-sig", "replace"), str(self.config_file))
+
+    def steps(self) -> list[int]:
+        """Those of its checkpoints, for a run that is about to write here."""
+        with writing(self.path, UserError):
+            return saved_steps(self.checkpoints)
 
     def __enter__(self) -> Self:
         try:
@@ -83,6 +91,17 @@ class RunFolder:
                     write_file(self.tokenizer / name, content)
 
         hosts.on_leader(write)
+        hosts.together(self._check_shared)
+
+    def _check_shared(self) -> None:
+        """Each host writes its own shards, which would be lost on a disk that only it can see."""
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not self.config_file.exists():
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"This host cannot see {self.config_file}. Give run.dir a shared folder or a gs:// path."
+                )
+            time.sleep(1)
 
     def check_owner(self) -> None:
         """Raise unless the folder is still this run's."""
@@ -135,7 +154,7 @@ class RunFolder:
 def write_run(folder: epath.PathLike, config: Config, tokenizer: Tokenizer, params: Mapping[str, Array]) -> None:
     """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume."""
     with RunFolder(folder) as run:
-        if hosts.on_leader(lambda: saved_steps(run.checkpoints)):
+        if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
         run.begin(config.replace({"run.dir": str(run.path)}), tokenizer)
         writer = CheckpointWriter(run.checkpoints, run.check_owner)

@@ -66,7 +66,7 @@ def open_run(ref: str) -> Source:
     base = names = None
     if config.adapter.kind:
         # config.yaml knows where the base was last seen, which may be newer than the checkpoint.
-        base = BaseRef(*checkpoint.notes["base"])._replace(name=str(config.init.base))
+        base = BaseRef(**checkpoint.notes.get("stands_on", checkpoint.notes["base"] | {"name": config.init.base}))
         names = frozenset(name.removeprefix(PARAMS) for name in checkpoint.entries if name.startswith(PARAMS))
     return Source(
         name=f"{folder.path}@{checkpoint.step}",

@@ -9,9 +9,11 @@ from etils import epath
 
 from lmc.errors import RunError, UserError, import_extra
 
+BUCKET_LIBRARIES = ("gcsfs", "aiohttp", "google.")  # whose errors are not OSErrors
 ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
+    errno.EFBIG: "Raise the limit on the size of a file",
     errno.EROFS: "Choose a folder that can be written",
     errno.EACCES: "Choose a folder that can be written",
 }
@@ -67,9 +69,11 @@ def writing(what: object, kind: type[Exception] = RunError) -> Iterator[None]:
     """Turn the system's refusal to write `what` into an error of this `kind` that says what to do."""
     try:
         yield
-    except OSError as error:
-        advice = ADVICE.get(error.errno or 0, "Put that right")
+    except Exception as error:
+        if not isinstance(error, OSError) and not type(error).__module__.startswith(BUCKET_LIBRARIES):
+            raise
+        advice = ADVICE.get(getattr(error, "errno", None) or 0, "Put that right")
         raise kind(
-            f"Cannot write {what}: {error.strerror or error}. {advice} and run the command again; "
+            f"Cannot write {what}: {getattr(error, 'strerror', None) or error}. {advice} and run the command again; "
             "what was saved before is intact."
         ) from None
