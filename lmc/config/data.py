@@ -1,5 +1,6 @@
 """What a run reads, and how it becomes rows."""
 
+import os
 import re
 from typing import Literal, Self, get_args
 
@@ -84,6 +85,16 @@ class DataConfig(Section):
                 kind, path = "text" if self.dataset == "wt103" else self.dataset, place
             sources.append((kind, path, float(weight)))
         return sources
+
+    def anchored(self) -> Self:
+        """With absolute paths in place of those that exist, so that a run finds its data from any folder."""
+
+        def absolute(path: str) -> str:
+            return os.path.abspath(full) if os.path.exists(full := os.path.expanduser(path)) else path
+
+        if self.path or not self.mixture:
+            return self.replace({"path": absolute(self.path)})
+        return self.replace({"mixture": [f"{kind}:{absolute(path)}={weight}" for kind, path, weight in self.sources]})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

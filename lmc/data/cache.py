@@ -24,7 +24,7 @@ from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it when the same input would be stored differently.
+VERSION = 2  # Raise it when the same input would be stored differently.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 # Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]

@@ -143,8 +143,14 @@ class TemplateFormat:
                 raise BadRecord("it leaves the answer out")
         except Exception as error:
             raise UserError(f"The tokenizer's chat template fails ({error}): choose a data.prompt_format") from None
-        marker = tokenizer.special_pattern.search(tail)
+        self.markers = tokenizer.special_pattern
+        marker = self.markers.search(tail)
         self.end = tail[: marker.end()] if marker else tail
+
+    def _end_of(self, after: str) -> str:
+        """The end marker that opens the text after an answer. Some templates end the last answer differently."""
+        marker = self.markers.match(after)
+        return self.end if after.startswith(self.end) else marker[0] if marker else ""
 
     def _run(self, turns: Sequence[Turn], prompt: bool) -> str:
         try:
@@ -165,7 +171,7 @@ class TemplateFormat:
             first, *rest = self.MARKED.split(self._run(marked, prompt))
             pieces = [Piece(first)]
             for mark, content, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-                end = self.end if mark == self.ANSWER and after.startswith(self.end) else ""
+                end = self._end_of(after) if mark == self.ANSWER else ""
                 pieces += [
                     Piece(content, mark == self.ANSWER, literal=True),
                     Piece(end, True),

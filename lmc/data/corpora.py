@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from lmc.data.cache import Cache
-from lmc.data.files import SPLIT_NAMES, find_splits, read_bytes, read_joined, read_text, whole_words
+from lmc.data.files import SPLIT_NAMES, BadFile, extension, find_splits, read_bytes, read_joined, read_text, whole_words
 from lmc.data.parts import Part, between
+from lmc.data.records import EXTENSIONS
 from lmc.data.tokenizers import Vocabulary, count_symbols
 from lmc.errors import UserError
 
@@ -40,9 +41,10 @@ def _files(name: str, folder: Path, split: str) -> list[Path]:
         patterns: Sequence[str] = (pattern, f"{LM1B}/{pattern}")
     else:
         patterns = [pattern.format(split) for pattern in ORIGINALS.get(name, ())]
-    named = [path for path in find_splits(folder).get(split, []) if path.suffix != ".raw"]
-    exact = [path for path in named if path.name == f"{split}.txt"]
-    return exact or named or next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
+    for pattern in (f"{split}.txt", *patterns):
+        if paths := sorted(folder.glob(pattern)):
+            return paths
+    return [path for path in find_splits(folder).get(split, []) if path.suffix != ".raw"]
 
 
 def _as_text(blocks: Iterable[bytes]) -> Iterator[str]:
@@ -57,13 +59,11 @@ def _prepared(name: str, paths: Sequence[Path]) -> Iterator[str]:
         try:
             yield from _as_text(bytes(map(int, chunk.replace("\n", " 10 ").split())) for chunk in chunks)
         except ValueError:
-            raise UserError(
-                f"{paths[0]} should hold numbers from 0 to 255; for plain text use --dataset text"
-            ) from None
+            raise BadFile(f"{paths[0]} should hold numbers from 0 to 255; for plain text use --dataset text") from None
     elif name == "text8":
         for chunk in whole_words(read_joined(paths)):
             if re.search(r"\S\S", chunk):
-                raise UserError(f"{paths[0]} should have spaces between letters; for plain text use --dataset text")
+                raise BadFile(f"{paths[0]} should have spaces between letters; for plain text use --dataset text")
             yield "".join(chunk.split()).replace("_", " ")
     else:
         yield from read_joined(paths, end_line=True)
@@ -90,6 +90,8 @@ def corpus_parts(name: str, path: Path, cache: Cache, whole_file: bool) -> dict[
     """The splits of a corpus, from Transformer-XL's layout or that of the original download."""
 
     def prepared(paths: list[Path]) -> Part:
+        if extension(paths[0]) in EXTENSIONS:
+            raise UserError(f"{paths[0]} holds records, which {name} does not: use --dataset text, chat or tasks")
         return Part.of_files(paths, name, cache, lambda: _prepared(name, paths))
 
     def raw(split: str | None) -> Part:
@@ -114,7 +116,7 @@ def corpus_tokenizer(name: str, path: Path, parts: dict[str, Part], cache: Cache
     rule = RULES[name]
     if name == "lm1b":
         return replace(rule, symbols=_listed_words(path))
-    counted = [part for split, part in parts.items() if split == "train" or name != "wt103"]
+    counted = [parts[split] for split in SPLIT_NAMES if split in parts and (split == "train" or name != "wt103")]
 
     def symbols() -> list[str | int]:
         counts = count_symbols(rule, chain.from_iterable(part.read() for part in counted))

@@ -4,6 +4,8 @@ Every part gives `tokens`. Records also give `ends`, the offset at which each on
 `trained`, which says whether each token is a target.
 """
 
+import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,16 +14,40 @@ import numpy as np
 
 from lmc.config.data import DataConfig
 from lmc.data.cache import Build
-from lmc.data.chat import chat_format, end_token, read_turns
+from lmc.data.chat import chat_format, end_token, is_chat, read_turns
+from lmc.data.files import BadFile
 from lmc.data.parts import Part
 from lmc.data.records import BadRecord, Record, text_of
 from lmc.data.tasks import encode_task, template_of
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
+log = logging.getLogger(__name__)
+
 GROUP = 2**18  # Characters of documents to tokenise in one parallel call.
-SHOWN = 5  # Skipped records to remember by name.
+SHOWN = 5  # Records of each count to remember by place.
+PROGRESS_SECONDS = 10
+SKIPPED = "bad records skipped"
+TRUNCATED = "records truncated"
+TOO_LONG = "records left out as too long"
 NO_TARGETS = "records left with nothing to train on"
+
+
+class Tally:
+    """Keeps in `facts` how often each thing befell a part's records, and where it first did."""
+
+    def __init__(self, facts: dict[str, Any], name: str) -> None:
+        self.facts, self.where = facts, name  # the place of the record in hand
+        self.counts: Counter[str] = Counter()
+        facts.update(name=name, counts=self.counts, places={})
+
+    def note(self, what: str, why: str = "") -> None:
+        self.counts[what] += 1
+        place = f"{self.where}: {why}" if why else self.where
+        if len(places := self.facts["places"].setdefault(what, [])) < SHOWN:
+            places.append(place)
+        if what == SKIPPED:
+            self.facts["last_bad"] = place
 
 
 class Example(NamedTuple):
@@ -40,71 +66,83 @@ def settings_of(part: Part, config: DataConfig, length: int) -> Any:
 
 def check_skipped(facts: dict[str, Any], allowed: int) -> None:
     """Refuse a part with more bad records than `data.skip_bad` allows."""
-    count = facts["counts"].get("bad records skipped", 0)
-    if count > allowed:
-        advice = f"that makes more bad records than data.skip_bad ({allowed}); the first was at {facts['first_bad']}"
-        advice = advice if allowed else "fix it, or allow N bad records with --data.skip_bad N"
-        raise UserError(f"{facts['last_bad']}; {advice}")
+    if facts["counts"].get(SKIPPED, 0) > allowed:
+        advice = f"That makes more bad records than data.skip_bad ({allowed}). The first: {facts['places'][SKIPPED][0]}"
+        advice = advice if allowed else "Fix it, or allow N bad records with --data.skip_bad N"
+        raise UserError(f"{facts['last_bad'].rstrip('.')}. {advice}".replace("?.", "?"))
 
 
 def encoder(part: Part, tokenizer: Tokenizer, config: DataConfig, length: int) -> Build:
     """How to build a part's arrays. Chats and tasks are cut to `length` targets."""
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
 
-    def text(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-        facts["counts"] = Counter()
+    def text(tally: Tally) -> Iterator[dict[str, np.ndarray]]:
         yield {"tokens": np.array(tokenizer.start_ids, dtype)}
         try:
-            for ids in tokenizer.encode_stream(part.read(), facts["counts"]):
+            for ids in tokenizer.encode_stream(part.read(), tally.counts):
                 yield {"tokens": ids.astype(dtype)}
+        except BadFile:
+            raise
         except UserError as error:
-            raise (
-                error
-                if str(error).startswith("Cannot") or ", line " in str(error)
-                else UserError(f"{part.name}: {error}")
-            ) from None
+            raise UserError(f"{part.name}: {error}") from None
 
-    def records(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-        counts = facts["counts"] = Counter()
-        facts["skipped"] = []
+    def records(tally: Tally) -> Iterator[dict[str, np.ndarray]]:
         yield {"tokens": np.empty(0, dtype), "ends": np.empty(0, np.int64)}
         end = 0
         if part.kind == "documents":
-            texts = _sound(part.read(), lambda fields: text_of(fields, config.text_field), facts, config.skip_bad)
-            for group in _documents(texts, tokenizer, counts, part.name):
+            texts = _sound(part.read(), _document_reader(config.text_field, tally), tally, config.skip_bad)
+            for group in _documents(filter(None, texts), tokenizer, tally.counts, part.name):
                 ends = end + np.cumsum([len(ids) for ids in group])
                 yield {"tokens": np.concatenate(group).astype(dtype), "ends": ends}
                 end = ends[-1]
             return
-        render = {"chat": _chat_renderer, "tasks": _task_renderer}[part.kind](tokenizer, config, length, counts)
-        for tokens, trained in filter(None, _sound(part.read(), render, facts, config.skip_bad)):
+        render = {"chat": _chat_renderer, "tasks": _task_renderer}[part.kind](tokenizer, config, length, tally)
+        for tokens, trained in filter(None, _sound(part.read(), render, tally, config.skip_bad)):
             if len(targets := np.flatnonzero(trained[1:])) == 0:
-                counts[NO_TARGETS] += 1
+                tally.note(NO_TARGETS)
                 continue
             size = targets[-1] + 2  # Nothing after the last target has any effect.
             end += size
             yield {"tokens": tokens[:size].astype(dtype), "trained": trained[:size], "ends": np.array([end], np.int64)}
 
-    return text if part.kind == "text" else records
+    def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
+        total, reported = 0, time.monotonic()
+        for arrays in (text if part.kind == "text" else records)(Tally(facts, part.name)):
+            yield arrays
+            total += len(arrays.get("tokens", ()))
+            if time.monotonic() > reported + PROGRESS_SECONDS:
+                log.info("Tokenising %s: %s tokens so far", part.name, f"{total:,}")
+                reported = time.monotonic()
+
+    return build
 
 
 def _sound(
-    records: Iterable[Record], convert: Callable[[dict[str, Any]], Any], facts: dict[str, Any], allowed: int
+    records: Iterable[Record], convert: Callable[[dict[str, Any]], Any], tally: Tally, allowed: int
 ) -> Iterator[Any]:
-    """Each record converted, while bad ones are noted in `facts`."""
+    """Each record converted, while up to `allowed` bad ones are skipped."""
     for record in records:
-        facts["counts"]["records read"] += 1
+        tally.counts["records read"] += 1
+        tally.where = record.where
         try:
             yield convert(record.fields)
         except BadRecord as error:
-            facts["counts"]["bad records skipped"] += 1
-            facts.setdefault("first_bad", record.where)
-            facts["last_bad"] = f"{record.where}: {error}"
-            if len(facts["skipped"]) < SHOWN:
-                facts["skipped"].append(facts["last_bad"])
-            check_skipped(facts, allowed)
+            tally.note(SKIPPED, str(error))
+            check_skipped(tally.facts, allowed)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
+
+
+def _document_reader(field: str, tally: Tally) -> Callable[[dict[str, Any]], str | None]:
+    def read(fields: dict[str, Any]) -> str | None:
+        if field not in fields and (is_chat(fields) or "taskname" in fields):
+            raise UserError(f"this is not a document: use --dataset {'chat' if is_chat(fields) else 'tasks'}")
+        if (text := text_of(fields, field)).strip():
+            return text
+        tally.note(NO_TARGETS)
+        return None
+
+    return read
 
 
 def _documents(
@@ -117,16 +155,14 @@ def _documents(
         group, size = [], 0
         while size < GROUP and (text := next(texts, None)) is not None:
             group.append(text)
-            size += len(text) + 1
+            size += len(text) + 64  # A short document still takes room.
         if not group:
             return
         try:
-            encoded = tokenizer.encode_all([text for text in group if text.strip()])
+            encoded = tokenizer.encode_all(group)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        kept = [
-            np.concatenate([start, ids, end]) for ids in encoded if len(ids) and len(start) + len(ids) + len(end) > 1
-        ]
+        kept = [np.concatenate([start, ids, end]) for ids in encoded if len(ids) > (len(start) + len(end) == 0)]
         counts[NO_TARGETS] += len(group) - len(kept)
         if kept:
             yield kept
@@ -141,7 +177,7 @@ def _started(start: list[int], tokens: np.ndarray, trained: np.ndarray) -> Examp
     )
 
 
-def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, counts: Counter[str]) -> Renderer:
+def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally: Tally) -> Renderer:
     layout = chat_format(tokenizer, config.prompt_format)
 
     def render(fields: dict[str, Any]) -> Example:
@@ -149,21 +185,23 @@ def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, counts
         if turns[-1].role == "assistant" and not turns[-1].content.strip():
             raise BadRecord("the last answer is empty")
         tokens, trained = _started(layout.start_ids, *tokenizer.encode_pieces(layout.render(turns)))
-        counts["records truncated"] += int(trained[length + 1 :].any())
+        if trained[length + 1 :].any():
+            tally.note(TRUNCATED)
         return Example(tokens[: length + 1], trained[: length + 1])
 
     return render
 
 
-def _task_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, counts: Counter[str]) -> Renderer:
+def _task_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally: Tally) -> Renderer:
     end, limit = end_token(tokenizer), length + 1 - len(tokenizer.start_ids)
 
     def render(fields: dict[str, Any]) -> Example | None:
         tokens, trained, cut = encode_task(fields, template_of(fields, config.task_templates), tokenizer, limit, end)
         if len(tokens) > limit:
-            counts["records left out as too long"] += 1
+            tally.note(TOO_LONG)
             return None
-        counts["records truncated"] += cut
+        if cut:
+            tally.note(TRUNCATED)
         return _started(tokenizer.start_ids, tokens, trained)
 
     return render

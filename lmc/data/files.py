@@ -6,7 +6,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lmc.errors import UserError, suggestion
@@ -14,6 +14,10 @@ from lmc.errors import UserError, suggestion
 CHUNK = 2**20
 MAX_WORD = 2**16
 SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev"), "test": ("test",)}
+
+
+class BadFile(UserError):
+    """A file that cannot be read on. The message names it."""
 
 
 def existing(name: str, option: str = "data.path") -> Path:
@@ -45,19 +49,32 @@ def files_under(path: Path) -> list[Path]:
     try:
         children = sorted(path.iterdir())
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}") from None
-    return [file for child in children if not child.name.startswith(".") for file in files_under(child)]
+        raise BadFile(f"Cannot read {path}: {error.strerror}") from None
+    if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
+        raise BadFile(f"{path} links to a folder that holds it: remove the link")
+    shown = [existing(str(child)) for child in children if not child.name.startswith(".")]
+    return [file for child in shown for file in files_under(child)]
 
 
 def find_splits(folder: Path) -> dict[str, list[Path]]:
-    """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on."""
-    found = {}
-    for split, names in SPLIT_NAMES.items():
-        pattern = re.compile(rf"({'|'.join(names)})([-_]?\d.*|\..*)?", re.IGNORECASE)
-        children = [child for child in sorted(folder.glob("*")) if pattern.fullmatch(child.name)]
-        if files := [file for child in children for file in files_under(child)]:
-            found[split] = files
-    return found
+    """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
+
+    Failing that, names such as my_train.csv and my_test.csv count, so that held-out files are never trained on.
+    """
+    children = [child for child in sorted(folder.glob("*")) if not child.name.startswith(".")]
+
+    def named(pattern: str) -> dict[str, list[Path]]:
+        found = {}
+        for split, names in SPLIT_NAMES.items():
+            matches = re.compile(pattern.format("|".join(names)), re.IGNORECASE).fullmatch
+            if files := [file for child in children if matches(child.name) for file in files_under(child)]:
+                found[split] = files
+        return found
+
+    exact = named(r"({})([-_]?\d.*|\..*)?")
+    if "train" not in exact and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
+        return loose
+    return exact
 
 
 def read_bytes(path: Path) -> Iterator[bytes]:
@@ -68,10 +85,10 @@ def read_bytes(path: Path) -> Iterator[bytes]:
             while block := stream.read(CHUNK):
                 yield block
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_text(path: Path) -> Iterator[str]:
+def read_text(path: Path) -> Generator[str, None, None]:
     """A UTF-8, UTF-16 or UTF-32 file in non-empty chunks, with no byte order mark and with \\n ending each line."""
     blocks, line = read_bytes(path), 1
     block = next(blocks, b"")
@@ -82,13 +99,13 @@ def read_text(path: Path) -> Iterator[str]:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
             line += error.object[: error.start].count(b"\n")
-            raise UserError(
+            raise BadFile(
                 f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}. "
                 "If this is text, save it as UTF-8"
             ) from None
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
-            raise UserError(f"{path}, line {line}: a NUL byte, so this is not a text file. Unpack or remove it")
+            raise BadFile(f"{path}, line {line}: a NUL byte, so this is not a text file. Unpack or remove it")
         if text:
             yield text
         if not block:
@@ -103,7 +120,7 @@ def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[st
     for path in paths:
         if not last.endswith("\n"):
             yield (last := "\n")
-        for last in read_text(path):  # noqa: B020
+        for last in read_text(path):
             yield last
     if end_line and not last.endswith("\n"):
         yield "\n"

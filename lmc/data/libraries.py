@@ -18,7 +18,8 @@ from lmc.data.records import Record
 from lmc.errors import RunError, UserError, import_extra
 
 STREAM_EVAL_RECORDS = 10_000
-BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
+BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+BUILDERS |= {".parquet": "parquet", ".txt": "text"}
 
 
 def kind_of(records: Iterable[Record]) -> Kind:
@@ -77,6 +78,8 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
     """A hub name, a folder that `datasets` knows, or with `data.streaming` local files too."""
     datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
     digest = cache.digest(files_under(place)) if path and place.exists() else None
+    if digest:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading local files would make a request
     if digest is None and (not path or path[0] in "./~" or extension(place) in BUILDERS):
         raise UserError(f"data.path: there is no file or folder {path!r}")
     with _reading(path):
@@ -86,11 +89,15 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
             splits = {
                 name: split.to_iterable_dataset() if config.streaming else split for name, split in splits.items()
             }
-        elif files := {"train": [place]} if place.is_file() else find_splits(place) if digest else {}:
-            if config.subset:
-                raise UserError(f"data.subset is for data sets with configurations, which {path} does not have")
-            builder = BUILDERS.get(extension(next(iter(files.values()))[0]), "arrow")
-            options = {"na_filter": False, "converters": {config.text_field: str}} if builder == "csv" else {}
+        elif digest and (files := _loose_files(place, config.subset)):
+            ending = extension(next(iter(files.values()))[0])
+            builder = BUILDERS.get(ending, "arrow")
+            table = {
+                "sep": "\t" if ending == ".tsv" else ",",
+                "na_filter": False,
+                "converters": {config.text_field: str},
+            }
+            options = table if builder == "csv" else {}
             names = {split: list(map(str, paths)) for split, paths in files.items()}
             splits = datasets.load_dataset(builder, data_files=names, streaming=config.streaming, **options)
         else:
@@ -108,6 +115,13 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
         return Part(name, [digest or dataset._fingerprint, config.subset, split], read, kind_of(read()))
 
     return {split: part(split, dataset) for split, dataset in splits.items()}
+
+
+def _loose_files(place: Path, subset: str | None) -> dict[str, list[Path]]:
+    """The files of each split, unless the place is laid out as on the hub."""
+    if place.is_file() and subset:
+        raise UserError(f"data.subset is for data sets with configurations, which {place} does not have")
+    return {"train": [place]} if place.is_file() else {} if subset else find_splits(place)
 
 
 def _stream_parts(splits: dict[str, Any], path: str, digest: str | None, size: int, whole: bool) -> dict[str, Part]:

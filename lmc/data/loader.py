@@ -12,13 +12,14 @@ from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.data.cache import Cache, Entry, hash_of, in_memory
 from lmc.data.corpora import RULES
-from lmc.data.encoding import check_skipped, encoder, settings_of
+from lmc.data.encoding import SKIPPED, TOO_LONG, TRUNCATED, check_skipped, encoder, settings_of
 from lmc.data.files import SPLIT_NAMES
 from lmc.data.order import Chain, Draws, Epochs, Mixture, Rows
 from lmc.data.packing import Packs, planner
 from lmc.data.parts import Part
 from lmc.data.prefetch import TrainBatches
 from lmc.data.records import Record
+from lmc.data.report import Report
 from lmc.data.sources import Source, choose_tokenizer, open_source
 from lmc.data.streams import Stream
 from lmc.data.tokenizers import Tokenizer
@@ -97,6 +98,7 @@ class Data:
         self._sources, self._cache, self._wanted = sources, cache, wanted
         self._entries: dict[tuple[int, str], Entry] = {}
         self._scored: dict[str, Rows] = {}
+        self._bytes: dict[str, int] = {}
         for split in wanted:
             self._draws() if split == "train" else self._eval_rows(split)
 
@@ -127,27 +129,28 @@ class Data:
 
     def target_bytes(self, split: str) -> int | None:
         """The UTF-8 bytes of the text that a split's targets stand for."""
-        lengths, size = self.tokenizer.byte_lengths, max(1, 2**18 // self.config.eval_row_length)
-        batches = self.eval_batches(split, size, range(size))
-        return sum(int(lengths[batch.targets[batch.weights > 0]].sum()) for batch in batches) or None
+        if split not in self._bytes:
+            lengths, size = self.tokenizer.byte_lengths, max(1, 2**18 // self.config.eval_row_length)
+            batches = self.eval_batches(split, size, range(size))
+            self._bytes[split] = sum(int(lengths[batch.targets[batch.weights > 0]].sum()) for batch in batches)
+        return self._bytes[split] or None
 
-    def describe(self) -> list[str]:
-        """Lines that count what was read, skipped and cut."""
-        lines = [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens"]
+    def reports(self) -> Iterator[Report]:
+        """What was read, skipped and cut, for each split of each source."""
         for split in self._wanted:
             for source in (source for source in self._sources if split in source.parts):
                 entry, part = self._entry(source, split), source.parts[split]
-                notes = [f"{len(entry.arrays['tokens']):,} tokens", *_counts(entry)]
-                if "trained" in entry.arrays:
-                    notes.insert(1, f"{np.count_nonzero(entry.arrays['trained']):,} of them trained")
+                report = Report.of(split, part.name, entry)
                 if split == "train" and self._whole_records(part):
                     rows = self._packs(entry, self.config.length, self._order_seed(source), self._cache)
-                    notes.append(f"{len(rows):,} rows, {rows.sizes.sum() / (len(rows) * rows.width):.1%} real tokens")
+                    report = report._replace(rows=len(rows), real_share=rows.sizes.sum() / (len(rows) * rows.width))
                 if split == "train" and len(self._sources) > 1:
-                    notes.append(f"{source.weight / sum(other.weight for other in self._sources):.1%} of the rows")
-                lines.append(f"{split}: {part.name}: {', '.join(notes)}")
-                lines += [f"  skipped {skipped}" for skipped in entry.facts.get("skipped", ())]
-        return lines
+                    report = report._replace(mixture_share=source.weight / sum(s.weight for s in self._sources))
+                yield report
+
+    def describe(self) -> list[str]:
+        lines = [line for report in self.reports() for line in report.lines()]
+        return [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens", *lines]
 
     def _entry(self, source: Source, split: str) -> Entry:
         """A split's tokens."""
@@ -156,18 +159,17 @@ class Data:
             part, config = source.parts[split], self.config
             length = config.length if split == "train" else config.eval_row_length
             key = ["tokens", part.key, self.tokenizer.fingerprint, settings_of(part, config, length)]
-            entry = self._cache.entry(key, encoder(part, self.tokenizer, config, length))
+            build = encoder(part, self.tokenizer, config, length)
+            entry = self._cache.entry(key, build)
+            if entry.facts["places"] and entry.facts["name"] != part.name:  # They would name another copy of the file.
+                entry = self._cache.entry([key, part.name], build)
             check_skipped(entry.facts, config.skip_bad)
             if len(entry.arrays["tokens"]) < 2:
-                counts = ", ".join(_counts(entry)) or "it is empty, or too short"
-                advice = (
-                    ". Longer rows (data.length, data.eval_length) may help"
-                    if "trunc" in counts or "too long" in counts
-                    else ""
-                )
-                raise UserError(
-                    f"There is no target to {'train on' if split == 'train' else 'score'} in {part.name}: {counts}{advice}"
-                )
+                counts = ", ".join(Report.of(split, part.name, entry).events()) or "it is empty, or too short"
+                advice = ". Longer rows (data.length, data.eval_length) may help"
+                advice *= bool(entry.facts["places"].keys() & {TRUNCATED, TOO_LONG})
+                verb = "train on" if split == "train" else "score"
+                raise UserError(f"There is no target to {verb} in {part.name}: {counts}{advice}")
             self._entries[index, split] = entry
         return self._entries[index, split]
 
@@ -215,7 +217,7 @@ class Data:
         """The rows of one buffer of a stream."""
         config = self.config
         entry = in_memory(encoder(replace(part, read=partial(iter, records)), self.tokenizer, config, config.length))
-        for skipped in entry.facts["skipped"]:
+        for skipped in entry.facts["places"].get(SKIPPED, ()):
             log.warning("Skipped %s", skipped)
         if not len(entry.arrays["ends"]):
             return ()
@@ -239,7 +241,3 @@ class Data:
                     rows.append(self._packs(entry, width, None, self._cache))
             self._scored[split] = Chain(rows) if rows[1:] else rows[0]
         return self._scored[split]
-
-
-def _counts(entry: Entry) -> list[str]:
-    return [f"{count:,} {what}" for what, count in entry.facts["counts"].items() if count]

@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Pretrained(Tokenizer):
 
     @property
     def eos_id(self) -> int | None:
-        return self.specials.get(self.named.get("eos_token") or self.named.get("sep_token") or END)
+        return self.specials.get(self._end)
 
     @property
     def start_ids(self) -> list[int]:
@@ -53,9 +54,13 @@ class Pretrained(Tokenizer):
     def specials(self) -> dict[str, int]:
         return {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
 
-    @property
+    @cached_property
     def template_tokens(self) -> dict[str, str]:
-        return super().template_tokens | self.named
+        return ({"eos_token": self._end} if self._end in self.specials else {}) | self.named
+
+    @property
+    def _end(self) -> str:
+        return self.named.get("eos_token") or self.named.get("sep_token") or END
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -98,12 +103,12 @@ class Pretrained(Tokenizer):
         ]
 
     def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
-        unknown, group, before = self.specials.get(self.named.get("unk_token", "")), [], ""
+        unknown, before = self.specials.get(self.named.get("unk_token", "")), ""
         stretches = _stretches(chunks)
-        while group := [stretch for _, stretch in zip(range(16), stretches, strict=False)]:
+        while group := list(islice(stretches, 16)):
             befores, before = [before, *(stretch[-1:] for stretch in group[:-1])], group[-1][-1:]
             ids = np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, group)])
-            if unknown != self.eos_id:
+            if unknown != self.eos_id and self.named.get("unk_token") != END:
                 counts["unknown tokens"] += int(np.count_nonzero(ids == unknown))
             yield ids
 
@@ -117,17 +122,28 @@ class Pretrained(Tokenizer):
             totals = np.concatenate([[0], np.cumsum(np.repeat(flags, sizes))])
             return totals[spans[:, 1]] > totals[spans[:, 0]]
 
-        trained = touching([piece.trained for piece in pieces])
+        flags = [piece.trained for piece in pieces]
+        trained, cuts = touching(flags), {}  # tokens to spell in two halves, each with the place of its cut
+        # A token may join an answer to the spaces before it, but not to more: a prompt has to end between tokens.
+        for place in np.flatnonzero(trained & touching([not flag for flag in flags])):
+            start, stop = spans[place]
+            cut = start + int(np.argmax(np.repeat(flags, sizes)[start:stop]))
+            shares_a_character = np.count_nonzero((spans[:, 0] < stop) & (spans[:, 1] > start)) > 1
+            if text[start:cut].strip(" ") and not shares_a_character and ids[place] not in self.specials.values():
+                cuts[place] = cut, False
         if any(piece.literal and self.special_pattern.search(piece.text) for piece in pieces):
             forged = np.isin(ids, list(self.reserved(pieces))) & ~touching([not piece.literal for piece in pieces])
-            parts = [[index] for index in ids]
-            for place in np.flatnonzero(forged):  # Spelt in two halves, a marker is ordinary text.
-                marker = text[slice(*spans[place])]
-                half = len(marker) - len(marker.lstrip()) + 1
-                first, second = self._after(["a", "a"], [marker[:half], marker[half:]])
-                parts[place] = first + second
-            ids, trained = np.concatenate(parts).astype(np.int32), np.repeat(trained, list(map(len, parts)))
-        return ids, trained
+            for place in np.flatnonzero(forged):  # In two halves, a marker is ordinary text.
+                if len(marker := text[slice(*spans[place])].lstrip()) > 1 and marker.rstrip() in self.specials:
+                    cuts[place] = spans[place, 1] - len(marker) + 1, trained[place]
+        if not cuts:
+            return ids, trained
+        parts = [[pair] for pair in zip(ids, trained, strict=True)]
+        for place, (cut, first_trained) in cuts.items():
+            first, second = self._after(["0", "0"], [text[spans[place, 0] : cut], text[cut : spans[place, 1]]])
+            parts[place] = [(index, first_trained) for index in first] + [(index, trained[place]) for index in second]
+        pairs = np.array([pair for part in parts for pair in part], np.int32)
+        return pairs[:, 0], pairs[:, 1].astype(bool)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self.backend.decode([int(index) for index in ids], skip_special_tokens=False))

@@ -3,16 +3,20 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmc.data.files import extension, read_text
+from lmc.data.files import BadFile, extension, read_text
 from lmc.errors import UserError, import_extra, suggestion
 
 MAX_RECORD = 2**24  # characters
+MAX_DEPTH = 32  # lists and objects inside one another
 EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TOO_DEEP = f"a record may nest lists and objects {MAX_DEPTH} deep at most"
 SPACE = re.compile(r"\s*")
 
 
@@ -56,13 +60,13 @@ def read_records(path: Path | str) -> Iterator[Record]:
         return _parquet(path)
     if extension(path) in (".csv", ".tsv"):
         return _table(path)
-    with closing(read_text(path)) as chunks:  # type: ignore[type-var]
+    with closing(read_text(path)) as chunks:
         start = next((chunk.lstrip() for chunk in chunks if not chunk.isspace()), "")
     return _json_values(path) if re.match(r"\[|\{\s*\n", start) else _json_lines(path)
 
 
-def _too_long(path: Path, line: int) -> UserError:
-    return UserError(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. Split it up")
+def _too_long(path: Path, line: int) -> BadFile:
+    return BadFile(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. Split it up")
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -80,7 +84,29 @@ def _lines(path: Path) -> Iterator[str]:
 def _why(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    return "nested too deeply" if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+    return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRecord:
+    if len(fields := dict(pairs)) == len(pairs):
+        return fields
+    return BadRecord(f"the field {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _checked(value: Any) -> Any:
+    """A decoded value, or the fault that lies somewhere inside it."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if fault := next((item for item in level if isinstance(item, BadRecord)), None):
+            return fault
+        inner = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not inner:
+            return value
+        level = list(chain.from_iterable(inner))
+    return BadRecord(TOO_DEEP)
 
 
 def _json_lines(path: Path) -> Iterator[Record]:
@@ -88,7 +114,7 @@ def _json_lines(path: Path) -> Iterator[Record]:
         # Files that were joined keep their byte order marks.
         if line := line.lstrip("\ufeff").rstrip():
             try:
-                value = json.loads(line)
+                value = _checked(DECODER.decode(line))
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_why(error))
             yield Record(f"{path}, line {number}", value)
@@ -96,7 +122,7 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 def _json_values(path: Path) -> Iterator[Record]:
     """The items of a JSON list, or objects that each span lines, without holding the whole file."""
-    chunks, decoder = read_text(path), json.JSONDecoder()
+    chunks = read_text(path)
     text, at, line, count = "", 0, 1, 0
 
     def more() -> bool:
@@ -119,7 +145,7 @@ def _json_values(path: Path) -> Iterator[Record]:
     ahead = skip(at + 1) if listed else ahead
     while ahead and not (listed and ahead == "]"):
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = DECODER.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             stop = getattr(error, "pos", at)
             # A value that a chunk cuts short fails near the end of the text, or at the start of its last string.
@@ -129,17 +155,19 @@ def _json_values(path: Path) -> Iterator[Record]:
                 if more():
                     continue
             line += text.count("\n", at, stop)
-            raise UserError(f"{path}, line {line}: {_why(error)}") from None
+            raise BadFile(f"{path}, line {line}: {_why(error)}") from None
+        if end - at > MAX_RECORD:
+            raise _too_long(path, line)
         count += 1
-        yield Record(f"{path}, line {line} (record {count})", value)
+        yield Record(f"{path}, line {line} (record {count})", _checked(value))
         ahead = skip(end)
         if listed and ahead == ",":
             ahead = skip(at + 1)
         elif listed and ahead not in "]":
-            raise UserError(f"{path}, line {line}: not valid JSON (a comma is missing between records)")
+            raise BadFile(f"{path}, line {line}: not valid JSON (a comma is missing between records)")
     if listed and (not ahead or skip(at + 1)):
         problem = "more follows the list of records" if ahead else "the list never closes, so the file is cut short"
-        raise UserError(f"{path}, line {line}: {problem}")
+        raise BadFile(f"{path}, line {line}: {problem}")
 
 
 def _table(path: Path) -> Iterator[Record]:
@@ -148,7 +176,8 @@ def _table(path: Path) -> Iterator[Record]:
     delimiter = "\t" if extension(path) == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(MAX_RECORD)
     rows = csv.reader((line + "\n" for line in _lines(path)), delimiter=delimiter, strict=True)
-    names, line = [], 1
+    names: list[str] = []
+    line = 1
     try:
         for row in rows:
             where, line = f"{path}, line {line}", rows.line_num + 1
@@ -157,13 +186,13 @@ def _table(path: Path) -> Iterator[Record]:
             if not names:
                 names = [name.strip() for name in row]
                 if len(set(filter(None, names))) < len(list(filter(None, names))):
-                    raise UserError(f"{where}: the header names a column twice")
+                    raise BadFile(f"{where}: the header names a column twice")
             elif len(row) != len(names):
                 yield Record(where, BadRecord(f"{len(row)} values stand under a header of {len(names)}"))
             else:
                 yield Record(where, {name: value for name, value in zip(names, row, strict=True) if name})
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: not valid CSV ({error}). Check the quotes") from None
+        raise BadFile(f"{path}, line {line}: not valid CSV ({error}). Check the quotes") from None
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -173,4 +202,4 @@ def _parquet(path: Path) -> Iterator[Record]:
         for number, row in enumerate(rows, 1):
             yield Record(f"{path}, row {number}", row)
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+        raise BadFile(f"Cannot read {path} as Parquet: {error}") from None

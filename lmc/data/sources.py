@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,16 +41,27 @@ def open_source(dataset: str, path: str, weight: float, config: DataConfig, cach
     elif dataset in RULES:
         parts = corpus_parts(dataset, existing(path), cache, whole_file)
     else:
-        place = existing(path)
-        splits = (place.is_dir() and find_splits(place)) or {"train": files_under(place)}
-        if splits.get("train") == []:
-            raise UserError(f"data.path: the folder {path} has no files")
+        splits = _split_files(existing(path), records=dataset in ("chat", "tasks"))
         parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
     if whole_file and len(parts) == 1:
         parts = {"valid": next(iter(parts.values()))}
     elif "train" in parts and "valid" not in parts:
         parts = parts | hold_out(parts["train"], cache, at_space=dataset in RULES and RULES[dataset].unit == "word")
     return Source(dataset, path, weight, parts)
+
+
+def _split_files(place: Path, *, records: bool) -> dict[str, list[Path]]:
+    """The files of each split. Where `records` are wanted, a folder's other files, such as media, are passed over."""
+    if not place.is_dir():
+        return {"train": [place]}
+
+    def kept(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
+        chosen = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
+        return {split: paths for split, paths in chosen.items() if paths}
+
+    if splits := kept(find_splits(place)) or kept({"train": files_under(place)}):
+        return splits
+    raise UserError(f"data.path: the folder {place} has no {'.jsonl or .json ' * records}files")
 
 
 def _plain_files(path: str) -> bool:
@@ -95,9 +107,7 @@ def choose_tokenizer(config: DataConfig, sources: Sequence[Source], given: Token
     elif name == "char":
         if any(part.stream for part in parts):
             raise UserError("data.tokenizer char must read all the text first, so it cannot stream: use byte")
-        found = [
-            cache.value(["characters", part.key, part.kind], lambda part=part: _characters(part)) for part in parts
-        ]  # type: ignore[misc]
+        found = [cache.value(["characters", part.key, part.kind], partial(_characters, part)) for part in parts]
         frames = [ord(character) for task in config.task_templates for character in task.prompt_template]
         tokenizer = Vocabulary("char", sorted(set(chain(frames, *found)))).with_tokens(end)
     else:

@@ -32,10 +32,10 @@ def encode_task(
 
     With no `end` marker, this is a prompt: it stops before the answer. The result may still exceed the limit.
     """
-    names, texts = [], []
-    for index, part in enumerate(
-        SLOT.split(task.prompt_template.rstrip() if task.answer_only_loss else task.prompt_template)
-    ):
+    names: list[str | None] = []
+    texts: list[str] = []
+    template = task.prompt_template.rstrip() if task.answer_only_loss else task.prompt_template
+    for index, part in enumerate(SLOT.split(template)):
         name = part if index % 2 else None
         if name is not None and name == task.answer_field:
             # The spaces before an answer are part of it, as most tokenizers join them to the next word.
@@ -54,12 +54,18 @@ def encode_task(
             if texts[index]:
                 break
 
-    def encode(chosen: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
-        pieces = [Piece(text, flag, name is not None) for text, flag, name in zip(texts, chosen, names, strict=True)]
+    def encode() -> tuple[np.ndarray, np.ndarray]:
+        pieces = [
+            Piece(text, not task.answer_only_loss or name == task.answer_field, name is not None)
+            for text, name in zip(texts, names, strict=True)
+        ]
         return tokenizer.encode_pieces([*pieces, Piece(end or "", True)])
 
-    ids, trained = encode([not task.answer_only_loss or name == task.answer_field for name in names])
-    if limit is None or len(ids) <= limit or task.truncate_field is None:
-        return ids, trained, False
-    spare = np.flatnonzero(~encode([name != task.truncate_field for name in names])[1])[limit - len(ids) :]
-    return np.delete(ids, spare), np.delete(trained, spare), True
+    (ids, trained), cut = encode(), False
+    spare = names.index(task.truncate_field) if task.truncate_field and task.truncate_field in names else None
+    while limit is not None and len(ids) > limit and spare is not None and texts[spare]:
+        # Tokens join differently at the new end, so the shorter text is measured again.
+        kept = tokenizer.decode(tokenizer.encode(texts[spare])[: limit - len(ids)]).rstrip("\ufffd")
+        texts[spare] = texts[spare][: min(len(kept), len(texts[spare]) - 1)]
+        (ids, trained), cut = encode(), True
+    return ids, trained, cut

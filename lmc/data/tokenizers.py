@@ -52,12 +52,11 @@ class Tokenizer:
         """The tokens that are recognised whole, wherever they stand in a text."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def template_tokens(self) -> dict[str, str]:
         """What a chat template knows as eos_token, bos_token and so on."""
-        return (
-            {} if self.eos_id is None else {"eos_token": next(t for t, i in self.specials.items() if i == self.eos_id)}
-        )
+        ends = [token for token, index in self.specials.items() if index == self.eos_id]
+        return {"eos_token": ends[0]} if ends else {}
 
     @property
     def byte_lengths(self) -> np.ndarray:
@@ -96,8 +95,9 @@ class Tokenizer:
     def reserved(self, pieces: Sequence[Piece]) -> set[int]:
         """The markers that give these pieces their structure, and that a literal piece therefore must not produce."""
         frame = "".join(piece.text for piece in pieces if not piece.literal)
-        found = {self.specials[token] for token in self.special_pattern.findall(frame)}
-        return found if self.eos_id is None else found | {self.eos_id}
+        return {
+            self.specials[token] for token in (*self.special_pattern.findall(frame), *self.template_tokens.values())
+        }
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:

@@ -63,7 +63,7 @@ class Sliding:
 
 
 class Lanes:
-    """Transformer-XL's order: the text is dealt into `lanes` equal stretches, and each batch moves along all of them."""
+    """Transformer-XL's order: the text is dealt into `lanes` equal stretches, and a batch moves along all of them."""
 
     def __init__(self, text: Text, length: int, context: int, lanes: int) -> None:
         self.text, self.length, self.context, self.lanes = text, length, context, lanes

@@ -1,0 +1,86 @@
+"""lmc inspect: what a run would train on, without training."""
+
+import argparse
+import json
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from lmc.batch import Batch
+from lmc.cli.arguments import parse_run
+from lmc.errors import UserError
+
+if TYPE_CHECKING:
+    from lmc.data.loader import Data
+    from lmc.data.report import Span
+
+OPEN, CLOSE = "⟦", "⟧"
+
+
+def _flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", choices=["train", "valid", "test"], default="train", help="the rows to show")
+    parser.add_argument("--step", type=int, default=1, metavar="N", help="show this step's batch, counting from 1")
+    parser.add_argument("--rows", type=int, default=3, metavar="N", help="rows to show [3]")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(argv: list[str]) -> int:
+    config, args = parse_run(argv, "inspect", _flags)
+    if args.rows < 0 or not 0 < args.step < 2**40:
+        raise UserError("--rows must be 0 or more, and --step from 1 to 2^40.")
+    from lmc.data.loader import open_data
+    from lmc.data.report import read_row
+
+    tokenizer = None
+    if config.init.base:
+        from lmc.weights.starting import apply_base
+
+        config, base = apply_base(config)
+        tokenizer = base.tokenizer if base else None
+    data = open_data(config.data, config.seed, tokenizer)
+    batch = _batch(data, args.split, args.step, max(1, min(args.rows, config.data.batch_size)))
+    shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]
+    rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
+    if args.json:
+        result = {
+            "vocab_size": data.tokenizer.vocab_size,
+            "steps_per_epoch": data.steps_per_epoch,
+            "splits": [report._asdict() for report in data.reports()],
+            "rows": [[[span._asdict() for span in segment] for segment in row] for row in rows],
+        }
+        print(json.dumps(result))
+        return 0
+    print("\n".join(map(_visible, data.describe())))
+    if data.steps_per_epoch:
+        print(f"epoch: {data.steps_per_epoch:,.1f} steps of {config.data.batch_size:,} rows")
+    for row, segments in zip(shown, rows, strict=True):
+        counts = f"{(batch.weights[row] > 0).sum():,} targets {OPEN}marked{CLOSE}"
+        print(
+            f"\n{args.split} batch {args.step}, row {row + 1}: {counts}, {(batch.segments[row] == 0).sum():,} padding"
+        )
+        for segment in segments:
+            print("  " + "".join(map(_marked, segment)))
+    return 0
+
+
+def _batch(data: "Data", split: str, step: int, rows: int) -> Batch:
+    if split == "train":
+        with closing(data.train_batches(step - 1, range(rows))) as batches:
+            return next(batches)
+    size = data.config.eval_batch_size or data.config.batch_size
+    for number, batch in enumerate(data.eval_batches(split, size, range(min(rows, size))), 1):
+        if number == step:
+            return batch
+    raise UserError(f"--step {step} is past the end of the {split} split, which has {number:,} batches.")
+
+
+def _visible(text: str) -> str:
+    """Line breaks and control characters spelt out, so that data cannot steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _marked(span: "Span") -> str:
+    if not span.trained:
+        return _visible(span.text)
+    text = OPEN + _visible(span.text) + CLOSE
+    return f"\x1b[1;32m{text}\x1b[0m" if sys.stdout.isatty() else text

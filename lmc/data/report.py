@@ -1,0 +1,68 @@
+"""What the data holds, for people to read: counts for each split, and rows as text."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from lmc.batch import Batch
+from lmc.data.cache import Entry
+from lmc.data.tokenizers import Tokenizer
+
+
+class Report(NamedTuple):
+    """One split of one source."""
+
+    split: str
+    source: str
+    tokens: int
+    trained: int | None  # of chats and tasks, in which not every token is a target
+    counts: dict[str, int]  # records read, skipped and cut, and unseen words
+    places: dict[str, list[str]]  # the first few records behind a count
+    rows: int | None = None  # training rows of whole records
+    real_share: float | None = None  # how much of those rows is not padding
+    mixture_share: float | None = None
+
+    @staticmethod
+    def of(split: str, source: str, entry: Entry) -> "Report":
+        trained = int(np.count_nonzero(entry.arrays["trained"])) if "trained" in entry.arrays else None
+        counts = {what: count for what, count in entry.facts["counts"].items() if count}
+        return Report(split, source, len(entry.arrays["tokens"]), trained, counts, entry.facts["places"])
+
+    def events(self) -> list[str]:
+        return [f"{count:,} {what}" for what, count in self.counts.items()]
+
+    def lines(self) -> list[str]:
+        notes = [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]
+        notes += self.events()
+        notes += [f"{self.rows:,} rows, {self.real_share:.1%} real tokens"] if self.rows else []
+        notes += [f"{self.mixture_share:.1%} of the mixture"] if self.mixture_share else []
+        lines = [f"{self.split}: {self.source}: {', '.join(notes)}"]
+        for what, places in self.places.items():
+            more = self.counts[what] - len(places)
+            lines += [f"  {what}:", *(f"    {place}" for place in places), *[f"    and {more:,} more"] * (more > 0)]
+        return lines
+
+
+class Span(NamedTuple):
+    text: str
+    trained: bool
+
+
+def read_row(batch: Batch, row: int, tokenizer: Tokenizer) -> Iterator[list[Span]]:
+    """Each segment of a row as text: its first input and then its targets, in spans that are trained or not."""
+    for segment in np.unique(batch.segments[row][batch.segments[row] > 0]):
+        inside = batch.segments[row] == segment
+        ids = [batch.tokens[row][inside][0], *batch.targets[row][inside]]
+        flags = [False, *(batch.weights[row][inside] > 0).tolist()]
+        if not flags[-1] and tokenizer.eos_id == ids[-2]:
+            del ids[-1], flags[-1]  # In a window, this is the first token of the next document.
+        spans, end, done = [], 0, 0
+        for trained, run in groupby(flags):
+            # A token's spelling depends on what comes before it, so each span is decoded from the segment's start.
+            end += len(list(run))
+            text = tokenizer.decode(ids[:end])
+            spans.append(Span(text[done:], trained))
+            done = len(text)
+        yield spans
