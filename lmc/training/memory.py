@@ -1,0 +1,99 @@
+"""How much of one device's memory a step takes, and what to change if that is too much."""
+
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import jax
+
+from lmc.model.parameters import specs
+from lmc.parallel.axes import RULES
+from lmc.parallel.mesh import row_multiple
+from lmc.training.step import Trainer
+
+UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def bytes_per_device(trainer: Trainer) -> dict[str, int]:
+    """Exact for what is stored, and an estimate for the activations. The compiler's working space comes on top."""
+    state = trainer.abstract_state
+    stored = {"weights": state.params, "gradients": state.trainable, "optimizer": state.opt_state}
+    return {name: _stored_bytes(tree) for name, tree in stored.items()} | {"activations": _activation_bytes(trainer)}
+
+
+def _stored_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _activation_bytes(trainer: Trainer) -> int:
+    """The backward pass needs about the input and the output of every product in the decoder."""
+    config, sizes = trainer.config, trainer.mesh.shape
+    inputs: Counter[str] = Counter()
+    outputs: Counter[str] = Counter()
+    for name, spec in specs(trainer.model).items():
+        if spec.role == "kernel" and name.startswith("layers."):
+            layer, uses = name.split(".")[1], config.model.moe.chosen if "experts" in spec.axes else 1
+            for values, dims in ((inputs, spec.inputs), (outputs, range(spec.inputs[-1] + 1, len(spec.shape)))):
+                devices = math.prod(sizes[axis] for dim in dims for axis in RULES[spec.axes[dim]])
+                values[layer] += uses * math.prod(spec.shape[dim] for dim in dims) // devices
+    # Recomputing keeps each layer's input, and rebuilds one layer at a time.
+    recomputing = config.model.layers * config.model.width + max((inputs + outputs).values())
+    kept = {"none": (inputs + outputs).total(), "matmuls": recomputing + outputs.total(), "full": recomputing}
+    tokens = _rows_per_device(trainer) * config.data.row_length // sizes["context"]
+    return tokens * kept[config.compute.remat] * trainer.model.dtype.itemsize
+
+
+def _rows_per_device(trainer: Trainer) -> int:
+    return trainer.config.data.batch_size // trainer.config.optim.accumulate // row_multiple(trainer.mesh)
+
+
+def capacity(device: Any) -> int | None:
+    """The bytes that a program may use, where that is known."""
+    if device.platform == "tpu":  # a device that is only described has no statistics
+        return getattr(device, "device_memory_bytes_limit", None)
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def peak_bytes(compiled: jax.stages.Compiled, device: Any) -> int:
+    """The most that one device holds during a compiled program, arguments included."""
+    usage: Any = compiled.memory_analysis()
+    if device.platform == "tpu":
+        return usage.peak_memory_in_bytes
+    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return held + usage.temp_size_in_bytes
+
+
+def refused_bytes(message: str) -> int | None:
+    """What a program needs, from the message with which the TPU compiler refuses it."""
+    found = re.search(r"(?:Used |\()(\d+(?:\.\d+)?)([KMGT])\b", message)
+    return round(float(found[1]) * UNITS[found[2]]) if found else None
+
+
+def advice(trainer: Trainer) -> tuple[str, ...]:
+    """Changes that save memory and leave the results alone, those that shrink the larger part first."""
+    config, sizes, rows = trainer.config, trainer.mesh.shape, _rows_per_device(trainer)
+    working, stored = [], []
+    if config.compute.remat != "full":
+        working.append("--compute.remat full: recompute each layer, for up to a third more FLOPs")
+    if rows > 1 and not config.mesh.microbatches:
+        factor = min(size for size in range(2, rows + 1) if rows % size == 0)
+        working.append(
+            f"--optim.accumulate {config.optim.accumulate * factor}: {rows // factor} rows at a time on a device, "
+            f"not {rows}"
+        )
+    if rows == 1:
+        working.append(
+            f"--mesh.context {2 * sizes['context']}, halving mesh.data or mesh.fsdp and doubling optim.accumulate: "
+            "split each row"
+        )
+    if sizes["tensor"] > 1 and not config.mesh.sequence_parallel:
+        working.append("--sequence-parallel: split the residual stream over the tensor axis too")
+    if sizes["data"] > 1:
+        stored.append(
+            f"--mesh.fsdp {sizes['fsdp'] * sizes['data']} --mesh.data 1: slice the weights that {sizes['data']} "
+            "replicas now each hold"
+        )
+    parts = bytes_per_device(trainer)
+    changes = working + stored if 2 * parts["activations"] > sum(parts.values()) else stored + working
+    return (*changes, "more devices, given to mesh.fsdp, or devices with more memory")

@@ -1,0 +1,161 @@
+"""What a run will cost, worked out without data or weights; and its real step, compiled for devices here or afar."""
+
+import importlib.util
+import logging
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AbstractMesh, Mesh
+
+from lmc.batch import Batch
+from lmc.config import Config
+from lmc.config.resolve import resolve
+from lmc.data.tokenizers import BYTES, load_tokenizer
+from lmc.errors import UserError
+from lmc.model.accounting import count_parameters, describe, flops_per_token
+from lmc.model.decoder import Decoder
+from lmc.ops.kernels import choose_kernels
+from lmc.parallel.axes import MESH_AXES, batch_sharding
+from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
+from lmc.training import memory
+from lmc.training.step import Trainer
+from lmc.weights.source import Source
+from lmc.weights.starting import apply_base
+
+log = logging.getLogger(__name__)
+
+PUBLISHED_VOCABULARIES = {"wt103": 267_735, "wt2": 33_278, "ptb": 10_000, "lm1b": 793_470, "enwik8": 204, "text8": 27}
+ASSUMED_CHARACTERS = 256
+MAX_DEVICES = 2**16
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The compiler's word on one device's memory."""
+
+    device: str
+    fits: bool
+    peak_bytes: int | None  # None if the compiler refused without giving a figure
+    capacity_bytes: int | None  # None if it is not known
+    advice: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    parameters: int
+    active_parameters: int
+    trainable_parameters: int
+    flops_per_token: int
+    tokens_per_step: int
+    dtype: str
+    mesh: dict[str, int]
+    bytes_per_device: dict[str, int]  # exact, but for the activations
+    compiled: Verdict | None
+
+
+def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
+    """With a mesh of real or `pod_mesh` devices, the step is also compiled."""
+    trainer = planned_trainer(config, mesh)
+    config, model, state = trainer.config, trainer.model, trainer.abstract_state
+    total, active = count_parameters(model)
+    return Plan(
+        model=describe(config.model),
+        parameters=total,
+        active_parameters=active,
+        trainable_parameters=sum(leaf.size for leaf in state.trainable.values()),
+        flops_per_token=flops_per_token(model, config.data.row_length, set(state.trainable)),
+        tokens_per_step=config.data.batch_size * config.data.row_length,
+        dtype=str(config.compute.dtype),
+        mesh={name: mesh.shape[name] for name in MESH_AXES},
+        bytes_per_device=memory.bytes_per_device(trainer),
+        compiled=_verdict(trainer) if isinstance(mesh, Mesh) else None,
+    )
+
+
+def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
+    """The mesh on `count` devices; by default on those here, or on the fewest that it needs if those will not do."""
+    needed = math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)
+    count = count or (jax.device_count() if jax.device_count() % needed == 0 else needed)
+    if not needed <= count <= MAX_DEVICES:
+        raise UserError(f"The mesh needs {needed:,} devices or more, and a plan takes {MAX_DEVICES:,} at most")
+    shape = mesh_shape(config.mesh, count)
+    return AbstractMesh(tuple(shape.values()), tuple(shape))
+
+
+def pod_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
+    """The mesh on a TPU pod that need not exist: programs compile for its devices, but cannot run."""
+    if not re.fullmatch(r"[a-z0-9]+:[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", topology):
+        raise UserError(f"--topology takes a TPU type and its grid, such as v5e:8x8 or v5p:4x4x4; got {topology}")
+    chips = slices * math.prod(map(int, topology.partition(":")[2].split("x")))
+    if chips > MAX_DEVICES:
+        raise UserError(f"That is {chips:,} chips, and a plan takes {MAX_DEVICES:,} at most")
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError("--topology needs the TPU compiler, libtpu. In a clone of lmc, run: pip install '.[tpu]'")
+    # A real v4 presents its two cores as one device.
+    options = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}
+    try:
+        devices = topologies.get_topology_desc(topology, "tpu", num_slices=slices, **options).devices
+    except RuntimeError as error:
+        raise UserError(f"libtpu does not know the topology {topology}: {str(error).splitlines()[0]}") from None
+    if len(devices) < (needed := math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)):
+        raise UserError(f"The mesh needs {needed} devices, but {topology} has {len(devices)}: shrink the mesh")
+    return build_mesh(config.mesh, devices)
+
+
+def planned_trainer(config: Config, mesh: Any) -> Trainer:
+    """The trainer that `lmc train` would build on `mesh`."""
+    config, base = apply_base(config)
+    check_mesh(config, mesh)
+    if isinstance(mesh, Mesh):
+        accelerator = mesh.devices.flat[0].platform != "cpu"
+    else:
+        accelerator = jax.default_backend() != "cpu" or mesh.size > jax.device_count()
+    config = config.replace({"optim.epochs": None})
+    config = resolve(config, vocab_size=_vocabulary(config, base), steps_per_epoch=None, accelerator=accelerator)
+    compute = choose_kernels(config, mesh, check=False) if isinstance(mesh, Mesh) else config.compute
+    return Trainer(config, Decoder(config.model, config.adapter, compute, config.mesh.microbatches), mesh)
+
+
+def traced_step(trainer: Trainer) -> jax.stages.Traced:
+    """The step on abstract arguments, ready to be lowered for any platform."""
+    data, sharding = trainer.config.data, batch_sharding(trainer.mesh)
+    ids = jax.ShapeDtypeStruct((data.batch_size, data.row_length), np.int32, sharding=sharding)
+    batch = Batch(ids, ids, ids.update(dtype=np.float32), ids, ids)
+    with jax.set_mesh(trainer.mesh):
+        return trainer.step.trace(trainer.abstract_state, batch)
+
+
+def _vocabulary(config: Config, base: Source | None) -> int:
+    data = config.data
+    if base:
+        return base.tokenizer.with_tokens(data.special_tokens).vocab_size
+    if config.model.vocab_size:
+        return config.model.vocab_size
+    if data.tokenizer not in (None, "char", "byte"):
+        return load_tokenizer(data.tokenizer).with_tokens(data.special_tokens).vocab_size
+    size = ASSUMED_CHARACTERS if data.tokenizer == "char" else None
+    size = size if data.tokenizer else PUBLISHED_VOCABULARIES.get(data.sources[0][0])
+    if size is None:
+        return BYTES.with_tokens(data.special_tokens).vocab_size
+    log.info("The vocabulary depends on the data, so %s tokens are assumed; model.vocab_size sets it.", f"{size:,}")
+    return size + len(data.special_tokens)
+
+
+def _verdict(trainer: Trainer) -> Verdict:
+    device = trainer.mesh.devices.flat[0]
+    log.info("Compiling the step for %s. A large model takes minutes.", device.device_kind)
+    capacity = memory.capacity(device)
+    try:
+        peak: int | None = memory.peak_bytes(traced_step(trainer).lower().compile(), device)
+        fits = not (peak and capacity and peak > capacity)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
+            raise
+        fits, peak = False, memory.refused_bytes(str(error))
+    return Verdict(device.device_kind, fits, peak, capacity, () if fits else memory.advice(trainer))
