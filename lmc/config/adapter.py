@@ -31,6 +31,7 @@ class AdapterConfig(Section):
     column_init: Init = option("xavier", "Initialisation of a parallel_adapter's down-projection")
     row_init: Init = option("zero", "Initialisation of a parallel_adapter's up-projection")
     new_tokens: int = option(0, "Embedding rows that the adapter adds; worked out from the tokenizer", ge=0)
+    new_parts: tuple[str, ...] = option((), "Encoders and projectors that the adapter adds; worked out from its base")
     output: str | None = setting(None, "Folder to which the final adapter is also exported")
 
     @property

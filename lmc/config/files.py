@@ -103,6 +103,9 @@ def dump_config(config: Config) -> str:
     """Every option, defaults included, so that the file means the same if a default ever changes."""
     spelt_out = {"model.attention": config.model.explicit().attention, "wandb.enabled": config.wandb.on}
     tree = config.replace(spelt_out | {"run.fresh": False}).model_dump(mode="json")
+    for name, modality in (("image", config.model.image), ("video", config.model.image), ("audio", config.model.audio)):
+        if not modality.on and getattr(config.model, name) == getattr(Config().model, name):
+            del tree["model"][name]
     return yaml.safe_dump({"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True)
 
 

@@ -1,8 +1,6 @@
 """The senses of a model: how media are prepared, the encoders that read them, and how many tokens they take."""
 
-from typing import Any, Literal, Self
-
-from pydantic import model_validator
+from typing import Any, Literal
 
 from lmc.config.section import Section, option
 
@@ -24,6 +22,8 @@ _PLAIN: dict[str, Any] = {
     "class_tokens": 1,
     "first_norm": False,
     "final_norm": False,
+    "position_resize": "bicubic",
+    "position_jitter": False,
 }
 
 
@@ -47,9 +47,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "radio": _PLAIN
     | _sizes(32, 1280, 16, 5120)
     | CLIP_COLOURS
-    | {"activation": "gelu_tanh", "patch_bias": False, "class_tokens": 8},
+    | {"activation": "gelu_tanh", "patch_bias": False, "class_tokens": 8}
+    | {"position_grid": 128, "position_resize": "corners", "position_jitter": True},
     "dinov2": _PLAIN | _sizes(12, 768, 12, 3072) | IMAGENET_COLOURS | {"layer_scale": True, "final_norm": True},
-    "whisper": _sizes(6, 512, 8, 2048),
+    "whisper": _sizes(6, 512, 8, 2048) | {"positions": 1500},
 }
 
 
@@ -95,6 +96,10 @@ class VisionConfig(EncoderConfig):
     position_grid: int | None = option(
         None, "Side of the position table, which is resized to the patches; default theirs", gt=0, le=1024
     )
+    position_resize: Literal["bicubic", "bilinear", "corners"] | None = option(
+        None, "How that table is resized; the last two are RADIO's, as transformers and as Megatron run it"
+    )
+    position_jitter: bool | None = option(None, "In training, take positions from a random window of the table")
     activation: Activation | None = option(None, "Activation in the MLPs")
     norm: Literal["layer", "rms"] | None = option(None, "LayerNorm or RMSNorm")
     norm_eps: float | None = option(None, "Added to the variance in norms", gt=0)
@@ -112,6 +117,7 @@ class WhisperConfig(EncoderConfig):
     kind: Literal["whisper"] | None = option(
         None, "The audio encoder, which turns audio on and supplies the defaults of the other options"
     )
+    positions: int | None = option(None, "Rows of the position table, 50 for each second", gt=0, le=2**16)
 
 
 class ProjectorConfig(Section):
@@ -138,6 +144,13 @@ class Modality(Section):
     def encoders(self) -> list[Any]:
         """Every encoder, filled in; none if the modality is off."""
         return [encoder.filled() for encoder in (self.encoder, *self.more_encoders)] if self.on else []
+
+    def spelt_out(self) -> dict[str, Any]:
+        """The encoders' options as a run saves them, so that they mean the same if a preset ever changes."""
+        if not self.on:
+            return {}
+        first, *more = self.encoders
+        return {f"encoder.{name}": value for name, value in first} | {"more_encoders": tuple(more)}
 
     def check(self, name: str) -> None:
         """The checks that must wait until checkpoints have supplied the encoders."""
@@ -248,8 +261,11 @@ class AudioConfig(Modality):
         count = min(samples // (2 * HOP) + 1, self.window_tokens)
         return [number * self.window_tokens + i for number in range(len(self.encoders)) for i in range(count)]
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check(self, name: str) -> None:
+        super().check(name)
         if abs(self.seconds * 50 - self.window_tokens) > 1e-6:
-            raise ValueError(f"model.audio.seconds must be a multiple of 0.02, one token; got {self.seconds}")
-        return self
+            raise ValueError(f"{name}.seconds must be a multiple of 0.02, which is one token; got {self.seconds}")
+        if any(encoder.positions < self.window_tokens for encoder in self.encoders):
+            raise ValueError(f"{name}.seconds ({self.seconds}) exceeds the encoder's positions, 50 for each second")
+        if any(encoder.width % 2 or encoder.width < 4 for encoder in self.encoders):
+            raise ValueError(f"Whisper's sinusoids need an even {name}.encoder.width of at least 4")

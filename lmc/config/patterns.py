@@ -10,7 +10,10 @@ def matches(pattern: str, name: str) -> bool:
     """Whether a glob covers one or more whole, neighbouring parts of a dotted name.
 
     `layers.3`, `attention` and `*norm` all match `layers.3.attention.query_norm.scale`; `query` does not.
+    The decoder's names have no prefix, so `decoder` stands for all that are not an encoder's or a projector's.
     """
+    if pattern == "decoder":
+        return not name.startswith(("image.", "audio."))
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 

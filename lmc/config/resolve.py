@@ -38,6 +38,8 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         "optim.warmup_steps": warmup,
         "compute.dtype": config.compute.dtype or ("bfloat16" if accelerator else "float32"),
     }
+    for name, modality in (("image", model.image), ("audio", model.audio)):
+        changes |= {f"model.{name}.{key}": value for key, value in modality.spelt_out().items()}
     return config.replace(changes | _vocabulary(config, vocab_size))
 
 

@@ -21,6 +21,11 @@ class InitConfig(Section):
     redraw: Literal["attention", "ffn", "both"] | None = option(
         None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
     )
+    image: tuple[str, ...] = option((), "A model for each vision tower to come from, instead of init.base")
+    audio: tuple[str, ...] = option((), "A model for each audio encoder to come from, instead of init.base")
+    projector: str | None = option(None, "A model for the projectors to come from, instead of init.base")
+    base_media: bool = option(True, "Take the encoders and projectors of init.base too, and not its decoder alone")
+    allow_missing_projector: bool = setting(False, "Among pretrained parts, draw a projector that no model supplies")
     seed: int | None = option(None, "Seed of the initial weights alone; default seed", ge=0, lt=2**32)
 
 
@@ -80,6 +85,9 @@ class ComputeConfig(Section):
     remat: Literal["none", "matmuls", "full"] = setting(
         "none", "Recompute blocks in the backward pass: all but their matrix products, or fully"
     )
+    remat_image: Literal["none", "matmuls", "full"] = setting("none", "The same for the vision towers")
+    remat_audio: Literal["none", "matmuls", "full"] = setting("none", "The same for the audio encoders")
+    remat_projectors: bool = setting(False, "Recompute the projectors in the backward pass")
     scan_layers: bool = setting(False, "Compile each run of like layers once, at the cost of a copy of their weights")
     attention: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = setting("auto", "Attention kernel")
     experts: Literal["auto", "tiled", "batched", "megablox"] = setting("auto", "Kernel for the routed experts")
@@ -175,7 +183,7 @@ class Config(Section):
             raise ValueError("init.redraw needs init.base and init.layers")
         if self.optim.train and not (self.adapter.kind or (self.init.base and self.init.layers)):
             raise ValueError("optim.train needs an adapter or redrawn layers; here all trains but optim.freeze")
-        if not self.init.base:
+        if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
             self.check_against_model()
         return self
 
@@ -185,6 +193,15 @@ class Config(Section):
         check_layers("adapter.layers", self.adapter.layers, self.model.layers)
         self.model.image.check("model.image")
         self.model.audio.check("model.audio")
+        if 0 in self.model.slot_tokens.values():
+            raise ValueError("model.video.pool needs frames of at least 2 x 2 tokens")
+        for name, needed, on in (
+            ("remat_image", "a vision tower", self.model.image.on),
+            ("remat_audio", "an audio encoder", self.model.audio.on),
+            ("remat_projectors", "a projector", self.model.slot_tokens),
+        ):
+            if getattr(self.compute, name) not in ("none", False) and not on:
+                raise ValueError(f"compute.{name} needs a model with {needed}")
         for name, need in self.model.unused_options().items():
             raise ValueError(f"{name} would change nothing: it needs {need}")
         if self.model.positions == "learned":

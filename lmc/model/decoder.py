@@ -1,4 +1,4 @@
-"""The language model. Training, prefill and decoding share its one forward pass."""
+"""The language model, and the modalities that feed it. Training, prefill and decoding share its one forward pass."""
 
 import math
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from lmc.model.adapters import attach
 from lmc.model.attention import Context, LayerCache
 from lmc.model.block import Block
 from lmc.model.layers import Key, Table, input_init, residual_norm
+from lmc.model.media import Hearing, Sight
 from lmc.model.moe import RouterStats
 from lmc.model.parameters import ZEROS, parameter
 from lmc.model.positions import rotation, sinusoids
@@ -25,7 +26,7 @@ NO_ADAPTER, DEFAULT_COMPUTE = AdapterConfig(), ComputeConfig()
 
 
 class Cache(NamedTuple):
-    """What decoding keeps of earlier tokens. All rows fill the same slots, so shorter prompts are padded on the left."""
+    """What decoding keeps of earlier tokens. All rows fill the same slots, so short prompts are padded on the left."""
 
     layers: list[LayerCache]
     segments: Int[Array, "B S"]
@@ -55,6 +56,8 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([Block(config, layer, compute) for layer in range(config.layers)])
         self.final_norm = residual_norm(config)
         self.head = nnx.data(None if config.tie_embeddings else head)
+        self.image = nnx.data(Sight(config, compute) if config.image.on else None)
+        self.audio = nnx.data(Hearing(config, compute) if config.audio.on else None)
         if adapter.kind:
             attach(list(self.layers), width, adapter)
         if adapter.new_tokens:
@@ -67,7 +70,7 @@ class Decoder(nnx.Module):
         """Hidden states, the cache with these tokens added, and each MoE layer's routing. No key means no dropout."""
         config = self.config
         rate = config.dropout if config.embedding_dropout is None else config.embedding_dropout
-        x = constrain(dropout(self._embed(batch), rate, fold(key, 0)), "batch", "sequence", None)
+        x = constrain(dropout(self._embed(batch, fold(key, 2)), rate, fold(key, 0)), "batch", "sequence", None)
 
         rotated = {block.attention.rotated for block in self.layers} - {0}
         rotations = {size: rotation(batch.positions, config.rope, size) for size in rotated}
@@ -89,13 +92,25 @@ class Decoder(nnx.Module):
             cache = Cache(layers, segments, cache.filled + x.shape[1])
         return self.final_norm(x), cache, {layer: stats[layer] for layer in config.moe_layers}
 
-    def _embed(self, batch: Batch) -> Float[Array, "B T D"]:
-        x = self.embed(batch.tokens).astype(jnp.float32)
+    def _embed(self, batch: Batch, key: Key) -> Float[Array, "B T D"]:
+        """Features of media take the place of their tokens' embeddings, and get positions as those do."""
+        media, tokens, sinusoidal = batch.media or {}, batch.tokens, self.config.positions == "sinusoidal"
+        for part in media.values():
+            tokens = jnp.where(part.index < 0, tokens, 0)
+        x = self.embed(tokens).astype(jnp.float32)
+        if sinusoidal:  # unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1
+            x = x * math.sqrt(self.config.width)
+        for site, (name, modality) in enumerate(
+            {"image": self.image, "video": self.image, "audio": self.audio}.items()
+        ):
+            if name in media:
+                assert modality is not None, f"the batch holds {name}, which the model cannot read"
+                with jax.named_scope(name):
+                    x = modality.fill(x, media[name], name == "video", fold(key, site))
         if self.positions is not None:
             x = x + self.positions(batch.positions)
-        elif self.config.positions == "sinusoidal":
-            # Unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1.
-            x = x * math.sqrt(self.config.width) + sinusoids(batch.positions, self.config.width)
+        elif sinusoidal:
+            x = x + sinusoids(batch.positions, self.config.width)
         return x.astype(self.dtype)
 
     def head_weights(self) -> tuple[Float[Array, "V D"], Float[Array, " V"] | None]:

@@ -19,7 +19,7 @@ from jax.sharding import Sharding
 
 Params = dict[str, jax.Array]
 Axes = tuple[str | None, ...]
-Init = tuple[Literal["normal", "uniform", "constant"], float]
+Init = tuple[Literal["normal", "uniform", "constant", "waves"], float]
 Role = Literal["kernel", "embedding", "router", "gain", "bias", "buffer"]
 M = TypeVar("M", bound=nnx.Module)
 
@@ -67,6 +67,10 @@ def initialize(wanted: Mapping[str, Spec], seed: int, shardings: Mapping[str, Sh
         key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
         if kind == "constant":
             params[name] = full(spec.shape, np.float32(size), sharding)
+        elif kind == "waves":  # Whisper's sinusoids: for each row, sines and then cosines, with periods up to `size`
+            angles = np.arange(spec.shape[0])[:, None] * size ** -np.linspace(0, 1, spec.shape[1] // 2)
+            waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype("f4")
+            params[name] = jax.make_array_from_callback(spec.shape, sharding, waves.__getitem__)
         elif math.prod(spec.shape) <= LARGEST_ON_HOST:
             rng = np.random.default_rng(key)
             unit = rng.standard_normal(spec.shape) if kind == "normal" else rng.uniform(-1, 1, spec.shape)

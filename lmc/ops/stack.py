@@ -29,11 +29,13 @@ def run_layers(
     remat: str,
     scan: bool,
     microbatches: int | None = None,
+    pipeline: bool = True,
 ) -> tuple[Any, list[Any] | None, list[Any]]:
     """Apply each `block(x, context, cache, index) -> (x, cache, stats)`, and return x, caches and stats by layer.
 
     Blocks are pytrees, and every leaf of x, context and stats starts with the row axis. On a mesh with stages, as
-    many layers as possible form a pipeline. The others, and all when decoding, treat `stage` like `fsdp`.
+    many layers as possible form a pipeline. The others, and all when decoding or without `pipeline`,
+    treat `stage` like `fsdp`.
     """
 
     def apply(layer: Layer, x: Any, context: Any) -> tuple[Any, Result]:
@@ -48,7 +50,7 @@ def run_layers(
 
     stages = free_axes().get("stage", 1)
     start, depth = 0, 0
-    if stages > 1 and caches is None:
+    if pipeline and stages > 1 and caches is None:
         start, depth = pipeline_span([_form(block) for block in blocks], stages)
         _report_pipeline(start, depth, stages, len(blocks))
     end = start + depth * stages

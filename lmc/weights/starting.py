@@ -13,6 +13,7 @@ from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, initialize, specs
 from lmc.weights.base import open_model, read_resized
+from lmc.weights.parts import account_for_parts, find_parts, media_options, read_parts
 from lmc.weights.source import Abstract, Source
 
 # Options that change how a model trains but not what its weights compute, and so may differ from the base's.
@@ -21,22 +22,28 @@ TRAINING_ONLY_MOE = ("moe.balance_loss", "moe.bias_rate")
 
 
 def apply_base(config: Config) -> tuple[Config, Source | None]:
-    """Open `init.base`, and take over its architecture and, if it is an adapter, that too."""
-    if not config.init.base:
-        return config, None
-    source = open_model(config.init.base)
+    """Open the models under `init`, and take over their architectures and, if the base is an adapter, that too."""
+    init = config.init
+    source = open_model(init.base) if init.base else None
+    parts = find_parts(config, source)
+    if source or parts:
+        changes = _from_base(config, source) if source else {}
+        config = config.replace(changes | media_options(config, source, parts))
+        try:
+            config.check_against_model()
+        except ValueError as error:
+            raise UserError(with_spellings(str(error))) from None
+    return account_for_parts(config, source, parts), source
+
+
+def _from_base(config: Config, source: Source) -> dict[str, Any]:
     _check_tokenizer(config, source)
     model, redraw = _architecture(config, source)
     changes = {f"model.{name}": value for name, value in model.items()} | _adapter(config, source, model["vocab_size"])
     changes["init.redraw"] = redraw
     if "length" not in config.data.model_fields_set and model["max_positions"] > config.data.context:
         changes["data.length"] = min(config.data.length, model["max_positions"] - config.data.context)
-    config = config.replace(changes)
-    try:
-        config.check_against_model()
-    except ValueError as error:
-        raise UserError(with_spellings(str(error))) from None
-    return config, source
+    return changes
 
 
 def _check_tokenizer(config: Config, source: Source) -> None:
@@ -49,6 +56,7 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
     model = base.flat()
+    given = {name: value for name, value in given.items() if not name.startswith(("image.", "video.", "audio."))}
     try:
         check_layers("init.layers", studied, base.layers)
     except ValueError as error:
@@ -100,8 +108,10 @@ def _swap(
 def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
     if source.adapter.kind:  # training goes on from an adapter's weights, on its base
         own = source.adapter.flat() | {"output": config.adapter.output, "dropout": config.adapter.dropout}
+        own["new_parts"] = config.adapter.new_parts  # worked out afresh
         _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
         along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))
+        along = [name for name in along if not matches("encoders", name)]  # it may hold them only to keep them
         train = tuple(dict.fromkeys((*config.optim.train, *along)))
         return {f"adapter.{name}": value for name, value in own.items()} | {"optim.train": train}
     if not config.adapter.kind:
@@ -132,12 +142,12 @@ def redrawn(config: Config, name: str) -> bool:
 
 
 def initial_params(config: Config, model: Decoder, source: Source | None, abstract: Abstract) -> Params:
-    """Each parameter in `abstract`, read from the base if it is there and is kept, and drawn otherwise."""
-    params: Params = {}
+    """Each parameter in `abstract`, read from the model that supplies it if it is kept, and drawn otherwise."""
+    params = read_parts(config, source, abstract)
     if source is not None:
         saved = specs(Decoder(source.model, source.adapter))
         kept = [name for name in abstract if (name in saved or matches("added", name)) and not redrawn(config, name)]
-        params = read_resized(source, {name: abstract[name] for name in kept})
+        params |= read_resized(source, {name: abstract[name] for name in kept if matches("decoder", name)})
     missing = {name: spec for name, spec in specs(model).items() if name in abstract and name not in params}
     seed = config.seed if config.init.seed is None else config.init.seed
     drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})
