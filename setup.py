@@ -8,7 +8,7 @@ JAX = ">=0.10.2,<0.13"
 INTEGRATIONS = {
     "hf": ["transformers>=5,<6", "jinja2>=3.1", "sentencepiece>=0.2"],
     "datasets": ["datasets>=4"],
-    "tfds": ["tensorflow-datasets>=4.9.9"],
+    "tfds": ["tensorflow-datasets>=4.9.9", "importlib_resources"],
     "media": ["pillow>=11", "av>=14"],
     "harness": ["lm-eval>=0.4.9"],
     "wandb": ["wandb>=0.32"],

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from lmc.config.section import Section, option, setting
 
@@ -23,7 +23,7 @@ class TaskTemplate(Section):
     answer_field: str | None = None
     answer_only_loss: bool = False
     truncate_field: str | None = None
-    total_virtual_tokens: Literal[0] = 0
+    total_virtual_tokens: int = Field(0, ge=0, le=0)
     virtual_token_splits: tuple[()] = ()
 
     @model_validator(mode="after")

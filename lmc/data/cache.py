@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 2  # Raise it when the same input would be stored differently.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
+SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 # Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
 
@@ -69,10 +70,13 @@ class Cache:
         """A hash of the files' contents."""
         try:
             stats = [path.stat() for path in paths]
-            # A file written just now could change again within the resolution of its timestamps.
-            if sum(s.st_size for s in stats) < ALWAYS_HASHED or time.time() - max(s.st_ctime for s in stats) < 2:
+            age = time.time() - max((stat.st_ctime for stat in stats), default=0)
+            if sum(stat.st_size for stat in stats) <= ALWAYS_HASHED or age < SETTLED_SECONDS:
                 return _hash_files(paths)
-            key = [(str(p.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in zip(paths, stats)]  # noqa: B905
+            key = [
+                [str(path.absolute()) for path in paths],
+                [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats],
+            ]
             return str(self.value(["digest", key], lambda: _hash_files(paths)))
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}") from None

@@ -67,9 +67,11 @@ def settings_of(part: Part, config: DataConfig, length: int) -> Any:
 def check_skipped(facts: dict[str, Any], allowed: int) -> None:
     """Refuse a part with more bad records than `data.skip_bad` allows."""
     if facts["counts"].get(SKIPPED, 0) > allowed:
-        advice = f"That makes more bad records than data.skip_bad ({allowed}). The first: {facts['places'][SKIPPED][0]}"
-        advice = advice if allowed else "Fix it, or allow N bad records with --data.skip_bad N"
-        raise UserError(f"{facts['last_bad'].rstrip('.')}. {advice}".replace("?.", "?"))
+        first = facts["places"][SKIPPED][0]
+        fault, advice = first, "Fix it, or allow N bad records with --data.skip_bad N"
+        if allowed:
+            fault, advice = facts["last_bad"], f"That is more than data.skip_bad ({allowed}). The first: {first}"
+        raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
 
 
 def encoder(part: Part, tokenizer: Tokenizer, config: DataConfig, length: int) -> Build:

@@ -1,6 +1,8 @@
 """Splits from Hugging Face `datasets` and from TensorFlow Datasets, which needs no TensorFlow here."""
 
 import copy
+import os
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,7 +65,8 @@ class Feed:
 
     def buffers(self, size: int, place: Any = None) -> Iterator[tuple[list[Record], Any]]:
         """Lists of `size` records, each with the place after it, as JSON."""
-        dataset, count = copy.deepcopy(self.dataset), place["records"] if place else 0
+        # A copy of our own object, as it keeps its place inside itself. `deepcopy` trips over a cache in it.
+        dataset, count = pickle.loads(pickle.dumps(self.dataset)), place["records"] if place else 0
         with _reading(self.name, RunError if place else UserError):
             if place:
                 dataset.load_state_dict(copy.deepcopy(place["state"]))
@@ -155,7 +158,7 @@ def tfds_parts(path: str, cache: Cache) -> dict[str, Part]:
                 raise ValueError(f"it must hold one dataset_info.json, not {len(infos)}")
             builder = tfds.builder_from_directory(infos[0].parent.absolute())
         else:
-            builder = tfds.core.read_only_builder.builder_from_files(path)
+            builder = tfds.core.read_only_builder.builder_from_files(path, data_dir=os.environ.get("TFDS_DATA_DIR"))
         sources = _by_split(builder.as_data_source(), path)
     except UserError:
         raise

@@ -81,6 +81,15 @@ def _check_options(config: DataConfig, sources: Sequence[Source], training: bool
         raise UserError("Task records need data.task_templates, given in a YAML file")
 
 
+def _check_targets(report: Report) -> None:
+    if report.tokens < 2:
+        verb = "train on" if report.split == "train" else "score"
+        counts = ", ".join(report.events()) or "it is empty, or too short"
+        if report.places.keys() & {TRUNCATED, TOO_LONG}:
+            counts += ". Longer rows (data.length, data.eval_length) may help"
+        raise UserError(f"There is no target to {verb} in {report.source}: {counts}")
+
+
 class Data:
     """See `open_data`. The rows of step n depend only on the data, the seed and n."""
 
@@ -99,6 +108,10 @@ class Data:
         self._entries: dict[tuple[int, str], Entry] = {}
         self._scored: dict[str, Rows] = {}
         self._bytes: dict[str, int] = {}
+        # Every part is read before any is found too short, since a fault in a record may be the cause.
+        read = [(split, source, self._entry(source, split)) for split in wanted for source in self._having(split)]
+        for split, source, entry in read:
+            _check_targets(Report.of(split, source.parts[split].name, entry))
         for split in wanted:
             self._draws() if split == "train" else self._eval_rows(split)
 
@@ -138,7 +151,7 @@ class Data:
     def reports(self) -> Iterator[Report]:
         """What was read, skipped and cut, for each split of each source."""
         for split in self._wanted:
-            for source in (source for source in self._sources if split in source.parts):
+            for source in self._having(split):
                 entry, part = self._entry(source, split), source.parts[split]
                 report = Report.of(split, part.name, entry)
                 if split == "train" and self._whole_records(part):
@@ -152,6 +165,9 @@ class Data:
         lines = [line for report in self.reports() for line in report.lines()]
         return [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens", *lines]
 
+    def _having(self, split: str) -> list[Source]:
+        return [source for source in self._sources if split in source.parts]
+
     def _entry(self, source: Source, split: str) -> Entry:
         """A split's tokens."""
         index = next(index for index, other in enumerate(self._sources) if other is source)
@@ -164,12 +180,6 @@ class Data:
             if entry.facts["places"] and entry.facts["name"] != part.name:  # They would name another copy of the file.
                 entry = self._cache.entry([key, part.name], build)
             check_skipped(entry.facts, config.skip_bad)
-            if len(entry.arrays["tokens"]) < 2:
-                counts = ", ".join(Report.of(split, part.name, entry).events()) or "it is empty, or too short"
-                advice = ". Longer rows (data.length, data.eval_length) may help"
-                advice *= bool(entry.facts["places"].keys() & {TRUNCATED, TOO_LONG})
-                verb = "train on" if split == "train" else "score"
-                raise UserError(f"There is no target to {verb} in {part.name}: {counts}{advice}")
             self._entries[index, split] = entry
         return self._entries[index, split]
 
@@ -233,7 +243,7 @@ class Data:
             config, width = self.config, self.config.eval_row_length
             first, stride = (width, config.eval_stride) if config.eval_stride else (width - config.context,) * 2
             rows: list[Rows] = []
-            for source in (source for source in self._sources if split in source.parts):
+            for source in self._having(split):
                 entry = self._entry(source, split)
                 if source.parts[split].kind in WINDOWED:
                     rows.append(Sliding(Text(entry.arrays["tokens"], entry.arrays.get("ends")), width, first, stride))

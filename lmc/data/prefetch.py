@@ -24,7 +24,8 @@ class TrainBatches:
         self._closed = threading.Event()
         self._error: BaseException | None = None
         arguments = (draws, batch_size, start, np.asarray(rows, np.int64))
-        threading.Thread(target=self._produce, args=arguments, name="lmc-data", daemon=True).start()
+        self._thread = threading.Thread(target=self._produce, args=arguments, name="lmc-data", daemon=True)
+        self._thread.start()
 
     def _produce(self, draws: Draws, batch_size: int, start: int, rows: np.ndarray) -> None:
         try:
@@ -61,3 +62,5 @@ class TrainBatches:
         self._closed.set()
         while not self._ready.empty():
             self._ready.get_nowait()
+        # A thread that is still inside a library's C++ when Python exits aborts the process. A stalled one is left.
+        self._thread.join(timeout=5)

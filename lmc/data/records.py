@@ -61,7 +61,7 @@ def read_records(path: Path | str) -> Iterator[Record]:
     if extension(path) in (".csv", ".tsv"):
         return _table(path)
     with closing(read_text(path)) as chunks:
-        start = next((chunk.lstrip() for chunk in chunks if not chunk.isspace()), "")
+        start = next((chunk.lstrip() for chunk in chunks if not chunk.isspace()), "") + next(chunks, "")
     return _json_values(path) if re.match(r"\[|\{\s*\n", start) else _json_lines(path)
 
 

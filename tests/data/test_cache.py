@@ -1,0 +1,122 @@
+"""The token cache: when it is reused, when it is rebuilt, and what it needs."""
+
+import errno
+import json
+import os
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from lmc.data import cache, files
+from lmc.data.cache import Cache
+from lmc.data.tokenizers import Vocabulary
+from lmc.errors import RunError, UserError
+from tests.data.samples import CHATML, chat, everything, marked, opened, prose, stream_of, subword_tokenizer, write
+
+
+def test_text_is_tokenised_once_even_if_it_moves(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.txt", prose())
+    first = opened(path)
+    monkeypatch.setattr(Vocabulary, "encode_stream", None)
+    assert opened(path.rename(tmp_path / "b.txt"), length=5).fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize("always_hashed", [cache.ALWAYS_HASHED, 0])
+def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, always_hashed):
+    monkeypatch.setattr(cache, "ALWAYS_HASHED", always_hashed)
+    monkeypatch.setattr(cache, "SETTLED_SECONDS", 0)
+    path = write(tmp_path / "a.txt", "ab" * 50)
+    before, stat = opened(path), path.stat()
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:
+        os.utime(write(path, "ba" * 50), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    after = opened(path)
+    assert bytes(stream_of(after, "valid")) == b"ba" * 5
+    assert after.fingerprint != before.fingerprint
+
+
+def test_swapped_ids_and_an_edited_template_are_noticed(tmp_path):
+    folder = subword_tokenizer(tmp_path / "tokenizer", "bpe", CHATML)
+    path = write(tmp_path / "a.txt", "XZ" * 50)
+    x, z = stream_of(opened(path, tokenizer=folder), "valid")[:2]
+    definition = json.loads((tmp_path / "tokenizer/tokenizer.json").read_text())
+    definition["model"]["vocab"] |= {"X": z, "Z": x}
+    write(tmp_path / "tokenizer/tokenizer.json", json.dumps(definition))
+    assert stream_of(opened(path, tokenizer=folder), "valid")[:2] == [z, x]
+
+    talk = write(tmp_path / "a.jsonl", [chat("a", "b")] * 2)
+    opened(talk, "chat", tokenizer=folder, length=64)
+    write(tmp_path / "tokenizer/chat_template.jinja", "Edited" + CHATML)
+    data = opened(talk, "chat", tokenizer=folder, length=64)
+    assert marked(data, everything(data))[0].startswith("Edited")
+
+
+def test_large_ids_do_not_wrap(tmp_path):
+    write(tmp_path / "train.txt", " ".join(f"w{number}" for number in range(1, 70_001)))
+    write(tmp_path / "valid.txt", "w70000 w4464")
+    assert stream_of(opened(tmp_path, "wt103"), "valid") == [70_000, 4464, 0]
+
+
+@pytest.mark.parametrize("name", ["tokens", "index"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_entry_is_built_again(tmp_path, name, damage):
+    path = write(tmp_path / "a.txt", prose())
+    expected = stream_of(opened(path, cache_dir=str(tmp_path / "cache")), "train")
+    victims = list(tmp_path.glob(f"cache/*/{name}"))
+    assert victims
+    for victim in victims:
+        content = bytearray(victim.read_bytes())
+        content[-5] ^= 1
+        victim.unlink()
+        if damage != "remove":
+            victim.write_bytes(content if damage == "flip" else content[:-6])
+    assert stream_of(opened(path, cache_dir=str(tmp_path / "cache")), "train") == expected
+
+
+def test_the_data_folder_is_never_written(tmp_path):
+    folder = write(tmp_path / "corpus" / "train.txt", prose()).parent
+    folder.chmod(0o555)
+    before = folder.stat().st_mtime_ns
+    assert opened(folder, "wt103").splits == ("train", "valid")
+    assert (folder.stat().st_mtime_ns, os.listdir(folder)) == (before, ["train.txt"])
+    folder.chmod(0o755)
+
+
+def test_a_cache_that_cannot_be_written_is_explained_and_leaves_nothing(tmp_path):
+    def filling(facts):
+        yield {"tokens": np.arange(3)}
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(RunError, match=r"No space left.*data\.cache_dir"):
+        Cache(str(tmp_path)).entry("key", filling)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".lock"]
+    with pytest.raises(UserError, match=r"data\.cache_dir"):
+        Cache(str(write(tmp_path / "file", "") / "below")).entry("key", filling)
+
+
+def test_one_of_several_readers_builds_an_entry(tmp_path):
+    built = []
+
+    def compute():
+        built.append(1)
+        time.sleep(0.05)
+        return "value"
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: Cache(str(tmp_path)).value("key", compute), range(4))) == {"value"}
+    assert built == [1]
+
+
+@pytest.mark.parametrize("dataset", ["text", "wt103"])
+def test_preparing_holds_far_less_than_the_text(tmp_path, monkeypatch, dataset):
+    monkeypatch.setattr(files, "CHUNK", 2**12)
+    path = write(tmp_path / "a.txt", "a_rather_long_word and_another_one\n" * 60_000)
+    tracemalloc.start()
+    try:
+        opened(path, dataset, cache_dir=str(tmp_path / "cache"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 4

@@ -1,0 +1,161 @@
+"""Hugging Face data sets, streamed or not, and TensorFlow Datasets. All are local."""
+
+import json
+import socket
+import sys
+from contextlib import closing
+
+import pytest
+
+from lmc.errors import UserError
+from tests.data.samples import assert_same, chat, counts, everything, marked, opened, prose, steps, write
+
+DOCUMENTS = [{"text": f"<{number}> {line}"} for number, line in enumerate(prose(60).splitlines())]
+CHATS = [chat(f"{number}?", f"<{number}>") for number in range(60)]
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    asked = []
+
+    def refuse(host, *rest, **options):
+        asked.append(host)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    yield
+    assert not asked
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    return datasets
+
+
+def shards(folder, records, ending):
+    """Three files of training records."""
+    import pyarrow.parquet
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(3):
+        path, some = folder / f"train-0000{number}-of-00003{ending}", records[number * 20 :][:20]
+        if ending == ".parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(some), path, row_group_size=7)
+        else:
+            write(path, some if ending == ".jsonl" else "text\n" + "".join(record["text"] + "\n" for record in some))
+    return folder
+
+
+@pytest.mark.parametrize(("records", "kind"), [(DOCUMENTS, "text"), (CHATS, "chat")], ids=["documents", "chats"])
+def test_every_layout_gives_the_tokens_of_json_lines(tmp_path, datasets, records, kind):
+    expected = opened(write(tmp_path / "a.jsonl", records), kind, length=64).fingerprint
+    datasets.Dataset.from_list(records).save_to_disk(tmp_path / "saved")
+    hub_like = shards(tmp_path / "repository" / "data", records, ".parquet").parent
+    for path in (tmp_path / "a.jsonl", hub_like / "data", hub_like, tmp_path / "saved"):
+        assert opened(path, "hf", length=64).fingerprint == expected
+
+
+def test_a_subset_is_chosen_by_name(tmp_path, datasets):
+    folder = tmp_path / "repository"
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in ("few", "many"))
+    write(folder / "README.md", f"---\nconfigs:\n{configs}---\n")
+    write(folder / "few.jsonl", DOCUMENTS[:10])
+    write(folder / "many.jsonl", DOCUMENTS)
+    assert [counts(opened(folder, "hf", subset=name))["records read"] for name in ("few", "many")] == [9, 54]
+    with pytest.raises(UserError, match=r"Cannot read the data set .*few"):
+        opened(folder, "hf", subset="other")
+
+
+@pytest.mark.parametrize("ending", [".jsonl", ".parquet", ".csv"])
+def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, datasets, ending):
+    folder = shards(tmp_path / "stream", DOCUMENTS, ending)
+    data = opened(folder, "hf", streaming=True, stream_buffer=13, length=48, batch_size=4)
+    whole = steps(data, 30)
+    assert data.steps_per_epoch is None
+    state, places = None, set()
+    for start in range(0, 30, 3):
+        rows = [[0, 1, 2, 3], [3], [0, 1]][start // 3 % 3]
+        with closing(data.train_batches(start, rows, state)) as batches:
+            some = [next(batches) for _ in range(3)]
+            state = json.loads(json.dumps(batches.state()))
+        assert_same(some, [[leaf[rows] for leaf in batch[:5]] for batch in whole[start : start + 3]])
+        places.add(state["place"] and state["place"]["records"])
+    assert len(places) > 3 and state["draw"] > 80
+
+
+def test_a_stream_trains_each_record_once_a_pass_and_never_those_that_validate(tmp_path, datasets):
+    folder = shards(tmp_path / "stream", CHATS, ".jsonl")
+    data = opened(folder, "hf", streaming=True, stream_buffer=20, length=64)
+
+    def numbers(batches):
+        return [int(text.split("[<")[1].split(">")[0]) for text in marked(data, batches)]
+
+    assert numbers(everything(data)) == [0, 1]
+    seen = numbers(steps(data, 58))
+    assert sorted(seen[:58]) == sorted(seen[58:]) == list(range(2, 60))
+    assert seen[:58] != seen[58:]
+
+
+def test_a_stream_in_a_mixture_resumes_exactly(tmp_path, datasets):
+    items = [f"hf:{shards(tmp_path / 'stream', CHATS, '.jsonl')}=2", f"text:{write(tmp_path / 'a.txt', prose())}=1"]
+    data = opened("", mixture=items, streaming=True, stream_buffer=10, packing_buffer=10, length=64, batch_size=4)
+    with closing(data.train_batches(0, range(4))) as batches:
+        for _ in range(6):
+            next(batches)
+        state = json.loads(json.dumps(batches.state()))
+        assert_same(steps(data, 9, start=6, state=state), [next(batches) for _ in range(9)])
+
+
+def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path, datasets):
+    path = write(tmp_path / "a.jsonl", [*CHATS[:25], chat("", "a"), *CHATS[25:]])
+    options = {"streaming": True, "stream_buffer": 10, "length": 64}
+    with pytest.raises(UserError, match="record 26: turn 1 is empty"):
+        steps(opened(path, "hf", **options), 20)
+    assert len(steps(opened(path, "hf", skip_bad=1, **options), 20)) == 20
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path, datasets, streaming):
+    with pytest.raises(UserError, match="there is no file or folder"):
+        opened("data/missing.jsonl", "hf", streaming=streaming)
+
+
+def test_tfds_is_read_without_tensorflow(tmp_path, monkeypatch):
+    tfds = pytest.importorskip("tensorflow_datasets")
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+
+    def prepared(name, features, records):
+        class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+            VERSION = tfds.core.Version("1.0.0")
+
+            def _info(self):
+                return tfds.core.DatasetInfo(
+                    builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
+                )
+
+            def _split_generators(self, manager):
+                return {
+                    "train": self._generate_examples(records[:54]),
+                    "validation": self._generate_examples(records[54:]),
+                }
+
+            def _generate_examples(self, some):
+                yield from enumerate(some)
+
+        Builder.name = name
+        Builder(data_dir=tmp_path / "tfds", file_format="array_record").download_and_prepare()
+        return tmp_path / "tfds" / name
+
+    text = tfds.features.Text()
+    turns = tfds.features.Sequence({"role": text, "content": text})
+    for name, features, records in (("text", {"text": text}, DOCUMENTS), ("chat", {"messages": turns}, CHATS)):
+        expected = opened(write(tmp_path / f"{name}.jsonl", records), name, length=64)
+        for place in (prepared(f"tiny_{name}", features, records), f"tiny_{name}"):
+            data = opened(place, "tfds", length=64)
+            assert_same(steps(data, 3, start=5) + everything(data), steps(expected, 3, start=5) + everything(expected))
+    assert "tensorflow" not in sys.modules
+    with pytest.raises(UserError, match="tfds build"):
+        opened(tmp_path / "tfds", "tfds")

@@ -1,0 +1,141 @@
+"""Files as people save them, and files that are broken."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+
+from lmc.data import files, records
+from lmc.data.records import BadRecord, read_records
+from lmc.errors import UserError
+from tests.data.samples import counts, opened, prose, write
+
+RECORDS = [{"text": 'a "naïve"; one,\n\nin two lines', "id": "007"}, {"text": "東京 😀\u2028]}", "id": "NA"}] * 3
+
+
+def table(delimiter):
+    writer = csv.DictWriter(out := io.StringIO(), ["text", "id"], delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(RECORDS)
+    return out.getvalue()
+
+
+FORMS = {
+    "lines.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
+    "lines.json": "".join(json.dumps(record) + " \n" for record in RECORDS),
+    "list.JSON": json.dumps(RECORDS),
+    "indented.json": "\n" + json.dumps(RECORDS, indent=2, ensure_ascii=False) + "\n",
+    "objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "commas.CSV": table(",") + ",\n\n",
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+}
+SAVED = {
+    "utf-8": str.encode,
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def values(path):
+    return [record.fields for record in read_records(path)]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_records_read_the_same_however_they_are_saved_or_chunked(tmp_path, monkeypatch, name):
+    for chunk in (5, 23, 2**20):
+        monkeypatch.setattr(files, "CHUNK", chunk)
+        for how, save in SAVED.items():
+            assert values(write(tmp_path / (name + ".gz" * (how == "gzip")), save(FORMS[name]))) == RECORDS, how
+
+
+def test_text_reads_the_same_however_it_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK", 7)
+    paths = [write(tmp_path / f"{how}.txt", save(prose(20))) for how, save in SAVED.items()]
+    assert len({opened(path, tokenizer="char").fingerprint for path in paths}) == 1
+
+
+def test_a_damaged_list_gives_what_json_gives_or_a_clear_error(tmp_path, monkeypatch):
+    rng, sound = random.Random(0), json.dumps([{"a": [1.5, True, None, "x\\\n"]}, {"b": {"c": -20}}] * 2, indent=1)
+    for _ in range(300):
+        monkeypatch.setattr(files, "CHUNK", rng.randint(4, 40))
+        at = rng.randrange(1, len(sound))
+        text = sound[:at] + rng.choice(["", *'[]{}",: 1']) + sound[at + rng.choice([0, 1, 9, 999]) :]
+        try:
+            expected = json.loads(text)
+        except ValueError:
+            expected = None
+        try:
+            assert values(write(tmp_path / "a.json", text)) == expected
+        except BadRecord:
+            assert expected is None or not all(isinstance(item, dict) for item in expected)
+        except UserError as error:
+            assert expected is None and "a.json, line" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: a record must be a JSON object"),
+        ("a.jsonl", '{"text": 7}\n', "line 1: the field 'text' must be text, not 7"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: the field 'text' is not valid Unicode"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the field 'text' is given twice"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 32 + "]" * 32 + "}", "line 1: a record may nest .* 32 deep"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1: a record may nest"),
+        ("a.json", "[" * 10**5, "line 1: a record may nest"),
+        ("a.json", '[{"text": "a"},\n{"text": null}]', r"line 2 \(record 2\): the field 'text' must be text, not null"),
+        ("a.json", '[{"text": "a"},\n', "the list never closes"),
+        ("a.csv", "text,id\na,1\nb,2,3\n", "line 3: 3 values stand under a header of 2"),
+        ("a.csv", 'text\na\n"b\nc\n', "line 3: not valid CSV"),
+        ("a.csv", "text,text\na,b\n", "names a column twice"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "Cannot read"),
+        ("a.parquet", "text", "Cannot read .* as Parquet"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_fault_is_named_by_file_and_line(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message) as raised:
+        opened(write(tmp_path / f"train.{name}", content))
+    assert name in str(raised.value)
+
+
+def test_nesting_up_to_the_limit_is_read(tmp_path):
+    assert values(write(tmp_path / "a.jsonl", '{"b": ' + "[" * 31 + "]" * 31 + "}"))
+
+
+@pytest.mark.parametrize("start", ['{"text": "', '[{"text": "', "text\n"])
+def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(files, "CHUNK", 64)
+    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    limit = csv.field_size_limit()
+    path = write(tmp_path / ("a.csv" if start == "text\n" else "a.json"), start.encode() + b"a" * 2000 + b"\xff")
+    with pytest.raises(UserError, match="1,000 characters at most"):
+        values(path)
+    csv.field_size_limit(limit)
+
+
+def test_an_endless_word_is_refused(tmp_path):
+    with pytest.raises(UserError, match="a word of over 65,536 characters"):
+        opened(write(tmp_path / "train.txt", "a" * 3 * files.CHUNK), "wt103")
+
+
+def test_skipping_is_opt_in_counted_and_capped(tmp_path):
+    lines = [json.dumps({"text": line}) for line in prose(30).splitlines()]
+    clean = opened(write(tmp_path / "clean/train.jsonl", "\n".join(lines)).parent)
+    lines[3:3] = ["oops", "{}"]
+    for name in ("first", "copy"):
+        path = write(tmp_path / name / "train.jsonl", "\n".join(lines))
+        data = opened(path, skip_bad=2)
+        assert counts(data)["bad records skipped"] == 2
+        assert f"{path}, line 5: there is no field 'text'" in "\n".join(data.describe())
+    with pytest.raises(UserError, match=r"line 5: .*data\.skip_bad \(1\)\. The first: .*line 4"):
+        opened(path, skip_bad=1)
+    with pytest.raises(UserError, match=r"line 4: not valid JSON.*--data\.skip_bad N"):
+        opened(path)
+    assert counts(data)["records read"] == counts(clean)["records read"] + 1
