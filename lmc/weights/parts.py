@@ -57,9 +57,10 @@ def _open_encoder(ref: str, name: str, number: int) -> Part:
     if not is_run(ref):
         from lmc.weights.huggingface.encoders import open_encoder
         from lmc.weights.huggingface.files import CONFIG, Folder
+        from lmc.weights.huggingface.native import MODEL_TYPE
 
         folder = Folder(ref)
-        if folder.json(CONFIG).get("model_type") != "lmc":
+        if folder.json(CONFIG).get("model_type") != MODEL_TYPE:
             return Part(folder.name, *open_encoder(folder, name))
     source = open_model(ref)
     if not (count := len(getattr(source.model, name).encoders)):
@@ -99,6 +100,7 @@ def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str,
         options |= {key: value for key, value in stored.items() if key.startswith(("projector.", "pixel_shuffle"))}
     if first := parts.get(f"{name}.encoders.0"):
         options |= {key: value for key, value in first.modality.flat().items() if key in INPUT}
+    options.pop("tile_tokens", None)
     if "height" in given:
         options["width"] = None
     if given.get("tiling") == "none":

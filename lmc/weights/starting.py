@@ -55,8 +55,8 @@ def _check_tokenizer(config: Config, source: Source) -> None:
 def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str | None]:
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
-    model = base.flat()
-    given = {name: value for name, value in given.items() if not name.startswith(("image.", "video.", "audio."))}
+    media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.parts`
+    model, given = ({k: v for k, v in options.items() if not k.startswith(media)} for options in (base.flat(), given))
     try:
         check_layers("init.layers", studied, base.layers)
     except ValueError as error:

@@ -1,5 +1,7 @@
 """Hugging Face models in and out, with no PyTorch."""
 
+import dataclasses
+import os
 from collections.abc import Callable
 from functools import cache
 
@@ -10,8 +12,13 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
+from lmc.weights.base import open_model
+from lmc.weights.huggingface import llava
+from lmc.weights.huggingface.encoders import read_preprocessor
 from lmc.weights.huggingface.families import Family, read_config
-from lmc.weights.huggingface.files import CONFIG, Folder, Tensors
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, CONFIG, NOTES, WEIGHTS, Folder, Tensors
+from lmc.weights.huggingface.native import MODEL_TYPE, open_native
+from lmc.weights.huggingface.peft import open_peft
 from lmc.weights.huggingface.settings import Settings
 from lmc.weights.huggingface.tables import counterpart, links, reader, renamed
 from lmc.weights.source import Abstract, Source
@@ -20,8 +27,43 @@ from lmc.weights.source import Abstract, Source
 def open_pretrained(ref: str, base: str | None = None) -> Source:
     """A folder or hub name: a transformers model, a PEFT adapter (whose base may have moved), or an export of ours."""
     folder = Folder(ref)
-    settings = folder.json(CONFIG)
-    family, model = read_config(settings, folder.name)
+    if folder.has(ADAPTER_CONFIG):
+        source = open_peft(folder, _peft_base(folder, base))
+    elif (settings := folder.json(CONFIG)).get("model_type") == MODEL_TYPE:
+        source = open_native(folder, settings)
+    else:
+        source = _open_transformers(folder, settings)
+    if not folder.has(NOTES):
+        return source
+    prompting = folder.json(NOTES).get("data", {})
+    if not isinstance(prompting, dict) or prompting.keys() - {"dataset", "prompt_format", "task_templates", "length"}:
+        raise UserError(f"{folder.name}/{NOTES} is damaged, or comes from a newer lmc.")
+    return dataclasses.replace(source, prompting=prompting)
+
+
+def _peft_base(folder: Folder, moved: str | None) -> Source:
+    if folder.has(WEIGHTS) or folder.has(f"{WEIGHTS}.index.json"):
+        raise UserError(f"{folder.name} holds both a model and a PEFT adapter. Give each a folder of its own.")
+    settings = folder.json(ADAPTER_CONFIG)
+    name = moved or settings.get("base_model_name_or_path")
+    try:
+        if not (name and isinstance(name, str)):
+            raise UserError(f"{ADAPTER_CONFIG} names none.")
+        if not moved and settings.get("revision") not in (None, "main"):
+            raise UserError(f"{ADAPTER_CONFIG} asks for the revision {settings['revision']}: download that one.")
+        if os.path.isfile(os.path.join(name, ADAPTER_CONFIG)) or (base := open_model(name)).base:
+            raise UserError(f"{name} is itself an adapter.")
+        return base
+    except UserError as error:
+        hint = "" if moved else " Point to it with --base."
+        raise UserError(f"The base of the adapter {folder.name} cannot be opened. {error}{hint}") from None
+
+
+def _open_transformers(folder: Folder, settings: Settings) -> Source:
+    if settings.get("model_type") in llava.MODEL_TYPES:
+        family, model = llava.read_whole(settings, read_preprocessor(folder), folder.name)
+    else:
+        family, model = read_config(settings, folder.name)
     tensors = cache(lambda: Tensors(folder))
     checked = cache(lambda: _reader(tensors(), family, settings, model))
     if not folder.on_hub:  # the hub's weights wait until they are needed, which for `lmc plan` is never
@@ -37,7 +79,7 @@ def open_pretrained(ref: str, base: str | None = None) -> Source:
 
 
 def _reader(tensors: Tensors, family: Family, settings: Settings, model: ModelConfig) -> Callable[[Abstract], Params]:
-    table, ignored = family.table(model), [family.ignored]
+    table, ignored = llava.respelt(family.table(model), tensors.shapes), [family.ignored]
     embed, head = (f"{entry.name}.weight" for part in ("embed", "head") if (entry := counterpart(table, part)))
     trunk, _, bare = embed.partition(".")
     if bare in tensors.shapes:  # saved without a head, as the first GPT-2 models were

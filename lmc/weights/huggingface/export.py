@@ -1,0 +1,194 @@
+"""Writing a model as a folder that other tools load, or failing that as one that lmc does."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from lmc.config.files import FORMAT_VERSION
+from lmc.data.chat import chat_format
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import RunError, UserError
+from lmc.weights.huggingface.counterparts import find_counterpart
+from lmc.weights.huggingface.families import FAMILIES
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, NOTES, WEIGHTS
+from lmc.weights.huggingface.llava import as_llava
+from lmc.weights.huggingface.native import native_config
+from lmc.weights.huggingface.peft import FINGERPRINT, peft_obstacles, to_peft
+from lmc.weights.huggingface.rewriting import Arrays, Weights, merged, paired_in_halves, weights_of
+from lmc.weights.huggingface.tables import Entry, Link, links
+from lmc.weights.huggingface.tokenizer import tokenizer_files
+from lmc.weights.source import Source
+from lmc.weights.storage import writing
+
+SHARD_BYTES = 2 * 2**30  # in float32; about twice this is in memory at once
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class Exported(NamedTuple):
+    folder: str
+    format: Literal["transformers", "peft", "lmc"]
+    lacking: list[str]  # for "lmc": the settings that the other libraries cannot express
+
+
+def export(
+    source: Source, out: str | os.PathLike[str], merge: bool = False, dtype: str = "float32", overwrite: bool = False
+) -> Exported:
+    """Write `source`, as `open_model` gives it, into a folder that appears whole or not at all. One host calls this."""
+    if merge and not source.base:
+        raise UserError(f"{source.name} is not an adapter, so there is nothing to merge.")
+    if dtype not in DTYPES:
+        raise UserError(f"The type of an export is one of {', '.join(DTYPES)}; got {dtype}.")
+    weights = merged(weights_of(source)) if merge else weights_of(source)
+    folder = check_destination(out, overwrite)
+    with writing(folder, UserError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        with writing(folder):
+            (new := scratch / "new").mkdir()
+            kind, lacking = _write(new, source, weights, dtype)
+            if folder.exists():
+                folder.rename(scratch / "old")
+            new.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return Exported(str(folder), kind, lacking)
+
+
+def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    """Refuse a folder that holds anything but, with `overwrite`, the files of an earlier export."""
+    if "://" in os.fspath(out):
+        raise UserError(f"An export goes to a local folder, and {out} is not one. Copy it there afterwards.")
+    folder = Path(os.path.realpath(os.path.expanduser(out)))
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{out} is a file. An export needs a new folder.")
+    if folder == Path.cwd():
+        raise UserError("An export replaces its folder, so that cannot be the current one. Name a new folder.")
+    with writing(folder, UserError):
+        held = set(os.listdir(folder)) if folder.exists() else set()
+    try:
+        ours = {NOTES, *json.loads((folder / NOTES).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    if foreign := sorted(held - ours):
+        raise UserError(f"{out} already holds {foreign[0]}, which no export wrote. Choose a new or empty folder.")
+    if held and not overwrite:
+        raise UserError(f"{out} holds an earlier export. Choose another folder, or replace it with --overwrite.")
+    return folder
+
+
+def _write(folder: Path, source: Source, weights: Weights, dtype: str) -> tuple[Any, list[str]]:
+    theirs, prompting = paired_in_halves(weights), _prompting(source)
+    base = source.base if weights.adapter.kind else None
+    own = sorted(source.names or ()) if base else list(weights.specs)
+    settings, lacking = find_counterpart(theirs.model)
+    lacking = peft_obstacles(theirs, own) if base else lacking
+    tokenizer, table, processor = source.tokenizer, None, dict[str, Any]()
+    if theirs.model.image.on and not base:
+        lacking, settings, table, theirs, tokenizer, processor = as_llava(theirs, tokenizer)
+    files = tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
+
+    if lacking:
+        kind = "lmc"
+        files[CONFIG] = _json(native_config(weights.model, weights.adapter, base))
+        same = {name: Link(Entry(name, shape=weights.specs[name].shape), {name: weights.specs[name]}) for name in own}
+        _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
+    elif base:
+        kind, (settings, tensors) = "peft", to_peft(theirs, own, base)
+        files[ADAPTER_CONFIG] = _json(settings)
+        # A base that is a run reaches PEFT as an export, whose files have another fingerprint.
+        notes = {FINGERPRINT: base.fingerprint} if base.fingerprint and base.step is None else {}
+        _save(folder / ADAPTER_WEIGHTS, {name: _cast(name, value, dtype) for name, value in tensors.items()}, notes)
+    else:
+        kind, markers = "transformers", _markers(source.tokenizer, prompting)
+        files |= {CONFIG: _json(settings | markers | {"dtype": dtype}), "generation_config.json": _json(markers)}
+        files |= {name: _json(content) for name, content in processor.items()}
+        table = table or FAMILIES[settings["model_type"]].table(theirs.model)
+        _write_shards(folder, WEIGHTS, links(table, theirs.specs), theirs.fetch, dtype)
+
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    written = {"format_version": FORMAT_VERSION, "data": prompting, "files": sorted(os.listdir(folder))}
+    (folder / NOTES).write_bytes(_json(written))
+    return kind, lacking
+
+
+def _write_shards(
+    folder: Path, name: str, linked: Mapping[str, Link], fetch: Callable[[set[str]], Arrays], dtype: str
+) -> None:
+    shards: list[list[str]] = [[]]
+    filled = total = 0
+    for key, link in linked.items():
+        size = 4 * math.prod(link.shape)
+        if filled and filled + size > SHARD_BYTES:
+            shards, filled = [*shards, []], 0
+        shards[-1].append(key)
+        filled += size
+    places = {}
+    for number, keys in enumerate(shards, 1):
+        file = name if len(shards) == 1 else name.replace(".", f"-{number:05}-of-{len(shards):05}.")
+        values, tensors = fetch({member for key in keys for member in linked[key].members}), {}
+        for key in keys:
+            link = linked[key]
+            parts = [values[member] if link.expert is None else values[member][link.expert] for member in link.members]
+            # A balancing bias moves in steps too small for 16 bits.
+            exact = any(spec.role == "buffer" for spec in link.members.values())
+            tensors[key] = _cast(key, link.join(parts), "float32" if exact else dtype)
+        _save(folder / file, tensors, {})
+        places |= dict.fromkeys(keys, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if len(shards) > 1:
+        (folder / f"{name}.index.json").write_bytes(_json({"metadata": {"total_size": total}, "weight_map": places}))
+
+
+def _cast(name: str, value: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max:
+        raise UserError(f"{name} has values too large for float16. Export in bfloat16 or float32.")
+    return np.ascontiguousarray(value, dtype)  # safetensors writes memory as it lies, whatever the strides
+
+
+def _save(path: Path, tensors: Arrays, notes: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"} | notes)
+    except SafetensorError as error:
+        raise RunError(f"Cannot write {path.name} ({error}). Put that right, and export again.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's temporary file is private
+
+
+def _prompting(source: Source) -> dict[str, Any]:
+    """The data options with which `lmc generate` lays prompts out as in training."""
+    if source.config is None:
+        return dict(source.prompting)
+    data = source.config.data
+    options: dict[str, Any] = {}
+    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format:
+        plain = None if source.tokenizer.chat_template else "plain"
+        options |= {"dataset": "chat", "prompt_format": data.prompt_format or plain}
+    if data.task_templates:
+        options |= data.model_dump(mode="json", include={"task_templates", "length"})
+    return options
+
+
+def _markers(tokenizer: Tokenizer, prompting: Mapping[str, Any]) -> dict[str, Any]:
+    """The ids with which transformers starts and stops."""
+    ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    if prompting.get("dataset") == "chat":
+        end = chat_format(tokenizer, prompting["prompt_format"]).end
+        ends = list(
+            dict.fromkeys([*ends, *map(tokenizer.specials.__getitem__, tokenizer.special_pattern.findall(end))])
+        )
+    start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
+    return {"bos_token_id": start, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()
