@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import logging
+import mmap
 import os
 import shutil
 import time
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 VERSION = 2  # Raise it when the same input would be stored differently.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
+KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.
 # Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
 
@@ -147,4 +149,15 @@ class Cache:
 
 
 def _mapped(path: Path, dtype: str) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+    if not (size := path.stat().st_size):
+        return np.empty(0, dtype)
+    with path.open("rb") as file:
+        return np.ndarray(size // np.dtype(dtype).itemsize, dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def read(array: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """`array[index]`, without the process coming to hold all of a large mapped array as it reads on."""
+    values = array[index]
+    if isinstance(array.base, mmap.mmap) and array.nbytes > KEPT_MAPPED:
+        array.base.madvise(mmap.MADV_DONTNEED)
+    return values

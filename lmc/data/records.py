@@ -172,16 +172,18 @@ def _json_values(path: Path) -> Iterator[Record]:
 
 def _table(path: Path) -> Iterator[Record]:
     """Rows under a header, with every value left as text."""
-    header = next((line for line in _lines(path) if line.strip()), "")
-    delimiter = "\t" if extension(path) == ".tsv" else max(",;\t", key=header.count)
+    header = next((line.strip() for line in _lines(path) if line.strip()), "")
+    hint = re.fullmatch("sep=(.)", header)  # as Excel reads and some exports write
+    delimiter = hint[1] if hint else "\t" if extension(path) == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(MAX_RECORD)
-    rows = csv.reader((line + "\n" for line in _lines(path)), delimiter=delimiter, strict=True)
+    lines = (line + "\n" for line in _lines(path))
+    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header)
     names: list[str] = []
     line = 1
     try:
         for row in rows:
             where, line = f"{path}, line {line}", rows.line_num + 1
-            if not "".join(row).strip():
+            if not "".join(row).strip() or (hint and not names and row[0].strip() == "sep="):
                 continue
             if not names:
                 names = [name.strip() for name in row]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmc.batch import Batch
+from lmc.data.cache import read
 from lmc.data.order import Draws, scramble, shuffled
 
 
@@ -35,9 +36,10 @@ class Text:
             weights &= index + 1 < end
             opens[:, 1:] |= end[:, 1:] != end[:, :-1]
         opens[:, 0] = True
+        tokens, targets = read(self.tokens, np.stack([index, index + 1])).astype(np.int32) * real
         return Batch(
-            tokens=self.tokens[index].astype(np.int32) * real,
-            targets=self.tokens[index + 1].astype(np.int32) * real,
+            tokens=tokens,
+            targets=targets,
             weights=weights.astype(np.float32),
             positions=(columns - np.maximum.accumulate(opens * columns, axis=1)) * real,
             segments=np.cumsum(opens, axis=1, dtype=np.int32) * real,

@@ -6,6 +6,7 @@ import os
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,6 +74,18 @@ def test_a_damaged_entry_is_built_again(tmp_path, name, damage):
         if damage != "remove":
             victim.write_bytes(content if damage == "flip" else content[:-6])
     assert stream_of(opened(path, cache_dir=str(tmp_path / "cache")), "train") == expected
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's account of memory")
+def test_reading_a_large_array_leaves_none_of_it_resident(tmp_path, monkeypatch):
+    def resident():
+        lines = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "cache"))[2]
+        return int(lines.partition("Rss:")[2].split()[0])
+
+    array = Cache(str(tmp_path / "cache")).entry("key", lambda _: [{"tokens": np.arange(9999)}]).arrays["tokens"]
+    assert cache.read(array, np.array([7, 9000])).tolist() == [7, 9000] and resident() > 0
+    monkeypatch.setattr(cache, "KEPT_MAPPED", 0)
+    assert cache.read(array, np.array([7, 9000])).tolist() == [7, 9000] and resident() == 0
 
 
 def test_the_data_folder_is_never_written(tmp_path):

@@ -31,6 +31,8 @@ FORMS = {
     "objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "commas.CSV": table(",") + ",\n\n",
     "semicolons.csv": table(";"),
+    "hinted.csv": "sep=|\n" + table("|"),
+    "spaced.csv": table("|").replace("|", ", "),
     "tabs.tsv": table("\t"),
 }
 SAVED = {
