@@ -10,6 +10,7 @@ import random
 import signal
 import socket
 import sys
+from multiprocessing import forkserver
 from typing import NamedTuple
 
 import pytest
@@ -159,6 +160,7 @@ class Children:
 
 @pytest.fixture
 def children(tmp_path_factory):
+    atexit.register(forkserver._forkserver._stop)  # reaped, its children's CPU time counts as the suite's
     children = Children(tmp_path_factory.mktemp("output"))
     yield children
     for child in children.started:

@@ -61,6 +61,8 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
     from lmc.parallel import hosts
 
     hosts.join(config)
+    if config.distributed or config.coordinator:
+        _reserve_standard_output()
     if jax.process_count() == 1:
         yield True
         return
@@ -77,6 +79,14 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
             cause = str(error).partition("\n")[0][:200]
             raise RunError(f"Lost contact with another host ({cause}). Start the job again to resume.") from None
         raise
+
+
+def _reserve_standard_output() -> None:
+    """Gloo and NCCL report on descriptor 1, which would spoil the results. From here on only Python writes there."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
 
 
 def _leave(status: int) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
@@ -100,7 +99,8 @@ def _prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, d
     config = _anchor_paths(config)
     config, base = hosts.leader_first(lambda: apply_base(config))
     check_mesh(config, mesh)
-    data = hosts.leader_first(lambda: open_data(config.data, config.seed, base.tokenizer if base else None))
+    tokenizer = base.tokenizer if base else None
+    data = hosts.leader_first(lambda: open_data(config.data, config.seed, tokenizer, model=config.model))
     accelerator = mesh.devices.flat[0].platform != "cpu"
     config = resolve(
         config, vocab_size=data.tokenizer.vocab_size, steps_per_epoch=data.steps_per_epoch, accelerator=accelerator
@@ -121,9 +121,8 @@ def _prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, d
 
 def _anchor_paths(config: Config) -> Config:
     """Make local paths absolute, keep a resumed run on its base's step, and refuse paths that cannot serve."""
-    changes: dict[str, Any] = {"data.path": _absolute(config.data.path)}
-    if config.data.mixture and not config.data.path:
-        changes["data.mixture"] = [f"{kind}:{_absolute(path)}={weight}" for kind, path, weight in config.data.sources]
+    data = config.data.anchored()
+    changes: dict[str, Any] = {"data.path": data.path, "data.mixture": data.mixture}
     own = RunFolder(config.run.dir) if config.run.dir else None
     for name, ref in (("init.base", config.init.base), ("run.restore", config.run.restore)):
         if own and ref and parse_ref(ref)[0].path == own.path and (config.run.fresh or name == "init.base"):
@@ -138,11 +137,6 @@ def _anchor_paths(config: Config) -> Config:
         if pinned in map(str, saved_steps(base.checkpoints)) and not (choice or "").isdecimal():
             changes["init.base"] = f"{base.path}@{pinned}"
     return config.replace(changes)
-
-
-def _absolute(path: str) -> str:
-    """Names that are not local files, such as a hub's, stay as they are."""
-    return str(locate(path)) if path and os.path.exists(os.path.expanduser(path)) else path
 
 
 def _check_hosts_agree(config: Config, data: Data) -> None:

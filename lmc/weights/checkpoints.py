@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etils import epath
-from jax import Array
+from jax import Array, process_count
 
 from lmc.errors import UserError
 from lmc.parallel import hosts
@@ -157,8 +157,8 @@ class CheckpointWriter:
             hosts.together(pending.result)
 
     def close(self) -> None:
-        """Let a save in progress end, without a word to the other hosts, which may be gone."""
-        self._background.shutdown()
+        """Let a save in progress end, unless it needs other hosts, which may be gone."""
+        self._background.shutdown(wait=process_count() == 1)
 
     def set_aside(self, step: int) -> None:
         """Keep a damaged checkpoint under another name, so that its step can be saved again."""

@@ -18,6 +18,7 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
+from lmc.weights.source import BaseRef
 from lmc.weights.storage import free_name, is_remote, locate, write_file, writing
 
 log = logging.getLogger(__name__)
@@ -151,13 +152,23 @@ class RunFolder:
         log.info("Moved the old run to %s.", aside)
 
 
-def write_run(folder: epath.PathLike, config: Config, tokenizer: Tokenizer, params: Mapping[str, Array]) -> None:
-    """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume."""
+def write_run(
+    folder: epath.PathLike,
+    config: Config,
+    tokenizer: Tokenizer,
+    params: Mapping[str, Array],
+    base: BaseRef | None = None,
+) -> None:
+    """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume.
+
+    An adapter needs its `base`, and `params` are then its own alone.
+    """
+    config = config.replace({"init.base": base.name} if base else {})
     with RunFolder(folder) as run:
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
         run.begin(config.replace({"run.dir": str(run.path)}), tokenizer)
         writer = CheckpointWriter(run.checkpoints, run.check_owner)
-        writer.save(0, {PARAMS + name: array for name, array in params.items()}, notes={})
+        writer.save(0, {PARAMS + name: array for name, array in params.items()}, {"base": base and base._asdict()})
         writer.wait()
         writer.close()

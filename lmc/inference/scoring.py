@@ -1,0 +1,98 @@
+"""Scoring a saved model: choosing its data, loading it, and reporting what `lmc eval` prints."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lmc.config import Config
+from lmc.data.loader import Data, open_data
+from lmc.errors import UserError
+from lmc.inference.perplexity import eval_batch_size, evaluate
+from lmc.ops.kernels import choose_kernels
+from lmc.parallel.hosts import leader_first
+from lmc.parallel.mesh import build_mesh, check_mesh
+from lmc.weights.base import load_model
+from lmc.weights.run_source import choose_checkpoint, parse_ref
+from lmc.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+POINTLESS = {
+    "data.tokenizer": "a model is scored with its own tokenizer",
+    "data.special_tokens": "a model is scored with its own tokenizer",
+    "data.shuffle": "every target is scored once, in any order",
+    "compute.remat": "there is no backward pass",
+}
+
+
+def score_model(source: Source, overrides: Mapping[str, Any], split: str | None = None) -> dict[str, Any]:
+    """The model's scores. `overrides` are data, mesh and compute options by dotted name. All hosts call this."""
+    config = scoring_config(source, overrides)
+    mesh = build_mesh(config.mesh)
+    rows, accelerator = eval_batch_size(config, mesh), mesh.devices.flat[0].platform != "cpu"
+    dtype = config.compute.dtype or ("bfloat16" if accelerator else "float32")
+    config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
+    check_mesh(config, mesh)
+    data, part = leader_first(lambda: _open_data(config, source, split))
+
+    model, params = load_model(source, mesh, choose_kernels(config, mesh))
+    score = evaluate(model, params, data, "valid" if part == "all" else part, mesh, rows)
+    if not score.tokens:
+        raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
+    numbers = {name: value for name, value in score._asdict().items() if name != "whole"}
+    return {"step": source.step, "split": part, **numbers, "vocab_size": source.model.vocab_size}
+
+
+def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
+    """The model, and its run's data and dtype, under the options given. The mesh and kernels are this machine's."""
+    for name in sorted(POINTLESS.keys() & overrides.keys()):
+        raise UserError(f"{name} does not apply to evaluation: {POINTLESS[name]}.")
+    if run := source.config:
+        own = {f"data.{name}": value for name, value in run.data.flat(given=True).items()}
+        own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
+        own |= {"data.length": run.data.eval_length or run.data.length, "data.eval_length": None}
+        own |= {"data.batch_size": run.data.eval_batch_size or run.data.batch_size // run.optim.accumulate}
+        own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
+    else:
+        if not overrides.keys() & {"data.path", "data.dataset"}:
+            raise UserError(f"{source.name} is not a run, so it has no data of its own. Give --data-path.")
+        length = min(source.model.max_positions or 1024, 1024)
+        own = {"data.dataset": "text", "data.length": length, "data.batch_size": 1}
+    config = Config(model=source.model, init=Config().init.replace({"base": source.name})).replace(
+        own | dict(overrides)
+    )
+    config = config.replace({"data.length": config.data.eval_length or config.data.length})
+    if source.model.positions == "learned" and config.data.row_length > (known := source.model.max_positions or 0):
+        raise UserError(
+            f"Rows of {config.data.row_length} tokens are too long for a model that learned {known} positions. "
+            "Lower data.eval_length or data.context."
+        )
+    return config
+
+
+def _open_data(config: Config, source: Source, split: str | None) -> tuple[Data, str]:
+    """The data and the name of the part to score: "all" for a file that the run did not train on."""
+    path = config.data.path
+    one_file = os.path.isfile(os.path.expanduser(path))
+    if one_file and not split and not _trained_on(config, source):
+        log.info("Scoring all of %s.", path)
+        return open_data(config.data, 0, source.tokenizer, splits=["valid"], whole_file=True), "all"
+    split = split or "valid"
+    data = open_data(config.data, 0, source.tokenizer, splits=[split])
+    log.info("Scoring the %s of %s.", "held-out last tenth" if one_file else f"{split} split", path)
+    return data, split
+
+
+def _trained_on(config: Config, source: Source) -> bool:
+    """Whether `data.path` is the run's own file, under its old name or a new one."""
+    if not (run := source.config):
+        return False
+    path = os.path.realpath(os.path.expanduser(config.data.path))
+    if path in (os.path.realpath(own) for _, own, _ in run.data.sources):
+        return True
+    try:
+        fingerprint = open_data(run.data.replace({"path": path, "mixture": ()}), run.seed, source.tokenizer).fingerprint
+    except UserError:  # the run could not have trained on it
+        return False
+    return fingerprint == choose_checkpoint(*parse_ref(source.name)).notes.get("data")

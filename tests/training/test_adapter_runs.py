@@ -1,0 +1,77 @@
+"""Runs that train an adapter on another run."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from lmc.cli.main import main
+from tests.runs import STEP, TINY, checkpoints, checksums, metrics, signal_at
+
+LORA = ["--adapter=lora", "--adapter.rank=2", "--optim.train", "final_norm"]
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, tiny_run, tiny_text):
+    folder = tmp_path_factory.mktemp("adapter") / "run"
+    flags = [f"--data-path={tiny_text}", f"--run-dir={folder}", f"--init-from={tiny_run}", *LORA]
+    assert main(["train", *TINY, "--mesh.data=1", *flags]) == 0
+    return folder
+
+
+@pytest.fixture
+def loss(command):
+    def run(*words):
+        status, out, err = command("eval", *words, "--mesh.data=1", "--json")
+        return json.loads(out)["loss"] if status == 0 else (status, err)
+
+    return run
+
+
+def test_a_checkpoint_holds_only_what_trains_and_names_its_base(adapter, tiny_run, loss):
+    manifest = json.loads((adapter / "checkpoints/12/checkpoint.json").read_text())
+    weights = {name for name in manifest["entries"] if name.startswith("params.")}
+    assert len(weights) > 2 and all("lora" in name or "final_norm" in name for name in weights)
+    base = manifest["notes"]["base"]
+    assert (base["name"], base["step"], len(base["fingerprint"])) == (f"{tiny_run}@12", 12, 32)
+    assert loss(adapter) == metrics(adapter)[-1]["eval_loss"] < loss(adapter, "--no-adapter") == loss(tiny_run)
+
+
+def test_a_moved_base_can_be_pointed_to_and_another_is_refused(train_tiny, adapter, tiny_run, loss, tmp_path):
+    base, moved, other, run = (tmp_path / name for name in ("base", "moved", "other", "run"))
+    shutil.copytree(tiny_run, base)
+    with pytest.MonkeyPatch.context() as patch:
+        signal_at(STEP, 5, signal.SIGTERM, patch.setattr)
+        assert train_tiny(run, f"--init-from={base}", *LORA).status == 143
+    before = loss(run)
+    shutil.move(base, moved)
+    assert loss(run)[0] == 2 and "--base" in loss(run)[1]
+    assert loss(run, f"--base={moved}") == before
+
+    with pytest.MonkeyPatch.context() as patch:
+        signal_at(STEP, 3, signal.SIGTERM, patch.setattr)
+        train_tiny(other)
+    assert loss(run, f"--base={other}@3")[0] == 2
+    status, _, err = train_tiny(run, f"--init-from={other}", *LORA)
+    assert status == 2 and "is not the same model" in err
+
+    # The base has trained on, and has a new best, but the adapter stays with the step that it began on.
+    manifest = moved / "checkpoints/12"
+    shutil.copytree(manifest, tmp_path / "kept")
+    assert train_tiny(moved, "--max_step=16").status == 0
+    shutil.copytree(tmp_path / "kept", manifest, dirs_exist_ok=True)
+    assert checkpoints(moved) == ["12", "16"]
+    assert train_tiny(run, f"--init-from={moved}", *LORA).status == 0
+    assert (checksums(run), metrics(run)) == (checksums(adapter), metrics(adapter))
+    assert loss(run) == loss(adapter)
+
+
+def test_an_adapter_that_goes_on_from_another_needs_only_their_base(train_tiny, adapter, tiny_run, loss, tmp_path):
+    first = shutil.copytree(adapter, tmp_path / "first")
+    status, _, err = train_tiny(tmp_path / "second", f"--init-from={first}", "--optim.freeze", "final_norm")
+    assert status == 2 and "belongs to the adapter" in err
+    assert train_tiny(tmp_path / "second", f"--init-from={first}").status == 0
+    shutil.rmtree(first)
+    assert loss(tmp_path / "second") == metrics(tmp_path / "second")[-1]["eval_loss"] < loss(adapter)
+    assert loss(tmp_path / "second", "--no-adapter") == loss(tiny_run)
