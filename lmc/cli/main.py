@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
     "eval": "Score a model on held-out data",
     "generate": "Continue a text, or answer as in a chat",
+    "export": "Write a model as a folder for transformers or PEFT",
     "plot": "Draw the curves of runs",
 }
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lmc.config import Config
-from lmc.data.prompts import Prompt, record_prompt
+from lmc.data.media.prompts import Prompter
+from lmc.data.prompts import Prompt
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, Show, checked, generate
@@ -18,7 +20,8 @@ from lmc.weights.base import load_model
 from lmc.weights.source import Source
 
 SECTIONS = ("mesh", "compute", "hosts", "data")
-PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field")
+MEDIA_LIMITS = ("data.max_pixels", "data.max_seconds", "data.max_frames")
+PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field", *MEDIA_LIMITS)
 TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "compute.attention", "mesh.microbatches")
 
 
@@ -32,6 +35,7 @@ class Served:
                 raise UserError(f"{name} does not apply to generation.")
         self.source, self.tokenizer = source, source.tokenizer
         own: dict[str, Any] = {"init.base": source.name, "data.length": source.model.max_positions}
+        own |= {f"data.{name}": value for name, value in source.prompting.items()}
         if run := source.config:
             own |= {name: value for name, value in run.flat(given=True).items() if name.startswith("data.")}
             own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
@@ -45,7 +49,7 @@ class Served:
         # Rows and lengths are padded to suit the mesh, so only the model's own sizes can fail to.
         shapes = Config().data.replace({"batch_size": row_multiple(self.mesh), "length": 2 * self.mesh.size})
         check_mesh(config.model_copy(update={"data": shapes}), self.mesh)
-        self.config = config
+        self.config, self._prompter = config, Prompter(source.model, config.data, self.tokenizer)
 
     @cached_property
     def loaded(self) -> tuple[Decoder, Params]:
@@ -57,7 +61,8 @@ class Served:
     def chats(self) -> bool:
         """Whether the model is a run that trained on conversations, or was given a format for them."""
         data = self.config.data
-        return bool(data.prompt_format) or any(kind == "chat" for kind, _, _ in data.sources)
+        trained = any(kind == "chat" for kind, _, _ in data.sources)
+        return bool(trained or data.prompt_format or (self.source.config and self.source.model.slot_tokens))
 
     def text_record(self, text: str, chat: bool | None = None, system: str | None = None) -> dict[str, Any]:
         """Text to continue or, with `chat`, a user's turn to answer."""
@@ -67,8 +72,9 @@ class Served:
             return {"prompt": text}
         return {"messages": [{"role": "user", "content": text}], "system": system}
 
-    def prompt(self, record: Record) -> Prompt:
-        prompt = record_prompt(record, self.tokenizer, self.config.data)
+    def prompt(self, record: Record, root: Path = Path()) -> Prompt:
+        """The paths of the record's media start from `root`."""
+        prompt = self._prompter.prompt(record, root)
         return checked(prompt, self.source.model, self.tokenizer, record.where)
 
     def generate(self, prompts: Sequence[Prompt], decoding: Decoding, show: Show | None = None) -> Iterator[Completion]:

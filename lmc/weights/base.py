@@ -29,7 +29,12 @@ def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Sourc
             raise UserError(f"{ref} is not an adapter, so it has no base to point to and nothing to switch off.")
         return source
     under = _open_base(source, base)
-    return _joined(source, under) if adapter else dataclasses.replace(under, config=source.config, step=source.step)
+    return _joined(source, under) if adapter else _alone(under, source)
+
+
+def _alone(base: Source, adapter: Source) -> Source:
+    """The base, to be given the same data and prompts as its adapter."""
+    return dataclasses.replace(base, config=adapter.config, step=adapter.step, prompting=adapter.prompting)
 
 
 def _open(ref: str, base: str | None) -> Source:
@@ -44,7 +49,7 @@ def _open(ref: str, base: str | None) -> Source:
         return open_run(ref)
     from lmc.weights.huggingface import open_pretrained
 
-    return open_pretrained(ref)
+    return open_pretrained(ref, base)
 
 
 def _open_base(source: Source, moved: str | None) -> Source:

@@ -1,8 +1,8 @@
 """The one view of a saved model, whether it is a run's checkpoint or a Hugging Face folder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 
@@ -35,3 +35,4 @@ class Source:
     config: Config | None = None  # of the run, if it is one
     base: BaseRef | None = None  # if the source is an adapter
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
+    prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts

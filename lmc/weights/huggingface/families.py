@@ -100,8 +100,15 @@ def _write_shared(model: ModelConfig, latent: bool = False) -> Settings:
     return settings if latent else settings | {"head_dim": model.ordinary_head_size}
 
 
+def _check_heads(settings: Settings) -> None:
+    """Transformers insists on this for some families, so an export must keep to it."""
+    if settings["hidden_size"] % settings["num_attention_heads"]:
+        raise UserError("hidden_size must divide by num_attention_heads.")
+
+
 def _read_llama(settings: Settings) -> Options:
     require(settings, sliding_window=())
+    _check_heads(settings)
     biases = {"bias": settings.get("mlp_bias", False), "attention_bias": settings.get("attention_bias", False)}
     return _read_shared(settings) | biases
 
@@ -155,6 +162,8 @@ def _write_mixtral(model: ModelConfig) -> Settings:
 def _read_deepseek(router: str, settings: Settings) -> Options:
     """V2 scores experts with a softmax and V3 with a sigmoid."""
     require(settings, mlp_bias=(False,), num_key_value_heads=(settings["num_attention_heads"],))
+    if router == "softmax":
+        _check_heads(settings)
     adjacent = router == "softmax" or settings.get("rope_interleave", True)
     options = _read_shared(settings, latent=True) | _read(settings, MLA_NAMES)
     options |= {"attention": "mla", "mla.q_rank": settings["q_lora_rank"] or 0}

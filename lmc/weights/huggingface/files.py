@@ -18,10 +18,11 @@ from lmc.errors import UserError, import_extra
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NOTES = "lmc.json"  # in an export: the files that it wrote, and how its prompts are laid out
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
-    *(ADAPTER_CONFIG, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
+    *(ADAPTER_CONFIG, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
 )
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -40,7 +41,7 @@ class Folder:
         self.name = ref if self.on_hub else str(path)
         if self.on_hub:
             failure = f"{ref} is not a folder, and the hub did not give a model of that name"
-            path = _from_hub(failure, lambda hub: hub.snapshot_download(ref, allow_patterns=list(SMALL_FILES)))
+            path = _from_hub(failure, lambda hub: _small_files(hub, ref))
         self.path = path
 
     def has(self, name: str) -> bool:
@@ -67,6 +68,14 @@ class Folder:
             return _from_hub(failure, lambda hub: hub.hf_hub_download(self.name, name, revision=self.path.name))
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
+
+
+def _small_files(hub: Any, name: str) -> str:
+    class Silent(hub.utils.tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    return str(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES), tqdm_class=Silent))
 
 
 def _from_hub(failure: str, fetch: Callable[[Any], str]) -> Path:

@@ -1,0 +1,43 @@
+"""lmc export: write a model as a folder for transformers or PEFT."""
+
+import argparse
+
+from lmc.cli.arguments import parse_with_options
+from lmc.cli.process import tune
+from lmc.cli.signals import stop_requests
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "lmc export",
+        description="Write a model for transformers, or a LoRA or IA3 adapter for PEFT. What they cannot express is "
+        "written as safetensors with a config that lmc loads.",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
+    add("out", metavar="OUT", help="a new or empty folder")
+    add("--merge", action="store_true", help="fold a LoRA or IA3 adapter into its base, and write a plain model")
+    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
+    add(
+        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, which is exact"
+    )
+    add("--overwrite", action="store_true", help="replace an earlier export in OUT")
+    args, _ = parse_with_options(parser, argv)
+    tune()
+    from lmc.weights.base import open_model
+    from lmc.weights.huggingface.export import check_destination, export
+
+    check_destination(args.out, args.overwrite)
+    source = open_model(args.model, args.base)
+    with stop_requests():  # SIGTERM too then removes the half-written folder
+        folder, kind, lacking = export(source, args.out, args.merge, args.dtype, args.overwrite)
+    adapter = source.base is not None and not args.merge
+    if kind == "lmc":
+        library = "PEFT" if adapter else "transformers"
+        print(f"Wrote {folder} in lmc's own format, because {library} has no counterpart for: {'; '.join(lacking)}.")
+    else:
+        print(f"Wrote {folder}, which {'PeftModel' if adapter else 'AutoModelForCausalLM'}.from_pretrained loads.")
+    if adapter and source.base:
+        needs_export = kind == "peft" and source.base.step is not None
+        print(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
+    return 0

@@ -1,0 +1,114 @@
+"""Adapters leave as PEFT folders, as folders of our own, or merged, and compute the same when they come back."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from lmc.errors import UserError
+from lmc.model.decoder import Decoder
+from lmc.weights.base import open_model
+from lmc.weights.huggingface.export import export
+from tests.exports import FAMILIES, GPT2, adapted, edit_json, edit_tensors, in_memory, loaded
+from tests.support import LLAMA, assert_close, logits, random_batch
+
+LORA, IA3 = {"adapter.kind": "lora", "adapter.rank": 2, "adapter.alpha": 3}, {"adapter.kind": "ia3"}
+BATCH = random_batch(2)
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "along", "tokens"),
+    [
+        (GPT2, LORA, ["final_norm", "0.attention.key.bias"], ["<a>", "<b>"]),
+        (GPT2, IA3, [], []),
+        (FAMILIES["deepseek_v3"], LORA | {"adapter.targets": ("kv", "0.ffn.up"), "adapter.layers": (0,)}, [], []),
+    ],
+    ids=["lora", "ia3", "latent"],
+)
+def test_peft_folders_and_merged_models_compute_what_the_adapter_does(tmp_path, model, adapter, along, tokens):
+    source, params = adapted(tmp_path / "base", model, adapter, along, tokens)
+    expected = logits(Decoder(source.model, source.adapter), params, BATCH)
+    assert export(source, tmp_path / "peft").format == "peft"
+    assert_close(logits(*loaded(tmp_path / "peft"), BATCH), expected)
+    assert export(open_model(tmp_path / "peft"), tmp_path / "merged", merge=True).format == "transformers"
+    assert_close(logits(*loaded(tmp_path / "merged"), BATCH), expected)
+
+
+def test_merging_ia3_scales_the_bias_too(tmp_path):
+    source, params = adapted(tmp_path / "base", GPT2, IA3)
+    for leaf, value in (("kernel", 1), ("bias", 1), ("ia3", 2)):
+        params[f"layers.0.attention.value.{leaf}"][...] = value
+    export(source, tmp_path / "merged", merge=True)
+    found = loaded(tmp_path / "merged")[1]
+    assert np.all(found["layers.0.attention.value.kernel"] + found["layers.0.attention.value.bias"] == 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "reason"),
+    [
+        (GPT2, {"adapter.kind": "houlsby", "adapter.rank": 2}, "houlsby"),
+        (FAMILIES["mixtral"], LORA | {"adapter.targets": ("ffn",)}, "routed experts"),
+        ({}, IA3, "sinusoidal"),
+    ],
+)
+def test_what_peft_cannot_express_leaves_as_a_small_folder_of_ours(tmp_path, model, adapter, reason):
+    source, params = adapted(tmp_path / "base", model, adapter, ["final_norm"])
+    _, kind, lacking = export(source, tmp_path / "adapter")
+    assert kind == "lmc" and reason in lacking[0]
+    assert open_model(tmp_path / "adapter").names == source.names
+    assert_close(loaded(tmp_path / "adapter")[1], params, 0)
+
+
+def test_houlsby_cannot_be_merged_and_a_plain_model_has_nothing_to_merge(tmp_path):
+    source, _ = adapted(tmp_path / "base", GPT2, {"adapter.kind": "houlsby"})
+    with pytest.raises(UserError, match="nonlinear"):
+        export(source, tmp_path / "out", merge=True)
+    with pytest.raises(UserError, match="nothing to merge"):
+        export(open_model(tmp_path / "base"), tmp_path / "out", merge=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def peft(tmp_path):
+    export(adapted(tmp_path / "base", LLAMA, LORA)[0], tmp_path / "peft")
+    return tmp_path / "peft"
+
+
+def test_a_peft_folder_finds_its_moved_base_and_refuses_another(peft, tmp_path):
+    assert json.loads((peft / "adapter_config.json").read_text())["target_modules"] == [
+        f"self_attn.{letter}_proj" for letter in "koqv"
+    ]
+    shutil.move(tmp_path / "base", tmp_path / "moved")
+    with pytest.raises(UserError, match="--base"):
+        open_model(peft)
+    assert open_model(peft, base=str(tmp_path / "moved")).adapter.lora_scale == 1.5
+    export(in_memory(LLAMA, seed=5)[0], tmp_path / "base")
+    with pytest.raises(UserError, match="its weights differ"):
+        open_model(peft)
+    with pytest.raises(UserError, match="itself an adapter"):
+        open_model(peft, base=str(peft))
+
+
+def test_variants_of_lora_are_refused_by_name(peft):
+    original = (peft / "adapter_config.json").read_text()
+    for name, value in {
+        "peft_type": "ADALORA",
+        "use_dora": True,
+        "init_lora_weights": "pissa",
+        "revision": "v2",
+    }.items():
+        edit_json(peft / "adapter_config.json", **{name: value})
+        with pytest.raises(UserError, match=name):
+            open_model(peft)
+        (peft / "adapter_config.json").write_text(original)
+
+
+def test_stray_and_missing_adapter_tensors_are_listed(peft):
+    def spoil(tensors):
+        moved = tensors.pop("base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight")
+        return tensors | {"base_model.model.lm_head.lora_B.weight": moved}
+
+    edit_tensors(peft / "adapter_model.safetensors", spoil)
+    with pytest.raises(UserError, match=r"Missing \(1\).*q_proj.lora_B.*\nUnexpected \(1\).*lm_head.lora_B"):
+        open_model(peft)

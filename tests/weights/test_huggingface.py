@@ -1,0 +1,236 @@
+"""Import and export without PyTorch. That transformers agrees is for tests/parity to show."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from lmc.config import MeshConfig
+from lmc.data.pretrained import load_pretrained
+from lmc.data.tokenizers import BYTES, END, Vocabulary
+from lmc.errors import RunError, UserError
+from lmc.model.decoder import Decoder
+from lmc.parallel.mesh import build_mesh
+from lmc.weights.base import load_model, open_model
+from lmc.weights.huggingface.export import export
+from lmc.weights.huggingface.families import read_config
+from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
+from tests.support import LLAMA, MOE, assert_close, logits, random_batch
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    root = tmp_path_factory.mktemp("exports")
+    for family, options in FAMILIES.items():
+        export(in_memory(options)[0], root / family)
+    return root
+
+
+@pytest.fixture
+def copy_of(exports, tmp_path):
+    return lambda family: shutil.copytree(exports / family, tmp_path / family)
+
+
+def assert_identical(found, expected):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(found[name], expected[name], name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_comes_back_as_it_left(exports, family):
+    assert json.loads((exports / family / "config.json").read_text())["model_type"] == family
+    assert_identical(loaded(exports / family)[1], in_memory(FAMILIES[family])[1])
+
+
+def test_shards_load_onto_a_mesh_in_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmc.weights.huggingface.export.SHARD_BYTES", 3000)
+    source, params = in_memory(FAMILIES["deepseek_v3"])
+    export(source, tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 3
+    _, found = load_model(open_model(tmp_path / "out"), build_mesh(MeshConfig(fsdp=2, expert=2, tensor=2)))
+    assert found["layers.1.ffn.experts.up.kernel"].addressable_shards[0].data.shape == (2, 8, 4)
+    assert_identical(found, params)
+
+    next((tmp_path / "out").glob("model-00002-*")).unlink()
+    with pytest.raises(UserError, match="has no model-00002-of"):
+        open_model(tmp_path / "out")
+    edit_json(tmp_path / "out/model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
+    with pytest.raises(UserError, match="in the same folder"):
+        open_model(tmp_path / "out")
+
+
+def test_bfloat16_rounds_all_but_the_balancing_bias(tmp_path):
+    source, params = in_memory(FAMILIES["deepseek_v3"])
+    export(source, tmp_path / "out", dtype="bfloat16")
+    rounded = {name: value if "balance" in name else value.astype("bfloat16") for name, value in params.items()}
+    assert_identical(loaded(tmp_path / "out")[1], {name: value.astype("f4") for name, value in rounded.items()})
+
+
+def test_adjacent_rotary_pairs_are_reordered_for_llama(tmp_path):
+    source, params = in_memory(LLAMA, {"model.rope.pairing": "adjacent", "model.bias": True})
+    assert export(source, tmp_path / "out").format == "transformers"
+    batch = random_batch(2)
+    assert_close(logits(*loaded(tmp_path / "out"), batch), logits(Decoder(source.model), params, batch))
+
+
+@pytest.mark.parametrize(
+    ("options", "lacking"),
+    [
+        ({}, ["model.positions sinusoidal"]),
+        (GPT2 | MOE, ["model.moe"]),
+        (LLAMA | {"model.qk_norm": True}, ["model.qk_norm True"]),
+        (LLAMA | {"model.rope.dim": 2}, ["model.rope.dim 2"]),
+        (LATENT | {"model.window": 4}, ["model.window 4"]),
+    ],
+)
+def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, options, lacking):
+    source, params = in_memory(options)
+    assert export(source, tmp_path / "out")[1:] == ("lmc", lacking)
+    model, found = loaded(tmp_path / "out")
+    assert model.config.flat() == source.model.flat()
+    assert_identical(found, params)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gpt2", {"model_type": "bert"}, 'model_type is "bert"'),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function"),
+        ("gpt2", {"n_embd": "wide"}, "width"),
+        ("gpt2", {"vocab_size": None}, "vocabulary"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ("llama", {"rope_scaling": {"type": "default", "mrope_section": [1, 1]}}, "mrope_section"),
+        ("llama", {"rope_scaling": "linear"}, "wrong kind"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "use_sliding_window"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(exports, family, changes, named):
+    with pytest.raises(UserError, match=named):
+        read_config(json.loads((exports / family / "config.json").read_text()) | changes, family)
+
+
+def test_latent_scores_are_scaled_by_the_whole_head_and_by_yarn(exports):
+    settings = json.loads((exports / "deepseek_v3/config.json").read_text())
+    settings |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "rope_scaling": None}
+    assert Decoder(read_config(settings, "")[1]).layers[0].attention.scale == pytest.approx(0.2041, abs=1e-4)
+    settings["rope_scaling"] = {"type": "yarn", "factor": 40, "mscale": 0.5, "mscale_all_dim": 1.0}
+    scale = Decoder(read_config(settings, "")[1]).layers[0].attention.scale
+    assert scale == pytest.approx(0.2041 * 1.3689**2, abs=1e-4)
+
+
+def test_missing_unexpected_and_misshapen_weights_are_all_listed(copy_of):
+    folder = copy_of("llama")
+
+    def spoil(tensors):
+        tensors["score.weight"] = tensors.pop("lm_head.weight")
+        return tensors | {"model.norm.weight": np.ones(3, "f4")}
+
+    edit_tensors(folder / "model.safetensors", spoil)
+    with pytest.raises(UserError) as error:
+        open_model(folder)
+    assert str(error.value).splitlines()[1:] == [
+        "Missing (1): lm_head.weight",
+        "Unexpected (1): score.weight",
+        "Wrong shape (1): model.norm.weight is [3], not [16]",
+    ]
+
+
+def test_old_gpt2_files_load_with_their_masks_and_a_copy_of_the_table(copy_of):
+    folder = copy_of("gpt2")
+
+    def age(tensors):
+        bare = {name.removeprefix("transformer."): value for name, value in tensors.items()}
+        return bare | {"h.0.attn.bias": np.ones((1, 1, 4, 4), bool), "lm_head.weight": bare["wte.weight"]}
+
+    edit_tensors(folder / "model.safetensors", age)
+    (folder / "config.json").write_bytes(
+        b"\xef\xbb\xbf" + (folder / "config.json").read_bytes().replace(b"\n", b"\r\n")
+    )
+    assert_identical(loaded(folder)[1], in_memory(GPT2)[1])
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {"lm_head.weight": -tensors["wte.weight"]})
+    with pytest.raises(UserError, match="tie_word_embeddings"):
+        open_model(folder)
+
+
+def test_pickled_quantised_and_damaged_files_are_refused(copy_of):
+    folder = copy_of("gpt2")
+    weights = folder / "model.safetensors"
+    edit_tensors(weights, lambda tensors: {name: value.astype("i1") for name, value in tensors.items()})
+    with pytest.raises(UserError, match="Quantised"):
+        loaded(folder)
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(UserError, match="damaged or incomplete"):
+        open_model(folder)
+    weights.rename(folder / "pytorch_model.BIN")
+    with pytest.raises(UserError, match="Pickled weights"):
+        open_model(folder)
+    (folder / "config.json").write_text("{")
+    with pytest.raises(UserError, match=r"config\.json cannot be read"):
+        open_model(folder)
+    with pytest.raises(UserError, match="There is no folder"):
+        open_model(folder / "nowhere")
+
+
+def test_a_fingerprint_follows_the_weights_and_not_their_place(exports, copy_of):
+    folder, original = copy_of("gpt2"), open_model(exports / "gpt2").fingerprint()
+    assert open_model(folder).fingerprint() == original
+    tensors = load_file(folder / "model.safetensors")
+    tensors["transformer.wte.weight"][20, 3] += 1e-3
+    edit_tensors(folder / "model.safetensors", lambda _: tensors)
+    assert open_model(folder).fingerprint() != original
+
+
+def test_an_export_replaces_only_an_export_and_only_when_whole(copy_of, monkeypatch):
+    folder, (source, _) = copy_of("gpt2"), in_memory(LLAMA)
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(UserError, match="--overwrite"):
+        export(source, folder)
+
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Free some space"):
+        patch.setattr("lmc.weights.huggingface.export.save_file", full_disk)
+        export(source, folder, overwrite=True)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    assert list(folder.parent.iterdir()) == [folder]
+
+    export(source, folder, overwrite=True)
+    assert open_model(folder).model.norm == "rms"
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=r"notes\.txt, which no export wrote"):
+        export(source, folder, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "text"),
+    [
+        (LETTERS, f"Sé a\nb{END}c"),
+        (BYTES.with_tokens([END]), f"\x00 é\xad🙂\n\x7f{END}"),
+        (Vocabulary("word", ["<eos>", "a", "b", "<unk>"], lower=True, newline="<eos>", unknown="<unk>"), "A  c\nb"),
+        (Vocabulary("word", ["a", "<S>"], newline="<S>", opening=True), "a a\na"),
+    ],
+    ids=["char", "byte", "word", "sentences"],
+)
+def test_our_vocabularies_leave_as_tokenizers_that_give_the_same_ids(tmp_path, tokenizer, text):
+    export(in_memory(GPT2, tokenizer=tokenizer)[0], tmp_path / "out")
+    assert open_model(tmp_path / "out").tokenizer.fingerprint == tokenizer.fingerprint
+    theirs = load_pretrained(tmp_path / "out")
+    assert theirs.encode(text) == tokenizer.encode(text)
+    assert (theirs.start_ids, theirs.eos_id) == (tokenizer.start_ids, tokenizer.eos_id)
+    assert tokenizer.unit == "word" or theirs.decode(theirs.encode(text)) == text
