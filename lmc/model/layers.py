@@ -11,6 +11,7 @@ from lmc.model.parameters import ONES, ZEROS, Axes, Init, parameter
 from lmc.ops.activations import ACTIVATIONS
 from lmc.ops.dropout import dropout, fold
 from lmc.ops.embedding import look_up
+from lmc.ops.linear import project
 from lmc.ops.norms import layer_norm, rms_norm
 from lmc.parallel.axes import constrain
 
@@ -62,11 +63,11 @@ class Linear(nnx.Module):
         """The output without its bias. `shared_a` is a LoRA factor held in common with other projections."""
         if self.ia3 is not None and self.ia3_scales_input:
             x = x * self.ia3[...].astype(x.dtype)
-        y = jnp.tensordot(x, self.kernel[...].astype(x.dtype), len(self.inputs))
+        y = project(x, self.kernel[...].astype(x.dtype), len(self.inputs))
         if self.lora_b is not None:
             a, b = self._factors(shared_a)
-            low = jnp.tensordot(dropout(x, self.lora_dropout, key), a.astype(x.dtype), len(self.inputs))
-            y = y + jnp.tensordot(low, b.astype(x.dtype), 1)
+            low = project(dropout(x, self.lora_dropout, key), a.astype(x.dtype), len(self.inputs))
+            y = y + project(low, b.astype(x.dtype), 1)
         if self.ia3 is not None and not self.ia3_scales_input:
             y = y * self.ia3[...].astype(y.dtype)
         return y

@@ -8,11 +8,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from lmc.config import RopeConfig
+from lmc.ops.fences import fence, stored
+
+_MEMBER_AXIS = {"adjacent": -1, "halves": -2}  # tells a pair's two values apart, once a head is cut into pairs
 
 
 class Rotation(NamedTuple):
-    cos: Float[Array, "B T 1 P"]
-    sin: Float[Array, "B T 1 P"]
+    """A turned value is `cos` times itself plus `sin` times its partner, so a pair's first `sin` is negated."""
+
+    cos: Float[Array, "B T 1 2*P"]
+    sin: Float[Array, "B T 1 2*P"]
 
 
 def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]:
@@ -41,14 +46,16 @@ def frequencies(rope: RopeConfig, size: int) -> Float[np.ndarray, " P"]:
 def rotation(positions: Int[Array, "B T"], rope: RopeConfig, size: int) -> Rotation:
     amplitude = rope.amplitude or (1 + math.log(rope.factor) / 10 if rope.scaling == "yarn" else 1.0)
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(rope, size)
-    return Rotation(jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
+    cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+    pairs = (jnp.stack(pair, _MEMBER_AXIS[rope.pairing]) for pair in ((cos, cos), (-sin, sin)))
+    return Rotation(*(stored(values.reshape(*positions.shape, 1, -1)) for values in pairs))
 
 
 def rotate(x: Float[Array, "B T H K"], by: Rotation, pairing: str) -> Float[Array, "B T H K"]:
     """Turn the first values of each head in pairs, and leave the rest alone."""
-    pairs = by.cos.shape[-1]
-    turning, rest = x[..., : 2 * pairs].astype(jnp.float32), x[..., 2 * pairs :]
-    shape, member = ((pairs, 2), -1) if pairing == "adjacent" else ((2, pairs), -2)
-    a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *shape), axis=member)
-    turned = jnp.stack([a * by.cos - b * by.sin, b * by.cos + a * by.sin], axis=member)
-    return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), rest], axis=-1)
+    size = by.cos.shape[-1]
+    turning = fence(x[..., :size].astype(jnp.float32))
+    pairs = turning.reshape(*x.shape[:-1], *((-1, 2) if pairing == "adjacent" else (2, -1)))
+    partners = jnp.flip(pairs, _MEMBER_AXIS[pairing]).reshape(turning.shape)
+    turned = fence(turning * by.cos + partners * by.sin).astype(x.dtype)
+    return turned if size == x.shape[-1] else jnp.concatenate([turned, x[..., size:]], axis=-1)

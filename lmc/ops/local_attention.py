@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.ops.dropout import Keys, keep_mask
+from lmc.ops.fences import fence
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
 _HIDDEN = -1e30
@@ -92,15 +93,17 @@ def blockwise(
     """
     (rows, length, heads, _), (keys, groups) = q.shape, k.shape[1:3]
     head_numbers = first_head + jnp.arange(heads).reshape(groups, -1)
+    q, k, v = fence(q), fence(k.swapaxes(1, 2)), fence(v.swapaxes(1, 2))
 
     def attend(width: int, start: Any, q: Array, segments: Array, index: Array) -> Array:
         """Some queries against `width` keys from `start`."""
-        near_k, near_v, near_segments = (lax.dynamic_slice_in_dim(x, start, width, 1) for x in (k, v, mask.kv_segments))
+        near_k, near_v = (lax.dynamic_slice_in_dim(x, start, width, 2) for x in (k, v))
+        near_segments = lax.dynamic_slice_in_dim(mask.kv_segments, start, width, 1)
         near = start + jnp.arange(width)
         seen = Mask(segments, near_segments, index, mask.causal, mask.window).dense(near)
         kept = _kept(key, dropout, head_numbers, index, near) if key is not None and dropout else None
         q = (q * scale).swapaxes(1, 2).reshape(rows, groups, -1, q.shape[-1])
-        out = _weighted_values(q, near_k.swapaxes(1, 2), near_v.swapaxes(1, 2), seen, kept)
+        out = _weighted_values(q, near_k, near_v, seen, kept)
         out = out if kept is None else out / (1 - dropout)
         return out.reshape(rows, heads, len(index), -1).swapaxes(1, 2).astype(v.dtype)
 

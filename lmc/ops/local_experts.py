@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.activations import ACTIVATIONS
+from lmc.ops.fences import transposed
 
 
 class ExpertWeights(NamedTuple):
@@ -147,7 +148,9 @@ def _tile_forward(activation: str, size: int, rows: Array, weights: ExpertWeight
 
 def _tile_backward(activation: str, size: int, saved: Any, grad: Array) -> tuple[Array, ExpertWeights, None]:
     rows, weights, tiles, inner = saved
-    outer = partial(jnp.einsum, "ma,mb->ab", preferred_element_type=jnp.float32)
+
+    def outer(left: Array, right: Array) -> Array:
+        return jnp.matmul(transposed(left), right, preferred_element_type=jnp.float32)
 
     def step(i: Array, carry: tuple[Array, ExpertWeights]) -> tuple[Array, ExpertWeights]:
         d_rows, d_weights = carry

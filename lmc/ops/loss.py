@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-# A chunk holds about this many logits, but enough tokens to repay reading the table.
+from lmc.ops.fences import stored, transposed, worth_steering
+from lmc.parallel.axes import on_cpu
+
+# A chunk holds about this many logits, but enough tokens to repay reading the table, on a CPU and elsewhere.
 CHUNK_LOGITS = 2**24
-MIN_CHUNK = 256
+MIN_CHUNK, MIN_ACCELERATOR_CHUNK = 256, 2048
 
 
 def token_losses(
@@ -46,7 +49,7 @@ def cross_entropy(
 def _chunks(vocabulary: int, *arrays: Array) -> list[Array]:
     """Cut [B, T, ...] arrays into equal chunks of tokens, padded with zeros."""
     tokens = arrays[0].shape[0] * arrays[0].shape[1]
-    count = -(-tokens // max(CHUNK_LOGITS // vocabulary, MIN_CHUNK))
+    count = -(-tokens // max(CHUNK_LOGITS // vocabulary, MIN_CHUNK if on_cpu() else MIN_ACCELERATOR_CHUNK))
     flat = (x.reshape(tokens, *x.shape[2:]) for x in arrays)
     padded = (jnp.pad(x, [(0, -tokens % count)] + [(0, 0)] * (x.ndim - 1)) for x in flat)
     return [x.reshape(count, -1, *x.shape[1:]) for x in padded]
@@ -78,16 +81,20 @@ def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, we
     def step(sums: Any, chunk: list[Array]) -> tuple[Any, tuple[Array, Array]]:
         x, wanted, weight = chunk
         losses, odds, total = _softmax(narrow, bias, x, wanted)
-        errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
-        errors = errors.astype(x.dtype)
-        weighted = (x * weight[:, None]).astype(x.dtype)
-        parts = _product("cv,cd->vd", errors, weighted), None if bias is None else weight @ errors
+        if worth_steering(odds) and x.dtype == jnp.float32:
+            # Normalise the small operands instead: a CPU cannot fuse a pass over the chunk into a product.
+            errors, weight = odds.at[jnp.arange(len(x)), wanted].add(-total, unique_indices=True), weight / total
+        else:
+            errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
+            errors = errors.astype(x.dtype)
+        weighted = transposed((x * weight[:, None]).astype(x.dtype))
+        parts = _product("dc,cv->dv", weighted, errors), None if bias is None else weight @ errors
         return jax.tree.map(jnp.add, sums, parts), (losses, _product("cv,vd->cd", errors, narrow) * weight[:, None])
 
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (table, bias))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1], jnp.float32), (table, bias))
     (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, _chunks(len(table), hidden, targets, weights))
     losses = _unchunk(losses, targets.shape)
-    gradients = _unchunk(d_hidden, hidden.shape), d_table, d_bias, None, losses * boost
+    gradients = _unchunk(d_hidden, hidden.shape), stored(transposed(d_table)), d_bias, None, losses * boost
     return jnp.sum(losses * weights), (gradients, (hidden, table, bias, None, weights), boost)
 
 

@@ -13,6 +13,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.moe import rebalanced
 from lmc.model.parameters import Params, bind, full, specs
 from lmc.ops.dropout import row_keys
+from lmc.ops.fences import CPU_STEP_OPTIONS
 from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.axes import free_axes
 from lmc.training.optimizers import Optimizer, learning_rate
@@ -49,7 +50,10 @@ class Trainer:
             skipped=counter,
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(shardings, replicated))
+        options = CPU_STEP_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+        self.step = jax.jit(
+            self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
+        )
 
     def initial_state(self, params: Params) -> TrainState:
         """Step 0. `params` must match `abstract_state.params`, and are the state's from now on."""

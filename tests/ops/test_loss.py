@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from lmc.ops import loss
+from lmc.ops import fences, loss
 from lmc.ops.loss import cross_entropy, token_losses
 
 
@@ -37,8 +37,9 @@ def value_and_gradients(function, arguments, factor=0.3):
     return jax.tree.leaves(jax.jit(jax.value_and_grad(lambda *a: factor * function(*a), (0, 1, 2, 4)))(*arguments))
 
 
-@pytest.mark.parametrize("biased", [False, True])
-def test_chunked_equals_whole(small_chunks, biased):
+@pytest.mark.parametrize(("biased", "steered"), [(False, False), (True, False), (True, True)])
+def test_chunked_equals_whole(small_chunks, monkeypatch, biased, steered):
+    monkeypatch.setattr(fences, "SMALL", 0 if steered else fences.SMALL)
     arguments = inputs(biased)
     for a, b in zip(value_and_gradients(cross_entropy, arguments), value_and_gradients(whole, arguments), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)

@@ -1,0 +1,22 @@
+import jax
+import numpy as np
+import pytest
+
+from lmc.config import RopeConfig
+from lmc.model.positions import rotate, rotation
+
+
+@pytest.mark.parametrize("size", [4, 6], ids=["partial", "whole"])
+@pytest.mark.parametrize("pairing", ["adjacent", "halves"])
+def test_each_pair_turns_like_a_complex_number(pairing, size):
+    rope = RopeConfig(pairing=pairing, base=50, amplitude=1.5)
+    x, positions = np.random.default_rng(0).standard_normal((2, 3, 4, 6), np.float32), np.array([[0, 1, 2], [7, 0, 30]])
+    ours = jax.jit(lambda: rotate(x, rotation(positions, rope, size), pairing))()
+
+    pair, expected = np.arange(size // 2), x.copy()
+    first, second = (2 * pair, 2 * pair + 1) if pairing == "adjacent" else (pair, pair + size // 2)
+    turned = (
+        (x[..., first] + 1j * x[..., second]) * 1.5 * np.exp(1j * positions[..., None, None] / 50 ** (2 * pair / size))
+    )
+    expected[..., first], expected[..., second] = turned.real, turned.imag
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
