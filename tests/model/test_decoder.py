@@ -113,9 +113,9 @@ def test_rotary_angles_are_exact_in_bfloat16():
 
 def test_the_two_pairings_are_one_rotation_in_two_layouts():
     x, order = np.random.default_rng(0).normal(size=(1, 3, 2, 8)).astype("f4"), [0, 2, 4, 1, 3, 5, 6, 7]
-    by = rotation(jnp.array([[0, 5, 9]]), RopeConfig(), 6)
-    adjacent = np.asarray(rotate(x, by, "adjacent"))
-    assert_close(rotate(x[..., order], by, "halves"), adjacent[..., order])
+    by = {name: rotation(jnp.array([[0, 5, 9]]), RopeConfig(pairing=name), 6) for name in ("adjacent", "halves")}
+    adjacent = np.asarray(rotate(x, by["adjacent"], "adjacent"))
+    assert_close(rotate(x[..., order], by["halves"], "halves"), adjacent[..., order])
     assert (adjacent[..., 6:] == x[..., 6:]).all() and (adjacent[:, 1:, :, :6] != x[:, 1:, :, :6]).all()
 
 
