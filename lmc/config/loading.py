@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, get_args, get_origin
 
+from lmc.config import megatron
 from lmc.config.aliases import ALIASES, NEMO_KEYS, REFUSED, canonical
 from lmc.config.files import check_version, find_config, parse_yaml, read_yaml
 from lmc.config.schema import Config
 from lmc.config.validation import validated
 from lmc.errors import UserError, suggestion
 
-OPTIONS = dict(Config.options())
+OPTIONS = dict(Config.options()) | megatron.FLAGS
 NAMES = {name: name for name in OPTIONS} | {canonical(alias): name for alias, name in ALIASES.items()}
 NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
 GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
@@ -128,7 +129,7 @@ def read_options(name: str) -> dict[str, Any]:
 def merge(layers: Iterable[Mapping[str, Any]]) -> Config:
     """Later layers win. A new length replaces an earlier one in either unit, and a warm-up too long for it."""
     values: dict[str, Any] = {}
-    for layer in layers:
+    for layer in megatron.expand(list(layers)):
         if layer.get("optim.steps") or layer.get("optim.epochs"):
             values.pop("optim.steps", None), values.pop("optim.epochs", None)
             with suppress(KeyError, TypeError, ValueError):

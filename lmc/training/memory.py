@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from lmc.config import Config
 from lmc.model.parameters import specs
 from lmc.parallel.axes import RULES
 from lmc.parallel.mesh import row_multiple
@@ -19,7 +20,16 @@ def bytes_per_device(trainer: Trainer) -> dict[str, int]:
     """Exact for what is stored, and an estimate for the activations. The compiler's working space comes on top."""
     state = trainer.abstract_state
     stored = {"weights": state.params, "gradients": state.trainable, "optimizer": state.opt_state}
-    return {name: _stored_bytes(tree) for name, tree in stored.items()} | {"activations": _activation_bytes(trainer)}
+    activations = _activation_bytes(trainer) + _encoder_bytes(trainer)
+    return {name: _stored_bytes(tree) for name, tree in stored.items()} | {"activations": activations}
+
+
+def planned_slots(config: Config) -> dict[str, int]:
+    """A row's slots: those that `data` fixes, or else those of one picture and one clip."""
+    model, image = config.model, config.model.image
+    fixed = {name: count for name in model.slot_tokens if (count := getattr(config.data, f"{name}_slots"))}
+    usual = {"image": image.max_tiles + (image.thumbnail and image.max_tiles > 1), "audio": 1}
+    return fixed or {name: count for name, count in usual.items() if name in model.slot_tokens}
 
 
 def _stored_bytes(tree: Any) -> int:
@@ -42,6 +52,24 @@ def _activation_bytes(trainer: Trainer) -> int:
     kept = {"none": (inputs + outputs).total(), "matmuls": recomputing + outputs.total(), "full": recomputing}
     tokens = _rows_per_device(trainer) * config.data.row_length // sizes["context"]
     return tokens * kept[config.compute.remat] * trainer.model.dtype.itemsize
+
+
+def _encoder_bytes(trainer: Trainer) -> int:
+    """The same estimate for the encoders. A frozen one keeps nothing, and so holds one layer at a time."""
+    config, sizes, values = trainer.config, trainer.mesh.shape, 0
+    for name, slots in planned_slots(config).items():
+        part = "audio" if name == "audio" else "image"
+        for number, encoder in enumerate(getattr(config.model, part).encoders):
+            if part == "image":
+                tokens = math.prod(config.model.image.patches(encoder)) + encoder.class_tokens
+            else:
+                tokens = config.model.audio.window_tokens
+            inner = (4 * encoder.width + 2 * encoder.ffn_width) // sizes["tensor"]
+            layer = 6 * encoder.width + inner
+            kept = {"none": layer, "matmuls": 3 * encoder.width + inner // 2, "full": encoder.width}
+            learns = any(key.startswith(f"{part}.encoders.{number}.") for key in trainer.abstract_state.trainable)
+            values += slots * tokens * (layer + learns * encoder.depth * kept[getattr(config.compute, f"remat_{part}")])
+    return _rows_per_device(trainer) * values // sizes["context"] * trainer.model.dtype.itemsize
 
 
 def _rows_per_device(trainer: Trainer) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh
 
-from lmc.batch import Batch
+from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, load_tokenizer
@@ -64,12 +64,16 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
     trainer = planned_trainer(config, mesh)
     config, model, state = trainer.config, trainer.model, trainer.abstract_state
     total, active = count_parameters(model)
+    if slots := memory.planned_slots(config):
+        log.info("Planning for rows of %s.", ", ".join(f"data.{name}_slots {count}" for name, count in slots.items()))
     return Plan(
         model=describe(config.model),
         parameters=total,
         active_parameters=active,
         trainable_parameters=sum(leaf.size for leaf in state.trainable.values()),
-        flops_per_token=flops_per_token(model, config.data.row_length, set(state.trainable)),
+        flops_per_token=flops_per_token(
+            model, config.data.row_length, set(state.trainable), memory.planned_slots(config)
+        ),
         tokens_per_step=config.data.batch_size * config.data.row_length,
         dtype=str(config.compute.dtype),
         mesh={name: mesh.shape[name] for name in MESH_AXES},
@@ -126,7 +130,12 @@ def traced_step(trainer: Trainer) -> jax.stages.Traced:
     """The step on abstract arguments, ready to be lowered for any platform."""
     data, sharding = trainer.config.data, batch_sharding(trainer.mesh)
     ids = jax.ShapeDtypeStruct((data.batch_size, data.row_length), np.int32, sharding=sharding)
-    batch = Batch(ids, ids, ids.update(dtype=np.float32), ids, ids)
+    model, media = trainer.config.model, {}
+    for name, count in memory.planned_slots(trainer.config).items():
+        slot = (model.audio.frames, model.audio.mels) if name == "audio" else (*model.image.shape, 3)
+        slots = ids.update(shape=(data.batch_size, count, *slot), dtype=np.float32 if name == "audio" else np.uint8)
+        media[name] = Media(slots, ids)
+    batch = Batch(ids, ids, ids.update(dtype=np.float32), ids, ids, media or None)
     with jax.set_mesh(trainer.mesh):
         return trainer.step.trace(trainer.abstract_state, batch)
 
