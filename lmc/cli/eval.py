@@ -20,7 +20,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--no-adapter", action="store_true", help="score an adapter's base alone")
     parser.add_argument("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args, overrides = parse_with_options(parser, argv, ("data", "mesh", "compute", "hosts"))
+    args, overrides = parse_with_options(parser, argv, ("data", "answers", "mesh", "compute", "hosts"))
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
     tune()
     with one_of_many(hosts) as leader:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import parse_with_options
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MEDIA, LIMITS = ("image", "video", "audio"), ("pixels", "seconds", "frames")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -30,6 +32,11 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
     add("--prompt", metavar="TEXT", help="the text to continue, or the user's turn in a chat")
     add("--input", metavar="FILE", help="records as in training, or with a `prompt` field; final answers are ignored")
+    for kind in MEDIA:
+        add(f"--{kind}", action="append", metavar="FILE", help=f"shown at <{kind}> in the prompt, or first; repeatable")
+    add("--media-root", metavar="DIR", help="where the paths in --input start; default that file's folder")
+    for unit in LIMITS:
+        add(f"--max-{unit}", f"--data.max_{unit}", metavar="N", help=f"refuse media with more {unit} than this")
     add("--chat", action=argparse.BooleanOptionalAction, help="default on for a run that trained on chats")
     add("--system", metavar="TEXT", help="the chat's system message")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default 128")
@@ -53,6 +60,11 @@ def run(argv: list[str]) -> int:
         raise UserError("Give either --prompt TEXT or --input FILE.jsonl.")
     if args.input is not None and (args.chat is not None or args.system):
         raise UserError("--chat and --system go with --prompt. Each record of --input says what it is.")
+    if (args.input is not None or args.chat is False) and any(getattr(args, kind) for kind in MEDIA):
+        raise UserError("--image, --video and --audio go with --prompt, in a chat. Records name their own media.")
+    if args.media_root and args.input is None:
+        raise UserError("--media-root goes with --input.")
+    options |= {f"data.max_{unit}": limit for unit in LIMITS if (limit := getattr(args, f"max_{unit}"))}
     if args.tokenizer_prompt_format:
         options["data.prompt_format"] = args.tokenizer_prompt_format
     records = None if args.input is None else list(read_records(args.input))
@@ -76,10 +88,13 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)
     served = Served(leader_first(lambda: open_model(args.model, args.base, not args.no_adapter)), options)
     if records is None:
-        records = [Record("The prompt", served.text_record(args.prompt, args.chat, args.system))]
+        media = {kind: files for kind in MEDIA if (files := getattr(args, kind))}
+        fields = served.text_record(args.prompt, bool(media) or args.chat, args.system)
+        records = [Record("The prompt", fields | media)]
         if "prompt" in records[0].value and args.chat is None and served.tokenizer.chat_template:
             log.info("Continuing the prompt as plain text. To have it answered in the model's chat format: --chat")
-    prompts = [served.prompt(record) for record in records]
+    root = Path(args.media_root or Path(args.input or "").parent)
+    prompts = [served.prompt(record, root) for record in records]
     if args.ignore_eos:
         prompts = [prompt._replace(stop_ids=[]) for prompt in prompts]
     if leader and len(prompts) == 1 and sys.stdout.isatty() and not args.json:

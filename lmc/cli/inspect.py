@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import logging
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmc.batch import Batch
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
     from lmc.data.loader import Data
     from lmc.data.report import Span
 
+log = logging.getLogger(__name__)
+
+PICTURE = "lmc-batch.png"
 OPEN, CLOSE = "⟦", "⟧"
 
 
@@ -21,6 +26,7 @@ def _flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["train", "valid", "test"], default="train", help="the rows to show")
     parser.add_argument("--step", type=int, default=1, metavar="N", help="show this step's batch, counting from 1")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="rows to show [3]")
+    parser.add_argument("--picture", metavar="FILE.png", help=f"draw the rows there; default {PICTURE}, with media")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -37,16 +43,26 @@ def run(argv: list[str]) -> int:
 
         config, base = apply_base(config)
         tokenizer = base.tokenizer if base else None
-    data = open_data(config.data, config.seed, tokenizer)
+    data = open_data(config.data, config.seed, tokenizer, model=config.model)
     batch = _batch(data, args.split, args.step, max(1, min(args.rows, config.data.batch_size)))
     shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
+    if picture := args.picture or (batch.media and shown and PICTURE):
+        from lmc.data.media.drawing import draw_batch
+
+        try:
+            Path(picture).write_bytes(draw_batch(batch, shown, data.tokenizer, config.model.slot_tokens))
+        except OSError as error:
+            raise UserError(f"Cannot write {picture} ({error.strerror}): give another --picture.") from None
+        log.info("Drew the rows in %s", picture)
     if args.json:
         result = {
             "vocab_size": data.tokenizer.vocab_size,
             "steps_per_epoch": data.steps_per_epoch,
             "splits": [report._asdict() for report in data.reports()],
-            "rows": [[[span._asdict() for span in segment] for segment in row] for row in rows],
+            "rows": [
+                [[{"text": span.text, "trained": span.trained} for span in segment] for segment in row] for row in rows
+            ],
         }
         print(json.dumps(result))
         return 0

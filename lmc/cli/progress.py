@@ -54,6 +54,10 @@ class Display(Tracker):
             log.info(
                 "step %d: valid loss %.4f, %s %.5g%s", step, values["eval_loss"], unit, values[f"eval_{unit}"], scope
             )
+        if questions := values.get("eval_questions"):
+            names = [name for name in values if name.startswith(("eval_exact", "eval_vqa", "eval_wer"))]
+            scores = ", ".join(f"{name.removeprefix('eval_')} {values[name]:.2f}%" for name in names)
+            log.info("step %d: %s (%d questions)", step, scores, questions)
 
     def close(self) -> None:
         if self._bar:

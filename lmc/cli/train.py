@@ -4,8 +4,10 @@ import logging
 from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
+from lmc.cli.generate import printable
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many, stop_requests
+from lmc.inference.grading import as_error
 
 if TYPE_CHECKING:
     from lmc.training.run import Result
@@ -27,7 +29,6 @@ def run(argv: list[str]) -> int:
             return 128 + result.signal
         if leader:
             _summarise(result)
-        _deliver(result, leader)
     return 0
 
 
@@ -40,14 +41,18 @@ def _summarise(result: "Result") -> None:
     print(f"Finished at step {result.step}.")
     if result.best_step:
         capped = "capped " if result.config.run.eval_batches else ""
-        print(f"Best checkpoint: {folder}/checkpoints/{result.best_step} ({capped}valid loss {result.best_loss:.4f})")
+        why = f"{capped}valid loss {result.best_loss:.4f}"
+        if name := result.config.answers.best:
+            why = f"{name} {as_error(name, result.best_loss or 0):.2f}%"
+        print(f"Best checkpoint: {folder}/checkpoints/{result.best_step} ({why})")
     else:
         print(f"Last checkpoint: {folder}/checkpoints/{result.step}")
     for split, score in result.scores.items():
         bpc = f", bpc {score.bpc:.4f}" if score.bpc is not None else ""
         print(f"On all of {split}: loss {score.loss:.4f}, ppl {score.ppl:.5g}{bpc} ({score.tokens:,} tokens)")
     print(f"Curves: {folder}/curves.png")
-
-
-def _deliver(result: "Result", leader: bool) -> None:
-    """What a finished run makes from `result.model` on request. Every host comes here; only the leader prints."""
+    if output := result.config.adapter.output:
+        print(f"Adapter: {output}")
+    if result.sample is not None:
+        prompt, chat = result.config.run.sample_prompt, result.config.data.dataset == "chat"
+        print(printable(f"\nSample:\n{prompt}{chr(10) * chat}{result.sample}"))

@@ -8,7 +8,9 @@ from pydantic import Field, model_validator
 
 from lmc.config.section import Section, option, setting
 
-Dataset = Literal["wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds"]
+Dataset = Literal[
+    "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock"
+]
 PromptFormat = Literal["plain", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"]
 MAX_LENGTH = 2**24
 MIN_SHARE = 0.001
@@ -63,6 +65,21 @@ class DataConfig(Section):
     eval_stride: int | None = setting(None, "Slide evaluation windows by this many tokens, for more context", gt=0)
     eval_batch_size: int | None = setting(None, "Rows in an evaluation batch; default one microbatch", gt=0, le=2**20)
     cache_dir: str | None = setting(None, "Folder for tokenised text; default lmc/tokens in the user's cache")
+    media_root: str | None = setting(None, "Folder from which the paths of media start; default the data's own")
+    field_map: tuple[str, ...] = option((), "FIELD=SOURCE items, such as image=photo or caption=json[title]")
+    caption_prompts: str | None = setting(None, "JSON file of requests, one of which comes before each caption")
+    question_system: str = option("Answer the questions.", "System message of question and multiple-choice samples")
+    image_slots: int | None = option(None, "Most tiles in a row; default what the fullest row needs", gt=0)
+    video_slots: int | None = option(None, "Most frames in a row; default what the fullest row needs", gt=0)
+    audio_slots: int | None = option(None, "Most audio windows in a row; default what the fullest row needs", gt=0)
+    max_pixels: int = setting(80_000_000, "Refuse a larger picture or frame", gt=0, le=175_000_000)
+    max_seconds: float = setting(600.0, "Refuse a longer recording or video", gt=0)
+    max_frames: int = setting(36_000, "Refuse a video with more frames", gt=0)
+    workers: int | None = setting(None, "Threads that decode media; default one for each core, up to 32", gt=0, le=1024)
+
+    @property
+    def fields(self) -> dict[str, str]:
+        return {item.partition("=")[0]: item.partition("=")[2] for item in self.field_map}
 
     @property
     def row_length(self) -> int:
@@ -92,9 +109,11 @@ class DataConfig(Section):
         def absolute(path: str) -> str:
             return os.path.abspath(full) if os.path.exists(full := os.path.expanduser(path)) else path
 
+        others = {name: absolute(path) for name in ("media_root", "caption_prompts") if (path := getattr(self, name))}
+        sources = [(kind, path if kind == "mock" else absolute(path), weight) for kind, path, weight in self.sources]
         if self.path or not self.mixture:
-            return self.replace({"path": absolute(self.path)})
-        return self.replace({"mixture": [f"{kind}:{absolute(path)}={weight}" for kind, path, weight in self.sources]})
+            return self.replace(others | {"path": sources[0][1]})
+        return self.replace(others | {"mixture": [f"{kind}:{path}={weight}" for kind, path, weight in sources]})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -114,6 +133,8 @@ class DataConfig(Section):
             )
         if len({task.taskname for task in self.task_templates}) < len(self.task_templates):
             raise ValueError("data.task_templates names a task twice")
+        if not all(name and source for name, source in self.fields.items()):
+            raise ValueError("data.field_map takes FIELD=SOURCE items, such as image=photo")
         if any(token.split() != [token] for token in self.special_tokens):
             raise ValueError("data.special_tokens cannot be empty or contain white space")
         return self

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from lmc.config.adapter import AdapterConfig
+from lmc.config.answers import AnswersConfig
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig, check_layers
 from lmc.config.section import Section, option, setting
@@ -167,6 +168,7 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     hosts: HostsConfig = HostsConfig()
     run: RunConfig = RunConfig()
+    answers: AnswersConfig = AnswersConfig()
     wandb: WandbConfig = WandbConfig()
 
     @model_validator(mode="after")

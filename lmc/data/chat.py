@@ -37,7 +37,7 @@ def read_turns(fields: dict[str, Any]) -> list[Turn]:
     turns = [Turn("system", text_of(fields, "system"))] if fields.get("system") else []
     for number, turn in enumerate(listed, 1):
         role_field, text_field = ("from", "value") if "from" in turn else ("role", "content")
-        role = ROLES.get(text_of(turn, role_field).lower())
+        role = ROLES.get(text_of(turn, role_field).strip().lower())
         if role is None:
             raise BadRecord(f"turn {number} is from {turn[role_field]!r}, which is none of {', '.join(ROLES)}")
         if turn.get("tool_calls"):

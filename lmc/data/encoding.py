@@ -55,6 +55,7 @@ class Example(NamedTuple):
 
     tokens: np.ndarray
     trained: np.ndarray
+    more: dict[str, np.ndarray] | None = None  # further arrays to keep, such as those that list its media
 
 
 def settings_of(part: Part, config: DataConfig, length: int) -> Any:
@@ -74,8 +75,10 @@ def check_skipped(facts: dict[str, Any], allowed: int) -> None:
         raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
 
 
-def encoder(part: Part, tokenizer: Tokenizer, config: DataConfig, length: int) -> Build:
-    """How to build a part's arrays. Chats and tasks are cut to `length` targets."""
+def encoder(
+    part: Part, tokenizer: Tokenizer, config: DataConfig, length: int, own: "Callable[[Tally], Renderer] | None" = None
+) -> Build:
+    """How to build a part's arrays. Chats and tasks are cut to `length` targets, unless `own` renders them."""
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
 
     def text(tally: Tally) -> Iterator[dict[str, np.ndarray]]:
@@ -98,14 +101,17 @@ def encoder(part: Part, tokenizer: Tokenizer, config: DataConfig, length: int) -
                 yield {"tokens": np.concatenate(group).astype(dtype), "ends": ends}
                 end = ends[-1]
             return
-        render = {"chat": _chat_renderer, "tasks": _task_renderer}[part.kind](tokenizer, config, length, tally)
-        for tokens, trained in filter(None, _sound(part.read(), render, tally, config.skip_bad)):
+        usual = {"chat": _chat_renderer, "tasks": _task_renderer}[part.kind]
+        render = own(tally) if own else usual(tokenizer, config, length, tally)
+        for tokens, trained, more in filter(None, _sound(part.read(), render, tally, config.skip_bad)):
             if len(targets := np.flatnonzero(trained[1:])) == 0:
                 tally.note(NO_TARGETS)
                 continue
             size = targets[-1] + 2  # Nothing after the last target has any effect.
             end += size
             yield {"tokens": tokens[:size].astype(dtype), "trained": trained[:size], "ends": np.array([end], np.int64)}
+            if more:
+                yield more
 
     def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
         total, reported = 0, time.monotonic()
@@ -139,7 +145,8 @@ def _document_reader(field: str, tally: Tally) -> Callable[[dict[str, Any]], str
     def read(fields: dict[str, Any]) -> str | None:
         if field not in fields and (is_chat(fields) or "taskname" in fields):
             raise UserError(f"this is not a document: use --dataset {'chat' if is_chat(fields) else 'tasks'}")
-        if (text := text_of(fields, field)).strip():
+        name = field if field in fields else next((name for name in fields if name.lower() == field.lower()), field)
+        if (text := text_of(fields, name)).strip():
             return text
         tally.note(NO_TARGETS)
         return None
@@ -186,7 +193,7 @@ def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally:
         turns = read_turns(fields)
         if turns[-1].role == "assistant" and not turns[-1].content.strip():
             raise BadRecord("the last answer is empty")
-        tokens, trained = _started(layout.start_ids, *tokenizer.encode_pieces(layout.render(turns)))
+        tokens, trained, _ = _started(layout.start_ids, *tokenizer.encode_pieces(layout.render(turns)))
         if trained[length + 1 :].any():
             tally.note(TRUNCATED)
         return Example(tokens[: length + 1], trained[: length + 1])

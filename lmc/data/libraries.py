@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class Feed:
         with _reading(self.name, RunError if place else UserError):
             if place:
                 dataset.load_state_dict(copy.deepcopy(place["state"]))
-            rows = iter(dataset)
+            rows = map(partial(_plain, features=dataset.features), dataset)
             while group := list(islice(rows, size)):
                 records = [Record(f"{self.name}, record {n}", row) for n, row in enumerate(group, count + 1)]
                 records, count = records[max(0, self.held_out - count) :], count + len(group)
@@ -112,9 +113,9 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
     def part(split: str, dataset: Any) -> Part:
         def read() -> Iterator[Record]:
             tables = dataset.with_format("arrow").iter(256)  # which leaves any media undecoded
-            return _numbered((row for table in tables for row in table.to_pylist()), name)
+            return _numbered((_plain(row, features) for table in tables for row in table.to_pylist()), name)
 
-        name = f"{path} ({split})"
+        name, features = f"{path} ({split})", dataset.features
         return Part(name, [digest or dataset._fingerprint, config.subset, split], read, kind_of(read()))
 
     return {split: part(split, dataset) for split, dataset in splits.items()}
@@ -159,7 +160,10 @@ def tfds_parts(path: str, cache: Cache) -> dict[str, Part]:
             builder = tfds.builder_from_directory(infos[0].parent.absolute())
         else:
             builder = tfds.core.read_only_builder.builder_from_files(path, data_dir=os.environ.get("TFDS_DATA_DIR"))
-        sources = _by_split(builder.as_data_source(), path)
+        features = builder.info.features
+        pictures = [name for name in features if isinstance(features[name], tfds.features.Image)]
+        undecoded = {name: tfds.decode.SkipDecoding() for name in pictures}
+        sources = _by_split(builder.as_data_source(decoders=undecoded or None), path)
     except UserError:
         raise
     except Exception as error:
@@ -171,7 +175,7 @@ def tfds_parts(path: str, cache: Cache) -> dict[str, Part]:
 
     def part(split: str, source: Any) -> Part:
         def read() -> Iterator[Record]:
-            return _numbered(map(_plain, source), name)
+            return _numbered((_plain(example, features) for example in source), name)
 
         name = f"{path} ({split})"
         return Part(name, [digest, split], read, kind_of(read()))
@@ -179,8 +183,11 @@ def tfds_parts(path: str, cache: Cache) -> dict[str, Part]:
     return {split: part(split, source) for split, source in sources.items()}
 
 
-def _plain(value: Any) -> Any:
-    """A TFDS example with lists in place of its arrays of text."""
+def _plain(value: Any, features: Any = None) -> Any:
+    """An example with lists in place of TFDS's arrays of text, and names in place of class labels."""
     if isinstance(value, dict):
-        return {name: _plain(inner) for name, inner in value.items()}
+        known = features if hasattr(features, "keys") else {}
+        return {name: _plain(inner, known[name] if name in known else None) for name, inner in value.items()}  # noqa: SIM401
+    if hasattr(features, "int2str") and isinstance(value, Integral) and 0 <= int(value) < len(features.names or ()):
+        return features.int2str(int(value))
     return value.tolist() if getattr(value, "dtype", None) in (object, bytes) else value

@@ -1,7 +1,7 @@
 """A run's data: its tokenizer, the rows of every training step, and the rows that score each split."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,10 +10,14 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
-from lmc.data.cache import Cache, Entry, hash_of, in_memory
+from lmc.config.model import ModelConfig
+from lmc.data.cache import Build, Cache, Entry, hash_of, in_memory
 from lmc.data.corpora import RULES
 from lmc.data.encoding import SKIPPED, TOO_LONG, TRUNCATED, check_skipped, encoder, settings_of
 from lmc.data.files import SPLIT_NAMES
+from lmc.data.media.rows import Decoded, MediaData, MediaPacks, most_slots, slot_needs
+from lmc.data.media.samples import KINDS
+from lmc.data.media.sources import open_media_sources
 from lmc.data.order import Chain, Draws, Epochs, Mixture, Rows
 from lmc.data.packing import Packs, planner
 from lmc.data.parts import Part
@@ -29,6 +33,15 @@ from lmc.errors import UserError
 log = logging.getLogger(__name__)
 
 WINDOWED = ("text", "documents")
+MEDIA_OPTIONS = (
+    "field_map",
+    "caption_prompts",
+    "question_system",
+    "max_pixels",
+    "max_seconds",
+    "max_frames",
+    "workers",
+)
 
 
 def open_data(
@@ -37,25 +50,31 @@ def open_data(
     tokenizer: Tokenizer | None = None,
     splits: Sequence[str] | None = None,
     whole_file: bool = False,
+    model: ModelConfig | None = None,
 ) -> "Data":
     """Find, tokenise and check the data, so that every fault in it is raised here.
 
     A given `tokenizer`, from a base model or a saved run, is used in place of a new one. Only `splits` must exist and
     are read; by default they are `train` and any others. With `whole_file`, a lone file is all `valid`.
+    Records may have the kinds of media that `model` reads.
     """
     cache = Cache(config.cache_dir)
-    sources = [open_source(*source, config, cache, whole_file) for source in config.sources]
+    if model := model if model and model.slot_tokens else None:
+        sources = open_media_sources(config, model, cache, whole_file)
+    else:
+        sources = [open_source(*source, config, cache, whole_file) for source in config.sources]
     present = [split for split in SPLIT_NAMES if any(split in source.parts for source in sources)]
     wanted = list(splits or (present if whole_file else dict.fromkeys(["train", *present])))
     for split in wanted:
         lacking = [source for source in sources if split not in source.parts]
         if split not in present or (split == "train" and lacking):
             raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].parts)}")
-    _check_options(config, sources, "train" in wanted)
-    return Data(config, seed, choose_tokenizer(config, sources, tokenizer, cache), sources, cache, present, wanted)
+    _check_options(config, sources, "train" in wanted, model)
+    tokenizer = choose_tokenizer(config, sources, tokenizer, cache)
+    return Data(config, seed, tokenizer, sources, cache, present, wanted, model)
 
 
-def _check_options(config: DataConfig, sources: Sequence[Source], training: bool) -> None:
+def _check_options(config: DataConfig, sources: Sequence[Source], training: bool, model: ModelConfig | None) -> None:
     """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
     kinds = {part.kind for source in sources for part in source.parts.values()}
     hf = any(source.dataset == "hf" for source in sources)
@@ -73,7 +92,13 @@ def _check_options(config: DataConfig, sources: Sequence[Source], training: bool
             "task_templates": ("tasks" in kinds, "data.dataset tasks"),
             "packing_buffer": (kinds != {"text"}, "records; plain text fills every row as it is"),
             "context": (windows, "windows of text or of unpacked documents"),
+            "media_root": (
+                bool(model) and not all(s.dataset in ("webdataset", "mock") for s in sources),
+                "media files",
+            ),
         }
+        needs |= dict.fromkeys(MEDIA_OPTIONS, (bool(model) and "chat" in kinds, "a model and records with media"))
+        needs |= {f"{k}_slots": (bool(model and k in model.slot_tokens), f"a model that reads {k}") for k in KINDS}
     for name, (met, need) in needs.items():
         if not met and getattr(config, name) != DataConfig.model_fields[name].default:
             raise UserError(f"data.{name} does not apply to this data: it needs {need}")
@@ -102,7 +127,10 @@ class Data:
         cache: Cache,
         splits: Sequence[str],
         wanted: Sequence[str],
+        model: ModelConfig | None = None,
     ) -> None:
+        self.media = MediaData(model, config, tokenizer) if model else None
+        self._slots: dict[str, dict[str, int]] = {}
         self.config, self.seed, self.tokenizer, self.splits = config, seed, tokenizer, tuple(splits)
         self._sources, self._cache, self._wanted = sources, cache, wanted
         self._entries: dict[tuple[int, str], Entry] = {}
@@ -131,10 +159,29 @@ class Data:
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
-        return TrainBatches(self._draws(), self.config.batch_size, start_step, rows, state)
+        draws = Decoded(self._draws(), self.media.filler, self.slots("train")) if self.media else self._draws()
+        return TrainBatches(draws, self.config.batch_size, start_step, rows, state)
 
     def eval_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
         """These rows of batches that hold every target once. The last batch is filled with rows of zero weight."""
+        for batch in self._undecoded_batches(split, batch_size, rows):
+            yield self.media.filler.fill(batch, self.slots(split)) if self.media else batch
+
+    def slots(self, split: str) -> dict[str, int]:
+        """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
+        if split not in self._slots and self.media:
+            sources = [source for source in self._having(split) if source.parts[split].kind == "chat"]
+            self._slots[split] = most_slots([self._split_packs(source, split) for source in sources])
+            if any(source.parts[split].stream for source in sources):
+                self._slots[split] |= self.media.limits
+        return self._slots.get(split, {})
+
+    def records(self, split: str) -> Iterator[tuple[Source, Record]]:
+        """A split's chats and tasks, as they are stored."""
+        sources = [source for source in self._having(split) if source.parts[split].kind not in WINDOWED]
+        return ((source, record) for source in sources for record in source.parts[split].read())
+
+    def _undecoded_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
         scored = self._eval_rows(split)
         for first in range(0, len(scored), batch_size):
             numbers = first + np.asarray(rows, np.int64)
@@ -144,7 +191,7 @@ class Data:
         """The UTF-8 bytes of the text that a split's targets stand for."""
         if split not in self._bytes:
             lengths, size = self.tokenizer.byte_lengths, max(1, 2**18 // self.config.eval_row_length)
-            batches = self.eval_batches(split, size, range(size))
+            batches = self._undecoded_batches(split, size, range(size))
             self._bytes[split] = sum(int(lengths[batch.targets[batch.weights > 0]].sum()) for batch in batches)
         return self._bytes[split] or None
 
@@ -155,7 +202,7 @@ class Data:
                 entry, part = self._entry(source, split), source.parts[split]
                 report = Report.of(split, part.name, entry)
                 if split == "train" and self._whole_records(part):
-                    rows = self._packs(entry, self.config.length, self._order_seed(source), self._cache)
+                    rows = self._split_packs(source, split)
                     report = report._replace(rows=len(rows), real_share=rows.sizes.sum() / (len(rows) * rows.width))
                 if split == "train" and len(self._sources) > 1:
                     report = report._replace(mixture_share=source.weight / sum(s.weight for s in self._sources))
@@ -163,6 +210,8 @@ class Data:
 
     def describe(self) -> list[str]:
         lines = [line for report in self.reports() for line in report.lines()]
+        for kind, count in self.slots("train").items() if "train" in self._wanted else ():
+            lines.append(f"{kind}: {count} slot(s) in each training row")
         return [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens", *lines]
 
     def _having(self, split: str) -> list[Source]:
@@ -175,13 +224,22 @@ class Data:
             part, config = source.parts[split], self.config
             length = config.length if split == "train" else config.eval_row_length
             key = ["tokens", part.key, self.tokenizer.fingerprint, settings_of(part, config, length)]
-            build = encoder(part, self.tokenizer, config, length)
+            key += [self.media.key(source, part, self._cache)] if self.media and part.kind == "chat" else []
+            build = self._encoder(source, part, length, self._limits)
             entry = self._cache.entry(key, build)
             if entry.facts["places"] and entry.facts["name"] != part.name:  # They would name another copy of the file.
                 entry = self._cache.entry([key, part.name], build)
             check_skipped(entry.facts, config.skip_bad)
             self._entries[index, split] = entry
         return self._entries[index, split]
+
+    @property
+    def _limits(self) -> dict[str, int]:
+        return self.media.limits if self.media else {}
+
+    def _encoder(self, source: Source, part: Part, length: int, slots: Mapping[str, int]) -> Build:
+        own = partial(self.media.renderer, source, length, slots) if self.media and part.kind == "chat" else None
+        return encoder(part, self.tokenizer, self.config, length, own)
 
     def _whole_records(self, part: Part) -> bool:
         """Whether training rows hold whole records, rather than windows."""
@@ -194,11 +252,16 @@ class Data:
         index = next(index for index, other in enumerate(self._sources) if other is source)
         return self.seed + (index << 32) if shuffle else None
 
-    def _packs(self, entry: Entry, width: int, seed: int | None, cache: Cache | None) -> Packs:
-        buffer = self.config.packing_buffer
-        build = planner(entry.arrays["ends"], width, buffer, seed)
-        key = ["rows", entry.digest, width, buffer, buffer and seed]
-        return Packs(entry, cache.entry(key, build) if cache else in_memory(build), width)
+    def _split_packs(self, source: Source, split: str) -> Packs:
+        return self._packs(source, split, self._entry(source, split), self._limits, self._cache)
+
+    def _packs(self, source: Source, split: str, entry: Entry, slots: Mapping[str, int], cache: Cache | None) -> Packs:
+        config, buffer = self.config, self.config.packing_buffer
+        width, seed = (config.length, self._order_seed(source)) if split == "train" else (config.eval_row_length, None)
+        build = planner(entry.arrays["ends"], width, buffer, seed, slot_needs(entry, slots), list(slots.values()))
+        key = ["rows", entry.digest, width, buffer, buffer and seed, slots]
+        plan = cache.entry(key, build) if cache else in_memory(build)
+        return MediaPacks(entry, plan, width, source, config) if "media" in entry.arrays else Packs(entry, plan, width)
 
     def _draws(self) -> Draws:
         draws = [self._source_draws(source) for source in self._sources]
@@ -208,9 +271,9 @@ class Data:
         config, part, seed = self.config, source.parts["train"], self._order_seed(source)
         entry = self._entry(source, "train")
         if part.stream:
-            return Stream(part.stream, config.stream_buffer, partial(self._buffer_rows, part, seed), seed)
+            return Stream(part.stream, config.stream_buffer, partial(self._buffer_rows, source), seed)
         if self._whole_records(part):
-            return Epochs(self._packs(entry, config.length, seed, self._cache), seed)
+            return Epochs(self._split_packs(source, "train"), seed)
         text = Text(entry.arrays["tokens"], entry.arrays.get("ends"))
         needed = config.row_length + 1 if seed is not None else config.batch_size * (config.length + 1)
         if len(text.tokens) < needed:
@@ -223,16 +286,17 @@ class Data:
             return Epochs(Lanes(text, config.length, config.context, config.batch_size), None)
         return Shuffled(text, config.length, config.context, seed)
 
-    def _buffer_rows(self, part: Part, seed: int | None, records: list[Record]) -> Any:
+    def _buffer_rows(self, source: Source, records: list[Record]) -> Any:
         """The rows of one buffer of a stream."""
-        config = self.config
-        entry = in_memory(encoder(replace(part, read=partial(iter, records)), self.tokenizer, config, config.length))
+        config, part = self.config, replace(source.parts["train"], read=partial(iter, records))
+        slots = dict.fromkeys(KINDS, 0) | self.slots("train") if self.media else {}
+        entry = in_memory(self._encoder(source, part, config.length, slots))
         for skipped in entry.facts["places"].get(SKIPPED, ()):
             log.warning("Skipped %s", skipped)
         if not len(entry.arrays["ends"]):
             return ()
         if self._whole_records(part):
-            return self._packs(entry, config.length, seed, None)
+            return self._packs(source, "train", entry, slots, None)
         text = Text(entry.arrays["tokens"], entry.arrays["ends"])
         return Sliding(text, config.row_length, config.length, config.length)
 
@@ -248,6 +312,6 @@ class Data:
                 if source.parts[split].kind in WINDOWED:
                     rows.append(Sliding(Text(entry.arrays["tokens"], entry.arrays.get("ends")), width, first, stride))
                 else:
-                    rows.append(self._packs(entry, width, None, self._cache))
+                    rows.append(self._split_packs(source, split))
             self._scored[split] = Chain(rows) if rows[1:] else rows[0]
         return self._scored[split]

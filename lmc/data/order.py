@@ -75,6 +75,8 @@ class Epochs(Draws):
 def gather(sources: Sequence[Rows | Draws], which: np.ndarray, numbers: np.ndarray) -> Batch:
     """A batch whose row i is row `numbers[i]` of source `which[i]`."""
     batches = [sources[index].take(numbers[which == index]) for index in np.unique(which)]
+    if any(batch.media is not None for batch in batches):  # Rows of text have no items to list.
+        batches = [b._replace(media=np.full(len(b.tokens), None)) if b.media is None else b for b in batches]
     places = np.argsort(np.argsort(which, kind="stable"))
     return _joined(batches, places)
 

@@ -1,32 +1,39 @@
 """Rows of whole records. A record of n tokens takes n - 1 places, as its last token is only a target."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from operator import gt, sub
 from typing import Any
 
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.cache import Build, Entry
+from lmc.data.cache import Build, Entry, read
 from lmc.data.order import shuffled
 
 
-def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices of the sizes, in packs. Each pack keeps taking the largest item that still fits."""
-    waiting: dict[int, list[int]] = {}
+def pack(sizes: Sequence[int], capacity: int, needs: Any = None, slots: Sequence[int] = ()) -> list[list[int]]:
+    """Indices of the sizes, in packs. Each pack keeps taking the largest item that still fits.
+
+    With `needs`, a row of numbers for each item, a pack's totals must also stay within `slots`.
+    """
+    waiting: dict[tuple[int, ...], list[int]] = {}
     for index in reversed(range(len(sizes))):
-        waiting.setdefault(sizes[index], []).append(index)
+        waiting.setdefault((sizes[index], *(() if needs is None else needs[index])), []).append(index)
     distinct, packs = sorted(waiting), []
-    if distinct and distinct[-1] > capacity:
-        raise ValueError(f"an item of {distinct[-1]} cannot fit in {capacity}")
+    for item in distinct:
+        if any(map(gt, item, (capacity, *slots))):
+            raise ValueError(f"an item of {item[0]} cannot fit in {capacity}")
     while distinct:
-        room, chosen = capacity, []
-        while place := bisect_right(distinct, room):
-            size = distinct[place - 1]
-            chosen.append(waiting[size].pop())
-            room -= size
-            if not waiting[size]:
+        room, chosen, place = (capacity, *slots), [], len(distinct)
+        while place := bisect_left(distinct, (room[0] + 1,), hi=place):
+            if not any(map(gt, item := distinct[place - 1], room)):
+                chosen.append(waiting[item].pop())
+                room = tuple(map(sub, room, item))
+                if waiting[item]:
+                    continue
                 del distinct[place - 1]
+            place -= 1
         packs.append(chosen)
     return packs
 
@@ -36,11 +43,14 @@ def _ranks(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def planner(ends: np.ndarray, width: int, buffer: int, seed: int | None) -> Build:
+def planner(
+    ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any = None, slots: Sequence[int] = ()
+) -> Build:
     """How to lay records out in rows: packed `buffer` at a time, or with no buffer one to a row.
 
     The plan lists the `starts` and `sizes` of pieces, row by row, and the `bounds` between rows. A piece is a record,
     or part of a document too long for a row. A seed shuffles the records first, so that a sorted file packs well.
+    `needs` has a row for each record, as in `pack`.
     """
 
     def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
@@ -54,7 +64,8 @@ def planner(ends: np.ndarray, width: int, buffer: int, seed: int | None) -> Buil
             counts = -((begin - stop) // width)
             new = np.repeat(begin, counts) + _ranks(counts) * width
             starts, sizes = np.append(starts, new), np.append(sizes, np.minimum(width, np.repeat(stop, counts) - new))
-            packs = pack(sizes.tolist(), width) if buffer else [[index] for index in range(len(sizes))]
+            own = None if needs is None else needs[np.searchsorted(ends, starts, "right")].tolist()
+            packs = pack(sizes.tolist(), width, own, slots) if buffer else [[index] for index in range(len(sizes))]
             # A buffer's last pack holds its leftovers, which wait for the next buffer's records to fill the row.
             held = packs.pop() if buffer and first + step < len(ends) else []
             order = [index for chosen in packs for index in chosen]
@@ -92,8 +103,8 @@ class Packs:
 
         return Batch(
             tokens=rows(self.tokens[index]),
-            targets=rows(self.tokens[index + 1]),
-            weights=rows(1 if self.trained is None else self.trained[index + 1], np.float32),
+            targets=rows(read(self.tokens, index + 1)),
+            weights=rows(1 if self.trained is None else read(self.trained, index + 1), np.float32),
             positions=rows(positions),
             segments=rows(np.repeat(_ranks(counts) + 1, sizes)),
         )

@@ -13,6 +13,7 @@ from lmc.errors import UserError
 class Prompt(NamedTuple):
     ids: list[int]
     stop_ids: list[int]  # the tokens that end a reply
+    media: Any = None  # a `PromptMedia`, if features take the place of some ids
 
 
 def record_prompt(record: Record | dict[str, Any], tokenizer: Tokenizer, config: DataConfig) -> Prompt:

@@ -48,6 +48,7 @@ class Report(NamedTuple):
 class Span(NamedTuple):
     text: str
     trained: bool
+    medium: str | None = None  # the kind of features that fill these tokens, if any
 
 
 def read_row(batch: Batch, row: int, tokenizer: Tokenizer) -> Iterator[list[Span]]:
@@ -58,8 +59,16 @@ def read_row(batch: Batch, row: int, tokenizer: Tokenizer) -> Iterator[list[Span
         flags = [False, *(batch.weights[row][inside] > 0).tolist()]
         if not flags[-1] and tokenizer.eos_id == ids[-2]:
             del ids[-1], flags[-1]  # In a window, this is the first token of the next document.
+        kinds = [""] * len(ids)
+        for kind, media in (batch.media or {}).items():
+            for place in np.flatnonzero(media.index[row][inside] >= 0):
+                kinds[place] = kind
+        ids = [token for token, kind in zip(ids, kinds, strict=True) if not kind]
         spans, end, done = [], 0, 0
-        for trained, run in groupby(flags):
+        for (trained, kind), run in groupby(zip(flags, kinds, strict=True)):
+            if kind:
+                spans.append(Span(f"<{kind}: {len(list(run))} tokens>", False, kind))
+                continue
             # A token's spelling depends on what comes before it, so each span is decoded from the segment's start.
             end += len(list(run))
             text = tokenizer.decode(ids[:end])

@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -29,6 +30,8 @@ class Source(NamedTuple):
 
 def open_source(dataset: str, path: str, weight: float, config: DataConfig, cache: Cache, whole_file: bool) -> Source:
     """Find the splits. Where none validates, the last tenth of the training data does, or with `whole_file` all."""
+    if dataset in ("webdataset", "mock"):
+        raise UserError(f"data.dataset {dataset} holds media: set model.image.encoder.kind or model.audio.encoder.kind")
     if dataset == "tfds":
         parts = tfds_parts(path, cache)
     elif dataset == "hf" and (config.streaming or config.subset or not _plain_files(path)):
@@ -43,11 +46,16 @@ def open_source(dataset: str, path: str, weight: float, config: DataConfig, cach
     else:
         splits = _split_files(existing(path), records=dataset in ("chat", "tasks"))
         parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
-    if whole_file and len(parts) == 1:
-        parts = {"valid": next(iter(parts.values()))}
-    elif "train" in parts and "valid" not in parts:
-        parts = parts | hold_out(parts["train"], cache, at_space=dataset in RULES and RULES[dataset].unit == "word")
-    return Source(dataset, path, weight, parts)
+    words = dataset in RULES and RULES[dataset].unit == "word"
+    return Source(dataset, path, weight, with_validation(parts, cache, whole_file, at_space=words))
+
+
+def with_validation(parts: dict[str, Part], cache: Cache, whole: bool, *, at_space: bool = False) -> dict[str, Part]:
+    if whole and len(parts) == 1:
+        return {"valid": next(iter(parts.values()))}
+    if "train" in parts and "valid" not in parts:
+        return parts | hold_out(parts["train"], cache, at_space=at_space)
+    return parts
 
 
 def _split_files(place: Path, *, records: bool) -> dict[str, list[Path]]:
@@ -126,5 +134,6 @@ def _characters(part: Part) -> list[int]:
             if isinstance(value, dict | list):
                 values += value.values() if isinstance(value, dict) else value
             elif isinstance(value, str | bytes):
-                found.update(value if isinstance(value, str) else value.decode(errors="replace"))
+                with suppress(UnicodeError):  # Other bytes are media.
+                    found.update(value if isinstance(value, str) else value.decode())
     return sorted(map(ord, found))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from lmc.batch import Batch
 from lmc.config import AdapterConfig, ComputeConfig, MeshConfig, ModelConfig
+from lmc.data.media.prompts import with_equal_slots, with_media
 from lmc.data.prompts import Prompt
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
@@ -77,6 +78,7 @@ def generate(
     Widths are rounded up to powers of two, so few shapes are compiled, and none again for new `params`.
     """
     prompts = [checked(prompt, model.config, tokenizer, f"Prompt {n}") for n, prompt in enumerate(prompts, 1)]
+    prompts = with_equal_slots(prompts)
     mesh = mesh or build_mesh(MeshConfig(), jax.local_devices()[:1])
     model = _for_decoding(model.config.explicit(), model.adapter, model.compute)
     rows, context = _round_up(min(decoding.batch_size, len(prompts)) or 1, row_multiple(mesh)), _context(model)
@@ -100,7 +102,7 @@ def generate(
 def _limit(prompt: Prompt, decoding: Decoding, context: int) -> int:
     """A reply to media ends with the context, since moving on would lose sight of them."""
     room = context + 1 - len(prompt.ids)
-    return min(decoding.max_new_tokens, room) if getattr(prompt, "media", None) else decoding.max_new_tokens
+    return min(decoding.max_new_tokens, room) if prompt.media else decoding.max_new_tokens
 
 
 def _continue(
@@ -142,7 +144,7 @@ def prefill_batch(prompts: Sequence[Prompt]) -> Batch:
     width = padded_width(max(len(prompt.ids) for prompt in prompts))
     tokens = np.array([[0] * (width - len(prompt.ids)) + list(prompt.ids) for prompt in prompts], np.int32)
     positions = np.arange(width, dtype=np.int32) - np.array([[width - len(p.ids)] for p in prompts], np.int32)
-    return Batch(tokens, None, None, np.maximum(positions, 0), (positions >= 0).astype(np.int32))
+    return with_media(Batch(tokens, None, None, np.maximum(positions, 0), (positions >= 0).astype(np.int32)), prompts)
 
 
 def padded_width(length: int) -> int:

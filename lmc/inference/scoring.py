@@ -5,9 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from etils import epath
+
 from lmc.config import Config
 from lmc.data.loader import Data, open_data
 from lmc.errors import UserError
+from lmc.inference.answers import Exam
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
@@ -18,30 +21,54 @@ from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
 
+DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path", "answers.megatron_config"}
 POINTLESS = {
     "data.tokenizer": "a model is scored with its own tokenizer",
     "data.special_tokens": "a model is scored with its own tokenizer",
     "data.shuffle": "every target is scored once, in any order",
+    "answers.best": "there is one checkpoint, and no best to choose",
     "compute.remat": "there is no backward pass",
 }
 
 
 def score_model(source: Source, overrides: Mapping[str, Any], split: str | None = None) -> dict[str, Any]:
-    """The model's scores. `overrides` are data, mesh and compute options by dotted name. All hosts call this."""
+    """The model's scores. `overrides` are data, answers, mesh and compute options. All hosts call this."""
     config = scoring_config(source, overrides)
     mesh = build_mesh(config.mesh)
     rows, accelerator = eval_batch_size(config, mesh), mesh.devices.flat[0].platform != "cpu"
     dtype = config.compute.dtype or ("bfloat16" if accelerator else "float32")
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
-    data, part = leader_first(lambda: _open_data(config, source, split))
+    only_answers = not split and overrides.keys() & QUESTIONS and not overrides.keys() & DATA
+    data, part = (None, "") if only_answers else leader_first(lambda: _open_data(config, source, split))
+    scored = "valid" if part == "all" else part
+    asked = any(name.startswith("answers.") for name in overrides) or (data and next(data.records(scored), None))
+    exam = Exam(config, source.tokenizer, data, scored) if config.answers.on and asked else None
 
     model, params = load_model(source, mesh, choose_kernels(config, mesh))
-    score = evaluate(model, params, data, "valid" if part == "all" else part, mesh, rows)
-    if not score.tokens:
-        raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
-    numbers = {name: value for name, value in score._asdict().items() if name != "whole"}
-    return {"step": source.step, "split": part, **numbers, "vocab_size": source.model.vocab_size}
+    result: dict[str, Any] = {"step": source.step}
+    if data:
+        score = evaluate(model, params, data, scored, mesh, rows)
+        if not score.tokens:
+            raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
+        numbers = {name: value for name, value in score._asdict().items() if name != "whole"}
+        result |= {"split": part, **numbers, "vocab_size": source.model.vocab_size}
+    if exam:
+        folder = config.answers.dir
+        file = epath.Path(folder).expanduser() / f"eval-step-{source.step or 0}.jsonl" if folder else None
+        result |= exam.run(model, params, mesh, file)
+    return result
+
+
+def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """How the run scored its answers, but uncapped, and without whatever belongs to questions that are replaced."""
+    own = {name: value for name, value in run.answers.flat(given=True).items() if name not in ("best", "dir", "limit")}
+    if overrides.keys() & QUESTIONS or overrides.get("answers.scores") in ([], ()):
+        return {}
+    if overrides.keys() & DATA and (run.answers.path or run.answers.megatron_config):
+        return {}
+    own["scores"] = run.answers.chosen
+    return {f"answers.{name}": value for name, value in own.items()}
 
 
 def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
@@ -54,8 +81,9 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         own |= {"data.length": run.data.eval_length or run.data.length, "data.eval_length": None}
         own |= {"data.batch_size": run.data.eval_batch_size or run.data.batch_size // run.optim.accumulate}
         own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
+        own |= _run_answers(run, overrides)
     else:
-        if not overrides.keys() & {"data.path", "data.dataset"}:
+        if not overrides.keys() & (DATA | QUESTIONS):
             raise UserError(f"{source.name} is not a run, so it has no data of its own. Give --data-path.")
         length = min(source.model.max_positions or 1024, 1024)
         own = {"data.dataset": "text", "data.length": length, "data.batch_size": 1}
@@ -77,9 +105,9 @@ def _open_data(config: Config, source: Source, split: str | None) -> tuple[Data,
     one_file = os.path.isfile(os.path.expanduser(path))
     if one_file and not split and not _trained_on(config, source):
         log.info("Scoring all of %s.", path)
-        return open_data(config.data, 0, source.tokenizer, splits=["valid"], whole_file=True), "all"
+        return open_data(config.data, 0, source.tokenizer, ["valid"], whole_file=True, model=source.model), "all"
     split = split or "valid"
-    data = open_data(config.data, 0, source.tokenizer, splits=[split])
+    data = open_data(config.data, 0, source.tokenizer, splits=[split], model=source.model)
     log.info("Scoring the %s of %s.", "held-out last tenth" if one_file else f"{split} split", path)
     return data, split
 
@@ -92,7 +120,8 @@ def _trained_on(config: Config, source: Source) -> bool:
     if path in (os.path.realpath(own) for _, own, _ in run.data.sources):
         return True
     try:
-        fingerprint = open_data(run.data.replace({"path": path, "mixture": ()}), run.seed, source.tokenizer).fingerprint
+        same = run.data.replace({"path": path, "mixture": ()})
+        fingerprint = open_data(same, run.seed, source.tokenizer, model=source.model).fingerprint
     except UserError:  # the run could not have trained on it
         return False
     return fingerprint == choose_checkpoint(*parse_ref(source.name)).notes.get("data")

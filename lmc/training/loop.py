@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from etils import epath
 
 from lmc.data.loader import Data
 from lmc.errors import RunError, UserError
+from lmc.inference.answers import Exam
+from lmc.inference.grading import as_error
 from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_units
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import Params
@@ -43,6 +46,7 @@ class Loop:
     metrics: MetricsFile | None  # the leader's alone
     trackers: Trackers
     stop: hosts.StopVote
+    exam: Exam | None = None
     step: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -50,7 +54,7 @@ class Loop:
         self._steps = int(self.config.optim.steps or 0)
         peak = peak_flops(self.mesh.devices.flat[0], self.config.compute.dtype)
         length = self.config.data.row_length
-        flops = flops_per_token(self.trainer.model, length, set(self.state.trainable))
+        flops = flops_per_token(self.trainer.model, length, set(self.state.trainable), self.data.slots("train"))
         flops *= length * self.config.data.batch_size
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
         self._save_owed = False
@@ -174,11 +178,17 @@ class Loop:
         loss, measure, improved = None, None, False
         if evaluate and "valid" in self.data.splits and not self.stop.signal:
             score = self.score(self.state.params, "valid", self.config.run.eval_batches)
+            answers = self._answers() if math.isfinite(score.loss) and not self.stop.signal else {}
             if not self.stop.signal:
                 self.last_score = score
                 capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
-                self.record(self.step, self.named("eval", score) | capped)
+                self.record(
+                    self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()}
+                )
                 loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
+                if self.exam and (name := self.config.answers.best):
+                    loss = as_error(name, answers.get(name, math.nan))
+                    measure = f"{name} on {len(self.exam.questions)} questions"
                 if (best := self.checkpoints.best) and best.measure != measure:
                     log.warning("Scores are now of %s, so 'best' starts again. Step %d is kept.", measure, best.step)
                 improved = self.checkpoints.improves(loss, measure)
@@ -187,6 +197,11 @@ class Loop:
             self._save(loss, measure, eval_owed=evaluate and not measure)
         elif save:
             self._save_owed = True  # a state that may have diverged must not replace a good one
+
+    def _answers(self) -> dict[str, Any]:
+        folder = epath.Path(self.config.answers.dir or self.folder.path / "answers")
+        file, model = folder / f"step-{self.step}.jsonl", self.trainer.model
+        return self.exam.run(model, self.state.params, self.mesh, file, self.stop) if self.exam else {}
 
     def _save(self, score: float | None, measure: str | None, eval_owed: bool = False) -> None:
         self._save_owed = False

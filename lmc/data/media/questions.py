@@ -1,0 +1,126 @@
+"""Questions whose answers are known: the records being validated, a file of records, or one in TextVQA's format."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmc.data.files import existing
+from lmc.data.media.prompts import Prompter, TooLong
+from lmc.data.media.samples import KINDS, MARKS, Sample, listed_media, read_sample
+from lmc.data.order import shuffled
+from lmc.data.prompts import Prompt
+from lmc.data.records import BadRecord, Record, read_records, text_of
+from lmc.data.tasks import template_of
+from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+BRIEFLY = "Answer the question using a single word or phrase."
+Located = tuple[Record, Path]  # a record, and the folder from which its paths start
+
+
+class Question(NamedTuple):
+    id: Any  # the record's own, or else its place
+    text: str
+    prompt: Prompt
+    references: list[str]
+    sample: Sample | None  # None for a task
+
+    @property
+    def kind(self) -> str:
+        """Such as `image`, `image_audio` or `text`."""
+        return "_".join(kind for kind in KINDS if self.sample and kind in self.sample.files) or "text"
+
+    @property
+    def files(self) -> list[str]:
+        return [item.file.label(item.root) for item in self.prompt.media.items] if self.prompt.media else []
+
+
+def read_questions(path: str, media_root: str | None) -> Iterator[Located]:
+    """The records of a file, which may all stand under one key, `data`."""
+    file = existing(path, "answers.path")
+    root = existing(media_root, "answers.media_root") if media_root else file.parent
+    for record in read_records(file):
+        listed = record.value.get("data") if isinstance(record.value, dict) else None
+        if not isinstance(listed, list):
+            yield record._replace(value=_from_textvqa(record.value, root)), root
+            continue
+        for number, fields in enumerate(listed, 1):
+            yield Record(f"{file}, question {number}", _from_textvqa(fields, root)), root
+
+
+def _from_textvqa(fields: Any, root: Path) -> Any:
+    if not (isinstance(fields, dict) and {"image_id", "question"} <= fields.keys()) or listed_media(fields):
+        return fields
+    names = [f"{fields['image_id']}{ending}" for ending in ("", ".jpg", ".png")]
+    try:
+        question = f"{text_of(fields, 'question')}\n{BRIEFLY}"
+        return fields | {"image": next((n for n in names if (root / n).is_file()), names[1]), "question": question}
+    except (BadRecord, OSError) as error:
+        return BadRecord(str(error))
+
+
+def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
+    """The records as questions. Every file is decoded once now, so that none fails after hours of training."""
+    config, questions, bad, long = prompter.config, [], [], []
+    for record, root in records:
+        try:
+            questions.append(_question(record, root, prompter))
+        except TooLong as error:
+            long.append(f"{record.where}: {error}")
+        except BadRecord as error:
+            bad.append(f"{record.where}: {error}")
+        if len(bad) > config.skip_bad:
+            raise UserError(f"{bad[-1].rstrip('.')}. Fix it, or allow N bad records with --data.skip_bad N")
+    for what, places in (("bad", bad), ("too long", long)):
+        if places:
+            log.warning("Left out %d question(s) as %s. The first: %s", len(places), what, places[0])
+    return questions
+
+
+def _question(record: Record, root: Path, prompter: Prompter) -> Question:
+    fields, sample = record.fields, None
+    if "taskname" in fields:
+        answer = template_of(fields, prompter.config.task_templates).answer_field
+        prompt, references = prompter.prompt(record, root), [text_of(fields, answer)] if answer else []
+        text = prompter.tokenizer.decode(prompt.ids)
+        if len(prompt.ids) > prompter.length:
+            raise TooLong(len(prompt.ids), prompter.length)
+    else:
+        sample = read_sample(fields, prompter.config, prompter.model.slot_tokens)
+        prompt, references = prompter.ask(sample, root, record.where), sample.references
+        tags = {mark: f"<{kind}>" for kind, mark in MARKS.items()}
+        text = re.sub(f"[{''.join(tags)}]", lambda match: tags[match[0]], sample.question.turns[-1].content)
+    if not references:
+        raise BadRecord("it has no answer to compare with")
+    for decoded in prompter.media.filler.decode(prompt.media.items if prompt.media else []):
+        if isinstance(decoded, BadRecord):
+            raise decoded
+    own = next((fields[name] for name in ("question_id", "id") if isinstance(fields.get(name), int | str)), None)
+    return Question(record.where if own is None else own, text, prompt, references, sample)
+
+
+def shuffle_media(questions: Sequence[Question], prompter: Prompter, seed: int) -> list[Question]:
+    """Each question with the media of another that has as many of each kind. Those with no such other are left out."""
+    groups: dict[Any, list[Question]] = {}
+    for question in questions:
+        if question.sample and question.sample.files:
+            counts = sorted((kind, len(files)) for kind, files in question.sample.files.items())
+            groups.setdefault(str(counts), []).append(question)
+    swapped = []
+    for group in (group for group in groups.values() if len(group) > 1):
+        order = shuffled(np.arange(len(group)), len(group), seed).tolist()
+        giver = dict(zip(order, order[1:] + order[:1], strict=True))  # one cycle, so that none keeps its own
+        for number, question in enumerate(group):
+            other = group[giver[number]]
+            assert question.sample and other.sample
+            sample, item = question.sample._replace(files=other.sample.files), other.prompt.media.items[0]
+            try:
+                swapped.append(question._replace(prompt=prompter.ask(sample, item.root, item.where)))
+            except TooLong:
+                continue
+    return swapped

@@ -1,0 +1,224 @@
+"""WebDataset shards, with or without Energon's metadata, and Energon's blends. Media stay inside the shards."""
+
+import json
+import math
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmc.config.files import read_yaml
+from lmc.data.files import SPLIT_NAMES, BadFile, files_under, find_splits
+from lmc.data.media.files import MediaFile
+from lmc.data.media.samples import FIELDS, map_fields
+from lmc.data.parts import Part
+from lmc.data.records import MAX_RECORD, BadRecord, Record
+from lmc.errors import UserError
+
+ENDINGS = {
+    "image": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "img", "image"),
+    "video": ("mp4", "mov", "m4v", "webm", "mkv", "avi"),
+    "audio": ("wav", "flac", "mp3", "ogg", "opus", "m4a"),
+}
+ENERGON_SPLITS = {"train": "train", "valid": "val", "test": "test"}
+MAX_SHARDS, MAX_NESTING = 10**6, 8
+
+
+class Shards(NamedTuple):
+    """One split of one data set."""
+
+    folder: Path
+    names: list[str]  # within the folder
+    excluded: list[str]  # samples, as SHARD/KEY
+    counts: dict[str, Any]  # the samples that the metadata promises in each shard
+    field_map: dict[str, str]
+    llava: bool  # whether questions are dropped, as in LLaVA's first stage
+
+
+def open_shards(place: Path) -> list[tuple[float, dict[str, Part]]]:
+    """The data sets under a shard, a folder or a blend, each with its share. The first holds all held-out splits."""
+    root = place if place.is_dir() else place.parent
+    found = {split: _blend(place, split, False, 0) for split in SPLIT_NAMES}
+    held_out = {
+        split: _part([shards for _, shards in sets], root, f"{place} ({split})")
+        for split, sets in found.items()
+        if sets and split != "train"
+    }
+    if not (found["train"] or held_out):
+        raise UserError(f"data.path: {place} has no .tar shards")
+    trained = [(share, {"train": _part([shards], root, _name(shards))}) for share, shards in found["train"]]
+    (share, first), *others = trained or [(1.0, {})]
+    return [(share, first | held_out), *others]
+
+
+def _name(shards: Shards) -> str:
+    more = len(shards.names) - 1
+    return str(shards.folder / shards.names[0]) + (f" and {more:,} more" if more else "")
+
+
+def _llava(settings: dict[str, Any]) -> bool:
+    return str((settings.get("subflavors") or {}).get("is_llava_training")).lower() == "true"
+
+
+def _blend(place: Path, split: str, llava: bool, depth: int) -> list[tuple[float, Shards]]:
+    """The data sets of a split, with shares that sum to 1."""
+    if not place.exists():
+        raise UserError(f"A blend names {place}, which does not exist")
+    if not (place.is_file() and place.suffix.lower() in (".yaml", ".yml")):
+        shards = _data_set(place, split, llava)
+        return [(1.0, shards)] if shards.names else []
+    if depth > MAX_NESTING:
+        raise UserError(f"{place}: blends nest more than {MAX_NESTING} deep. Does one name itself?")
+    ours = {theirs: split for split, names in SPLIT_NAMES.items() for theirs in names}
+    try:
+        listed = read_yaml(place)["splits"].get(ENERGON_SPLITS[split]) or {}
+        entries = listed.get("datasets") or listed.get("blend") or ([listed] if listed else [])
+        weights = [float(entry.get("weight", 1)) for entry in entries]
+        if not all(0 < weight < math.inf for weight in weights):
+            raise ValueError
+        wanted = [(place.parent / e["path"], ours[e.get("split_part", split)], llava or _llava(e)) for e in entries]
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(
+            f"{place} is not an Energon blend: splits.{ENERGON_SPLITS[split]}.datasets must list entries with a path, "
+            "and may give each a positive weight and a split_part of train, val or test"
+        ) from None
+    sets = []
+    for weight, (path, part, flavour) in zip(weights, wanted, strict=True):
+        if not (inner := _blend(path, part, flavour, depth + 1)):
+            raise UserError(f"{place} names {path}, which has no {ENERGON_SPLITS[part]} shards")
+        sets += [(share * weight / sum(weights), shards) for share, shards in inner]
+    return sets
+
+
+def _data_set(place: Path, split: str, llava: bool) -> Shards:
+    if place.is_file():
+        return Shards(place.parent, [place.name] * (split == "train"), [], {}, {}, llava)
+    meta = place / ".nv-meta"
+    if not (meta / "split.yaml").exists():
+        splits = {name: _tars(files) for name, files in find_splits(place).items()}
+        files = (splits if any(splits.values()) else {"train": _tars(files_under(place))}).get(split, [])
+        return Shards(place, [str(file.relative_to(place)) for file in files], [], {}, {}, llava)
+    parts, dataset, info = (
+        read_yaml(meta / name) if (meta / name).exists() else {}
+        for name in ("split.yaml", "dataset.yaml", ".info.yaml")
+    )
+    try:
+        excluded = _expanded(parts.get("exclude") or [])
+        names = [n for n in _expanded(parts["split_parts"].get(ENERGON_SPLITS[split]) or []) if n not in excluded]
+        field_map = {str(name): str(path) for name, path in (dataset.get("field_map") or {}).items()}
+        counts = {name: int(count) for name, count in (info.get("shard_counts") or {}).items()}
+        return Shards(place, names, excluded, counts, field_map, llava or _llava(dataset))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(
+            f"{meta} is not Energon's metadata: split.yaml needs split_parts, with a list of shards for each split"
+        ) from None
+
+
+def _tars(files: Sequence[Path]) -> list[Path]:
+    return [file for file in files if file.name.lower().endswith((".tar", ".tar.gz", ".tgz"))]
+
+
+def _expanded(patterns: Any) -> list[str]:
+    """Names, with each range such as shard-{000..015}.tar spelt out."""
+    if not isinstance(patterns, list):
+        raise TypeError
+    names = []
+    for pattern in patterns:
+        if match := re.fullmatch(r"(.*)\{(\d+)\.\.(\d+)\}(.*)", pattern):
+            if len(names) + len(numbers := range(int(match[2]), int(match[3]) + 1)) > MAX_SHARDS:
+                raise UserError(f"{pattern} names more than {MAX_SHARDS:,} shards")
+            names += [f"{match[1]}{number:0{len(match[2])}}{match[4]}" for number in numbers]
+        else:
+            names.append(pattern)
+    return names
+
+
+def _part(sets: Sequence[Shards], root: Path, name: str) -> Part:
+    """Shards are known by their sizes and times, since hashing them would mean reading every medium."""
+    key = []
+    for shards in sets:
+        try:
+            states = [(s.st_size, s.st_mtime_ns) for s in ((shards.folder / name).stat() for name in shards.names)]
+        except OSError as error:
+            raise UserError(f"Cannot read the shard {error.filename}: {error.strerror}") from None
+        key.append([os.path.relpath(shards.folder, root), *shards[1:], states])
+
+    def read() -> Iterator[Record]:
+        return chain.from_iterable(_read_shard(shards, name, root) for shards in sets for name in shards.names)
+
+    return Part(name, key, read, "chat")
+
+
+def _key(member: tarfile.TarInfo) -> tuple[str, str]:
+    """A member's sample and part: its name before and after the first dot of the base name."""
+    folder, slash, base = member.name.removeprefix("./").rpartition("/")
+    stem, _, part = base.partition(".")
+    return (folder + slash + stem, part) if stem else ("", "")
+
+
+def _read_shard(shards: Shards, name: str, root: Path) -> Iterator[Record]:
+    path, count, excluded = shards.folder / name, 0, set(shards.excluded)
+    try:
+        if not path.is_file():
+            raise tarfile.ReadError("it is not a file")
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            members = (member for member in archive if member.isreg() and not member.issparse() and _key(member)[1])
+            for key, group in groupby(members, lambda member: _key(member)[0]):
+                count += 1
+                if f"{name}/{key}" not in excluded:
+                    value: Any
+                    try:
+                        parts = _read_parts(list(group), file, os.path.relpath(path, root))
+                        value = map_fields(parts, shards.field_map) if shards.field_map else _usual_fields(parts)
+                        value["is_llava_training"] = shards.llava or "llava" in f"{name}/{key}"
+                    except BadRecord as error:
+                        value = error
+                    yield Record(f"{path}, sample {key}", value)
+            file.seek(archive.offset)
+            if file.read(512).strip(b"\0"):  # tarfile takes a damaged header for the end
+                raise tarfile.ReadError(f"it is damaged after sample {count}")
+    except (OSError, tarfile.TarError) as error:
+        hint = ". Shards must be whole, uncompressed tar files, as media are read from them in place"
+        raise BadFile(f"Cannot read the shard {path} ({getattr(error, 'strerror', None) or error}){hint}") from None
+    if shards.counts.get(name, count) != count:
+        raise BadFile(f"{path} has {count:,} samples, but .nv-meta/.info.yaml says {shards.counts[name]:,}")
+
+
+def _read_parts(members: Sequence[tarfile.TarInfo], file: Any, shard: str) -> dict[str, Any]:
+    """JSON and text are read. Anything else, a pickle included, is only located."""
+    parts: dict[str, Any] = {}
+    for member in members:
+        name = _key(member)[1].lower()
+        if name in parts:
+            raise BadRecord(f"it has two parts named {name}")
+        if (ending := name.rpartition(".")[2]) not in ("json", "txt", "text", "cls"):
+            parts[name] = MediaFile(shard, member.name, member.offset_data, member.size)
+            continue
+        if member.size > MAX_RECORD:
+            raise BadRecord(f"{member.name} has more than {MAX_RECORD:,} bytes")
+        file.seek(member.offset_data)
+        try:
+            text = file.read(member.size).decode("utf-8-sig").replace("\r\n", "\n")
+            parts[name] = json.loads(text) if ending == "json" else text.strip()
+        except (ValueError, RecursionError) as error:
+            raise BadRecord(f"{member.name} is not valid {'JSON' if ending == 'json' else 'UTF-8'} ({error})") from None
+    return parts
+
+
+def _usual_fields(parts: dict[str, Any]) -> dict[str, Any]:
+    """With no field map: `json` is a record or a list of turns, and a part's ending says what medium it is."""
+    described = parts.get("json")
+    fields = {"label": parts["cls"]} if "cls" in parts else {}
+    fields |= {"conversations": described} if isinstance(described, list) else {}
+    fields |= described if isinstance(described, dict) else {}
+    for kind, endings in ENDINGS.items():
+        own = {name: part for name, part in parts.items() if name.rpartition(".")[2] in endings}
+        listed = next((fields[name] for name in FIELDS[kind] if isinstance(fields.get(name), list)), [])
+        names = [str(name).rpartition("/")[2].partition(".")[2].lower() for name in listed]
+        in_order = len(set(names)) == len(names) and set(names) == set(own)
+        if own:
+            fields[kind] = [own[name] for name in (names if in_order else own)]
+    return parts | fields

@@ -1,0 +1,121 @@
+"""Asking a model questions and scoring what it generates, during training or after it."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from etils import epath
+from jax.sharding import Mesh
+
+from lmc.config import Config
+from lmc.config.answers import MegatronEvaluation
+from lmc.data.loader import Data
+from lmc.data.media.prompts import Prompter
+from lmc.data.media.questions import Located, Question, prepare, read_questions, shuffle_media
+from lmc.data.media.rows import media_root
+from lmc.data.media.samples import map_fields
+from lmc.data.records import BadRecord
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import UserError
+from lmc.inference.generation import Decoding, generate
+from lmc.inference.grading import SCORES
+from lmc.inference.perplexity import eval_batch_size
+from lmc.inference.sampling import Sampling
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import Params
+from lmc.parallel import hosts
+
+log = logging.getLogger(__name__)
+
+
+class Exam:
+    """The questions that `config.answers` names, or else those of a split. Every fault in them is raised here."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, data: Data | None, split: str = "valid") -> None:
+        options, megatron = config.answers, None
+        if options.megatron_config:
+            megatron = MegatronEvaluation.read(options.megatron_config)
+            options = options.replace(megatron.options())
+            if megatron.output_path:
+                log.info("As in Megatron, output_path is not used: answers.dir says where answers go.")
+        if options.path:
+            records = list(read_questions(options.path, options.media_root))
+        else:
+            assert data is not None
+            records = list(_records(data, split))
+        records = records[megatron.partition(len(records))] if megatron else records
+        if options.limit and options.limit < len(records):
+            records = [records[number * len(records) // options.limit] for number in range(options.limit)]
+        self.config, self.options, self.tokenizer = config, options, tokenizer
+        prompter = Prompter(config.model, config.data, tokenizer)
+        self.questions = prepare(records, prompter)
+        if not self.questions:
+            place = options.path or f"the {split} split, which would need chats or tasks"
+            raise UserError(f"There is no question to score in {place}.")
+        self.shuffled = shuffle_media(self.questions, prompter, config.seed) if options.shuffle_media else []
+        if options.shuffle_media and not self.shuffled:
+            raise UserError("answers.shuffle_media needs two or more questions with the same kinds of media.")
+
+        polled = any(len(question.references) > 1 for question in self.questions)
+        chosen = options.chosen or ("vqa" if polled and options.path else "exact_match",)
+        if "vqa" in chosen and not polled:
+            raise UserError("The vqa score needs several people's answers to each question. For one, use exact_match.")
+        self.scores = {name: score for group in SCORES if group in chosen for name, score in SCORES[group].items()}
+
+    def run(
+        self,
+        model: Decoder,
+        params: Params,
+        mesh: Mesh,
+        file: epath.Path | None,
+        stop: Callable[[], object] = lambda: False,
+    ) -> dict[str, Any]:
+        """The scores, or none if `stop` ends it. All hosts call this, and the leader writes the answers to `file`.
+
+        Where the questions are of several kinds, each score is also given for each, as in `exact_match_audio`.
+        """
+        options, rows = self.options, eval_batch_size(self.config, mesh)
+        sampling = Sampling(options.temperature, options.top_k, options.top_p)
+        decoding = Decoding(options.max_new_tokens, sampling, self.config.seed, batch_size=rows)
+        asked = [*self.questions, *self.shuffled]
+        answers: list[str] = []
+        for completion in generate(model, params, self.tokenizer, [each.prompt for each in asked], decoding, mesh):
+            answers.append(completion.text.strip())
+            if len(answers) % rows == 0 and stop():
+                return {}
+        count = len(self.questions)
+        if file is not None:
+            hosts.together(lambda: _write(file, asked, answers, count) if hosts.is_leader() else None)
+        scores = self._graded(self.questions, answers[:count], "")
+        return {"questions": count} | scores | self._graded(self.shuffled, answers[count:], "_shuffled")
+
+    def _graded(self, questions: Sequence[Question], answers: Sequence[str], suffix: str) -> dict[str, float]:
+        groups: dict[str, list[tuple[str, list[str]]]] = {}
+        mixed = len({question.kind for question in self.questions}) > 1
+        for question, answer in zip(questions, answers, strict=True):
+            for group in ["", *[f"_{question.kind}"] * mixed]:
+                groups.setdefault(group, []).append((answer, question.references))
+        return {name + key + suffix: score(groups[key]) for name, score in self.scores.items() for key in groups}
+
+
+def _records(data: Data, split: str) -> Iterator[Located]:
+    for source, record in data.records(split):
+        try:
+            record = record._replace(value=map_fields(record.fields, data.config.fields))
+        except BadRecord as error:
+            record = record._replace(value=error)
+        yield record, media_root(source, data.config)
+
+
+def _write(file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int) -> None:
+    lines = [
+        {"id": question.id, "question": question.text, "media": question.files, "answer": answer}
+        | {"references": question.references, "shuffled": number >= unshuffled}
+        for number, (question, answer) in enumerate(zip(questions, answers, strict=True))
+    ]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    except OSError as error:  # The scores, and the run, are worth more than this file.
+        log.warning("Cannot write the answers to %s: %s", file, error.strerror or error)
