@@ -130,6 +130,8 @@ def _be_child(words, output, devices, trap, environment):
     from lmc.training import trackers
 
     os.environ.update(environment)
+    if config := sys.modules.get("fsspec.config"):  # it read the environment when the server imported it
+        config.set_conf_env(config.conf)
     for descriptor, end in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(output.with_suffix(end), os.O_WRONLY | os.O_CREAT), descriptor)
     jax.config.update("jax_num_cpu_devices", devices)

@@ -84,8 +84,12 @@ def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, A
         for name, like in wanted.items()
     }
     how = ocp.checkpoint_utils.construct_restore_args(target)
+    # What fits on this host's own devices is read without waiting for the others, so one host may do it alone.
+    me, alone = jax.process_index(), all(like.sharding.is_fully_addressable for like in target.values())
+    who = ocp.options.MultiprocessingOptions(me, {me}) if alone else ocp.options.MultiprocessingOptions()
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        with ocp.Checkpointer(handler, multiprocessing_options=who) as reader:
             arrays = reader.restore(folder, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise

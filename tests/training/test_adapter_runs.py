@@ -75,3 +75,21 @@ def test_an_adapter_that_goes_on_from_another_needs_only_their_base(train_tiny, 
     shutil.rmtree(first)
     assert loss(tmp_path / "second") == metrics(tmp_path / "second")[-1]["eval_loss"] < loss(adapter)
     assert loss(tmp_path / "second", "--no-adapter") == loss(tiny_run)
+
+
+def test_two_hosts_export_the_best_adapter_at_the_end(children, adapter, tiny_run, tiny_text, loss, tmp_path):
+    flags = [f"--data-path={tiny_text}", f"--init-from={tiny_run}", *LORA, f"--adapter.output={tmp_path}/out"]
+    run = shutil.copytree(adapter, tmp_path / "run")
+    leader, other = children.job("train", *TINY, *flags, f"--run-dir={run}")
+    assert (leader.status, other.status) == (0, 0) and f"Adapter: {tmp_path}/out" in leader.out, leader.err + other.err
+    data = [f"--data-path={tiny_text}", "--split=valid"]
+    assert loss(tmp_path / "out", *data) == pytest.approx(loss(adapter), rel=1e-6)
+
+
+@pytest.mark.parametrize(("output", "message"), [("mine", "already holds notes.txt"), ("runs", "the run's folder")])
+def test_an_output_that_would_replace_other_files_is_refused_at_once(train_tiny, tiny_run, tmp_path, output, message):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").touch()
+    flags = [f"--init-from={tiny_run}", *LORA, f"--adapter.output={tmp_path / output}"]
+    status, _, err = train_tiny(tmp_path / "runs/a", *flags)
+    assert status == 2 and message in err and not (tmp_path / "runs").exists()

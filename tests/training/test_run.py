@@ -65,7 +65,7 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
     write_text(data / "train.txt"), write_text(data / "test.txt", 200, seed=1)
     (data / "valid.txt").write_text("ZQXJ" * 70)  # the more the run learns, the worse this scores
     flags = [f"--data-path={data}", "--max_step=11", "--run.eval_batches=1", "--keep-every=7", "--run.profile", 2, 3]
-    status, out, err = train_tiny(folder, *flags)
+    status, out, err = train_tiny(folder, *flags, "--run.sample_prompt=the [b]")
     assert status == 0 and checkpoints(folder) == ["4", "7", "11"]
     assert "Kernels: " in err and "Parameters: 5,824" in err and "(capped at 1 batches)" in err
     assert "step 10/11  epoch 1.29  loss " in err and "tok/s" in err and " left" in err
@@ -76,6 +76,10 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
     assert (last["step"], last["best_step"], last["eval_tokens"], last["best_eval_tokens"]) == (11, 4, 128, 279)
     test = json.loads(command("eval", folder, "--split=test", "--mesh.data=1", "--json").out)
     assert (test["step"], test["tokens"], test["loss"]) == (4, 199, last["test_loss"])
+    sample = command(
+        "generate", folder, "--prompt=the [b]", "--temperature=0.7", "--max-new-tokens=256", "--mesh.data=1"
+    )
+    assert out.endswith(f"Sample:\nthe [b]{sample.out}") and len(sample.out) > 100
 
 
 def test_the_default_folder_follows_the_identity_alone(train_tiny, tmp_path):
@@ -97,6 +101,7 @@ def test_the_default_folder_follows_the_identity_alone(train_tiny, tmp_path):
         (["--model.vocab_size=100"], None, "is 100, but the tokenizer has 256"),
         (["--data-path=missing.txt"], None, "missing.txt"),
         (["--run.profile", 20, 30], None, "after the run's last step"),
+        (["--run.sample_prompt", "x" * 17], None, "run.sample_prompt has 17 tokens"),
         (["--restore-checkpoint-path=nowhere"], None, "nothing to restore at nowhere"),
         (["--run-dir=s3://bucket/run"], None, "neither a local folder nor a gs:// path"),
         (["--run-dir=bad.txt"], b"", "is a file"),
