@@ -71,7 +71,7 @@ class Folder:
 
 
 def _small_files(hub: Any, name: str) -> str:
-    class Silent(hub.utils.tqdm):  # type: ignore[misc]
+    class Silent(import_extra("huggingface_hub.utils", "hf").tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 
