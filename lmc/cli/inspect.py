@@ -68,7 +68,7 @@ def run(argv: list[str]) -> int:
         return 0
     print("\n".join(map(_visible, data.describe())))
     if data.steps_per_epoch:
-        print(f"epoch: {data.steps_per_epoch:,.1f} steps of {config.data.batch_size:,} rows")
+        print(f"epoch: {data.steps_per_epoch:,.2f} steps of {config.data.batch_size:,} rows")
     for row, segments in zip(shown, rows, strict=True):
         counts = f"{(batch.weights[row] > 0).sum():,} targets {OPEN}marked{CLOSE}"
         print(

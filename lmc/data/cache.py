@@ -52,7 +52,7 @@ def in_memory(build: Build) -> Entry:
         for name, array in arrays.items():
             pieces[name].append(array)
     arrays = {name: np.concatenate(pieces[name]) for name in sorted(pieces)}
-    return Entry(arrays, facts, hash_of([hashlib.sha256(array).hexdigest() for array in arrays.values()]))
+    return Entry(arrays, facts, hash_of([hashlib.sha256(array.data).hexdigest() for array in arrays.values()]))
 
 
 def _hash_files(paths: Sequence[Path]) -> str:
@@ -126,7 +126,7 @@ class Cache:
                     for name, array in arrays.items():
                         if name not in files:
                             types[name], files[name] = array.dtype.str, stack.enter_context((partial / name).open("wb"))
-                        files[name].write(np.ascontiguousarray(array, types[name]))
+                        files[name].write(np.ascontiguousarray(array, types[name]).data)
             index = {"types": types, "facts": facts, "digest": _hash_files([partial / name for name in sorted(types)])}
             text = json.dumps(index)
             (partial / "index").write_text(f"{hash_of(text)}\n{text}")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from lmc.data.cache import Cache
 from lmc.data.files import SPLIT_NAMES, BadFile, extension, find_splits, read_bytes, read_joined, read_text, whole_words
@@ -118,7 +119,7 @@ def corpus_tokenizer(name: str, path: Path, parts: dict[str, Part], cache: Cache
         return replace(rule, symbols=_listed_words(path))
     counted = [parts[split] for split in SPLIT_NAMES if split in parts and (split == "train" or name != "wt103")]
 
-    def symbols() -> list[str | int]:
+    def symbols() -> list[Any]:
         counts = count_symbols(rule, chain.from_iterable(part.read() for part in counted))
         ranked = sorted(counts, key=lambda symbol: -counts[symbol])
         return list(dict.fromkeys([rule.newline] * bool(rule.newline) + ranked + [rule.unknown] * (name == "wt103")))

@@ -214,7 +214,18 @@ def load_pretrained(place: Any) -> Pretrained:
 def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise ValueError("there is no such folder")
-    return Path(import_extra("huggingface_hub", "hf").snapshot_download(name, allow_patterns=list(FILES)))
+    return Path(small_files(name, FILES))
+
+
+def small_files(name: str, files: Sequence[str]) -> str:
+    """The local folder with those of `files` that a hub repository has, fetched without a progress bar."""
+
+    class Silent(import_extra("huggingface_hub.utils", "hf").tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    hub = import_extra("huggingface_hub", "hf")
+    return str(hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=Silent))
 
 
 def _read(folder: Any, complete: bool = False) -> Pretrained | None:

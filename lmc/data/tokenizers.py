@@ -168,7 +168,7 @@ class Vocabulary(Tokenizer):
         if len(unseen := np.flatnonzero(ids < 0)):
             if self.unknown not in self._ids:
                 symbol = symbols[unseen[0]]
-                name = {"word": str, "char": chr, "byte": hex}[self.unit](symbol)  # type: ignore[operator]
+                name = {"word": str, "char": chr, "byte": hex}[self.unit](symbol)
                 raise UserError(
                     f"{name!r} is not among this tokenizer's {len(self.symbols):,} symbols, which come from the "
                     "text that it was built on. A model trained with --tokenizer byte reads any text"

@@ -66,7 +66,7 @@ def stream_of(data, split):
 def marked(data, batches):
     """Each segment as text, with what is trained in brackets."""
     rows = (read_row(batch, row, data.tokenizer) for batch in batches for row in range(len(batch.tokens)))
-    return ["".join(f"[{text}]" if trained else text for text, trained in spans) for row in rows for spans in row]
+    return ["".join(f"[{s.text}]" if s.trained else s.text for s in spans) for row in rows for spans in row]
 
 
 def counts(data, split="train"):

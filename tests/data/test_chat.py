@@ -181,7 +181,7 @@ def test_a_prompt_is_the_training_row_up_to_its_answer(tmp_path, kind, template)
 
 
 def test_a_plain_prompt_is_only_its_text():
-    assert record_prompt({"prompt": "ab"}, BYTES, DataConfig()) == ([97, 98], [])
+    assert record_prompt({"prompt": "ab"}, BYTES, DataConfig())[:2] == ([97, 98], [])
 
 
 @pytest.mark.parity

@@ -159,7 +159,7 @@ def test_documents_end_with_a_marker_and_share_no_attention_or_target(tmp_path):
 
 
 def test_the_text_field_can_be_chosen(tmp_path):
-    renamed = write(tmp_path / "b.jsonl", [{"text": "other", "body": record["text"]} for record in DOCUMENTS])
+    renamed = write(tmp_path / "b.jsonl", [{"text": "other", "Body": record["text"]} for record in DOCUMENTS])
     assert opened(renamed, text_field="body").fingerprint == opened(write(tmp_path / "a.jsonl", DOCUMENTS)).fingerprint
 
 
@@ -208,7 +208,7 @@ def test_a_loader_that_dies_raises_in_the_reader():
         ("a.jsonl", [chat("a", "b")], {"dataset": "chat", "context": 4}, "data.context does not apply"),
         ("a.jsonl", [chat("a", "b")], {"dataset": "chat", "eval_stride": 4}, "data.eval_stride does not apply"),
         ("a.jsonl", [chat("a", "b")] * 9, {}, "line 1: this is not a document: use --dataset chat"),
-        ("a.jsonl", [{"Text": "a"}] * 9, {}, "Did you mean Text"),
+        ("a.jsonl", [{"texts": "a"}] * 9, {}, "Did you mean texts"),
         ("a.txt", "text", {"tokenizer": "./missing"}, "Cannot load the tokenizer"),
     ],
 )
