@@ -71,7 +71,7 @@ def test_files_apply_left_to_right_and_flags_last(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_file_is_named_with_the_cause(load, content, words):
-    with pytest.raises(UserError, match="my run.YAML") as error:
+    with pytest.raises(UserError, match=r"my run\.YAML") as error:
         load(content)
     assert words in str(error.value)
 
