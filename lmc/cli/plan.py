@@ -13,6 +13,15 @@ from lmc.errors import UserError
 if TYPE_CHECKING:
     from lmc.training.plan import Plan, Verdict
 
+# libtpu must neither take this machine's chips nor ask a cloud what machine this is. It prints errors unless the last
+# two have values, which do not affect what it compiles.
+COMPILE_ONLY = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+}
+
 
 def _flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
@@ -31,10 +40,7 @@ def run(argv: list[str]) -> int:
     if args.slices and not args.topology:
         raise UserError("--slices needs --topology, which describes one slice.")
     if args.topology:
-        # libtpu is only to compile: it must neither take this machine's chips nor ask a cloud what machine this is.
-        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
-        # It prints errors unless these have values, which do not affect what it compiles.
-        os.environ.update(TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE="v5litepod-4")
+        os.environ.update(COMPILE_ONLY)
 
     from lmc.parallel.mesh import build_mesh, describe_mesh
     from lmc.training.plan import imagined_mesh, plan, pod_mesh

@@ -79,7 +79,8 @@ def per_device(
     """
     mesh = jax.sharding.get_abstract_mesh()
     remaining = set(mesh.axis_names) - set(mesh.manual_axes) - (free_axes().keys() & set(automatic))
-    if not remaining or mesh.size == 1:
+    # XLA cannot mix automatic axes with manual ones that all have size 1.
+    if not remaining or mesh.size == 1 or (automatic and not remaining & free_axes().keys()):
         return function
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=remaining, check_vma=False)
 

@@ -50,7 +50,7 @@ class Trainer:
             skipped=counter,
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        options = CPU_STEP_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+        options = CPU_STEP_OPTIONS if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu" else None
         self.step = jax.jit(
             self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
         )

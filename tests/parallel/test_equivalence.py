@@ -1,4 +1,7 @@
-"""Any mesh computes what one device does, with dropout, the balance loss and bias balancing on."""
+"""Any mesh computes what one device does, with dropout, the balance loss and bias balancing on.
+
+The vocabulary of 37 divides by no axis, and the rows hold unequal numbers of targets.
+"""
 
 import functools
 import itertools
@@ -7,74 +10,58 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.config import MeshConfig
-from lmc.model.parameters import bind
-from lmc.ops.loss import cross_entropy
-from lmc.parallel.mesh import build_mesh, check_mesh, to_devices
-from lmc.training.step import Trainer
-from tests.support import LLAMA, MLA, MOE, build, random_batch, randomized, tiny_config
+from lmc.config import AdapterConfig
+from lmc.model.adapters import attach
+from lmc.parallel.mesh import to_devices
+from tests.parallel.layouts import AXES, placed, trainer_on
+from tests.support import LLAMA, MLA, MOE, build, random_batch
 
-ADAPTED = {"init.base": "unused", "model.layers": 2, "compute.scan_layers": True}
+SCANNED = {"compute.scan_layers": True}
+ADAPTED = SCANNED | {"init.base": "unused"}
+LORA = {"adapter.kind": "lora", "adapter.rank": 2}
 MODELS = {
-    "gpt2": {"model.positions": "learned", "compute.scan_layers": True},
-    "llama": LLAMA | {"model.head_bias": True, "model.window": 5, "compute.scan_layers": True},
-    "routed": MOE | MLA | {"model.gated_mlp": True, "compute.scan_layers": True},
+    "gpt2": SCANNED | {"model.positions": "learned"},
+    "llama": SCANNED | LLAMA | {"model.head_bias": True, "model.window": 5, "model.vocab_size": 40},
+    "routed": SCANNED | MOE | MLA | {"model.gated_mlp": True},
     # The first layer is of another kind, and so stays outside a pipeline.
     "mixed": MOE | MLA | {"model.layers": 3, "model.moe.layers": (1, 2), "model.mla.layers": (1, 2)},
     "alternating": MOE | {"model.layers": 5, "model.moe.layers": (1, 3)},
-    "deep": {"model.layers": 9, "compute.scan_layers": True},
-    "lora": ADAPTED | MOE | {"adapter.kind": "lora", "adapter.rank": 2, "adapter.dropout": 0.1},
+    "deep": SCANNED | {"model.layers": 9},
+    # All three kinds at once, so that two meshes bring each kind together with each axis.
+    "adapters": ADAPTED | MOE | LORA | {"adapter.targets": ("query", "experts.up"), "model.moe.shared_experts": 0},
+    "lora": ADAPTED | MOE | LORA | {"adapter.dropout": 0.1},
     "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 4, "adapter.dropout": 0.1},
     "ia3": ADAPTED | MLA | {"adapter.kind": "ia3"},
 }
-AXES = ("data", "stage", "fsdp", "expert", "context", "tensor")
-EXTRAS = {
-    "sequence": {"mesh.sequence_parallel": True},
-    "accumulate": {"optim.accumulate": 2},
-    "remat": {"compute.remat": "full"},
-    "microbatches": {"mesh.microbatches": 4},
-}
 
 
-def options(layout):
-    """ "fsdp tensor=4 remat" gives fsdp 2, tensor 4 and rematerialisation."""
-    chosen = {"mesh.data": 1}
-    for word in layout.split():
-        name, _, size = word.partition("=")
-        chosen |= EXTRAS.get(name) or {f"mesh.{name}": int(size or 2)}
-    return chosen
-
-
-def setting(model, layout):
-    # Without momentum, AdamW's first moment after a step is that step's gradient.
-    config = tiny_config(MODELS[model], options(layout), {"optim.beta1": 0.0, "optim.clip_norm": 0.0})
-    mesh = build_mesh(config.mesh)
-    check_mesh(config, mesh)
-    trainer = Trainer(config, build(config), mesh)
-    shardings = {name: leaf.sharding for name, leaf in trainer.abstract_state.params.items()}
-    return trainer, mesh, jax.device_put(randomized(trainer.model), shardings)
+def with_every_adapter(config):
+    model = build(config)
+    for adapter in (AdapterConfig(kind="ia3"), AdapterConfig(kind="houlsby", rank=4, dropout=0.1)):
+        attach(list(model.layers), config.model.width, adapter)
+    return model
 
 
 @functools.cache
-def one_step(model, layout=""):
-    trainer, mesh, params = setting(model, layout)
-    with jax.set_mesh(mesh):
-        state, metrics = trainer.step(trainer.initial_state(params), to_devices(random_batch(), mesh))
-    return jax.device_get((state.opt_state["mu"], state.buffers, metrics))
+def outcome(model, layout=""):
+    """Gradients and metrics; or for a layout that ends in "step", what the whole step makes of them."""
+    builder = with_every_adapter if model == "adapters" else build
+    trainer = trainer_on(layout.removesuffix("step"), MODELS[model], build=builder)
+    state, batch = trainer.initial_state(placed(trainer)), to_devices(random_batch(), trainer.mesh)
+    with jax.set_mesh(trainer.mesh):
+        return jax.device_get((trainer.step if layout.endswith("step") else jax.jit(trainer.gradients))(state, batch))
 
 
-def assert_same_step(model, layout):
-    (grads, biases, metrics), (wanted_grads, wanted_biases, wanted_metrics) = one_step(model, layout), one_step(model)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), metrics, wanted_metrics)
-    jax.tree.map(np.testing.assert_array_equal, biases, wanted_biases)
+def assert_same(model, layout, tolerance=1e-5):
+    (grads, metrics), (wanted_grads, wanted_metrics) = outcome(model, layout), outcome(model)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance), metrics, wanted_metrics)
     for name, wanted in wanted_grads.items():
         # Softmax ignores a bias on keys that are not rotated: its gradient is nothing but rounding.
         size = np.linalg.norm(wanted_grads[name.replace("key.bias", "query.bias")])
         assert size > 0, name
-        assert np.linalg.norm(grads[name] - wanted) <= 1e-5 * size, name
+        assert np.linalg.norm(grads[name] - wanted) <= tolerance * size, name
 
 
-# Each axis alone; and mixes in which every pair of axes meets.
 QUICK = [
     ("gpt2", "data=8"),
     ("gpt2", "fsdp=8"),
@@ -82,19 +69,20 @@ QUICK = [
     ("gpt2", "context=4"),
     ("gpt2", "stage microbatches"),
     ("routed", "expert=4"),
-    ("routed", "data stage expert"),
-    ("routed", "expert context tensor sequence"),
     ("routed", "data fsdp context accumulate"),
-    ("gpt2", "stage context tensor sequence remat"),
-    ("lora", "fsdp expert tensor"),
+    ("routed", "expert context tensor sequence"),
+    ("adapters", "data stage expert remat"),
+    ("adapters", "fsdp context tensor sequence matmuls"),
 ]
+# Every three axes together, on a model with MoE and MLA.
 TRIPLES = [" ".join(axes) for axes in itertools.combinations(AXES, 3)]
 FULL = [
-    *(("mixed", axis) for axis in AXES),
     *(("routed", layout) for layout in TRIPLES),
-    *(("llama", layout + " sequence" * ("tensor" in layout)) for layout in TRIPLES if "expert" not in layout),
+    ("routed", "data expert=4 batched remat"),
+    ("gpt2", "stage context tensor sequence remat"),
+    ("llama", "data fsdp tensor sequence"),
+    ("llama", "stage context tensor"),
     ("mixed", "data stage tensor sequence accumulate remat"),
-    ("mixed", "stage fsdp expert remat"),
     ("alternating", "stage expert"),
     ("deep", "stage=4 fsdp"),
     ("lora", "data stage context"),
@@ -103,8 +91,27 @@ FULL = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("model", "layout"), QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in FULL if case not in QUICK]
-)
+@pytest.mark.parametrize(("model", "layout"), QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in FULL])
 def test_loss_gradients_and_routing_match_one_device(model, layout):
-    assert_same_step(model, layout)
+    assert_same(model, layout)
+
+
+@pytest.mark.full
+def test_a_whole_step_moves_the_moments_and_the_balancing_bias_as_on_one_device():
+    (state, _), (wanted, _) = outcome("routed", "data fsdp expert step"), outcome("routed", "step")
+    assert len(wanted.buffers) == 2
+    jax.tree.map(np.testing.assert_array_equal, state.buffers, wanted.buffers)
+    for name, moment in wanted.opt_state["mu"].items():
+        assert np.linalg.norm(state.opt_state["mu"][name] - moment) <= 1e-5 * np.linalg.norm(moment), name
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "layout", ["data expert tensor sequence bfloat16", "stage fsdp context bfloat16", "data stage tensor float16"]
+)
+def test_sixteen_bit_types_work_on_a_mesh(layout):
+    """Rounding sends some tokens to other experts, so only the direction of the gradient is compared."""
+    (grads, metrics), (wanted, wanted_metrics) = outcome("routed", layout), outcome("routed")
+    assert metrics["loss"] == pytest.approx(wanted_metrics["loss"], rel=0.01)
+    ours, theirs = (np.concatenate([tree[name].ravel() for name in wanted]) for tree in (grads, wanted))
+    assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)

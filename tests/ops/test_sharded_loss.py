@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from lmc.config import MeshConfig
+from lmc.ops import sharded_loss
+from lmc.ops.embedding import look_up
+from lmc.parallel.axes import param_sharding
+from lmc.parallel.mesh import build_mesh
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "mesh"),
+    [(50_257, {"fsdp": 2, "tensor": 4}), (267_735, {"context": 2, "tensor": 2}), (64, {"data": 2, "tensor": 4})],
+)
+def test_tied_embeddings_and_their_loss_with_any_vocabulary(vocabulary, mesh):
+    rng = np.random.default_rng(0)
+    table, bias = rng.standard_normal((vocabulary, 8), np.float32), rng.standard_normal(vocabulary, np.float32)
+    ids, targets = rng.integers(0, vocabulary, (2, 4, 4), np.int32)
+    targets[0, :2] = ids[1, :2] = 0, vocabulary - 1
+    weights = rng.random((4, 4), np.float32)
+
+    def ours(table, bias):
+        hidden = look_up(table, ids)
+        total = sharded_loss.cross_entropy(hidden, table, bias, targets, weights)
+        return total, sharded_loss.token_losses(hidden, table, bias, targets)
+
+    mesh = build_mesh(MeshConfig(**mesh))
+    with jax.set_mesh(mesh):
+        stored = jax.device_put(table, param_sharding(mesh, ("vocab", "embed"), table.shape))
+        (total, losses), grads = jax.jit(jax.value_and_grad(ours, (0, 1), has_aux=True))(stored, bias)
+
+    hidden = table[ids].astype(np.float64)
+    odds = np.exp(hidden @ table.T + bias)
+    chances, wanted = odds / odds.sum(-1, keepdims=True), np.arange(vocabulary) == targets[..., None]
+    errors = (chances - wanted) * weights[..., None]
+    d_table = np.tensordot(errors, hidden, ((0, 1), (0, 1)))
+    np.add.at(d_table, ids, errors @ table)
+    np.testing.assert_allclose(losses.ravel(), -np.log(chances[wanted]), rtol=1e-5)
+    assert total == pytest.approx(-np.log(chances[wanted]) @ weights.ravel(), rel=1e-5)
+    for found, expected in zip(grads, (d_table, errors.sum((0, 1))), strict=True):
+        assert np.linalg.norm(found - expected) <= 1e-5 * np.linalg.norm(expected)
