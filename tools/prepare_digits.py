@@ -21,7 +21,7 @@ from PIL import Image
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 STEPS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # in rows and columns
-CANVAS, FRAMES = 48, 12
+CANVAS, FRAMES = 64, 12
 RECORDING = re.compile(r"(\d)_[A-Za-z]+_(\d+)\.wav", re.IGNORECASE)
 MNIST_CREDIT = "Pictures: the MNIST database, by Yann LeCun, Corinna Cortes and Christopher Burges.\n"
 SPOKEN_CREDIT = (
@@ -81,10 +81,12 @@ def recordings(source: Path, out: Path) -> Iterator[Sample]:
 
 
 def moving_frames(image: np.ndarray, direction: str, rng: np.random.Generator) -> np.ndarray:
-    """The digit sliding over a canvas whose edges wrap round, so that no single frame gives the direction away."""
+    """The digit sliding 8 to 20 pixels. Opposite directions have the same paths, so only the order tells them apart."""
     canvas = np.pad(image, [(0, CANVAS - size) for size in image.shape])
-    start, step = rng.integers(0, CANVAS, 2), np.array(STEPS[direction]) * rng.uniform(1, 2)
-    return np.stack([np.roll(canvas, tuple(np.rint(start + step * t).astype(int)), (0, 1)) for t in range(FRAMES)])
+    travel = np.array(STEPS[direction]) * rng.integers(8, 21)
+    start = rng.integers(np.maximum(0, -travel), CANVAS - np.array(image.shape) - np.maximum(0, travel) + 1)
+    places = np.rint(np.linspace(start, start + travel, FRAMES)).astype(int)
+    return np.stack([np.roll(canvas, tuple(place), (0, 1)) for place in places])
 
 
 def write_video(path: Path, frames: np.ndarray) -> None:

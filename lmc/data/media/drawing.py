@@ -81,7 +81,7 @@ def _bar(batch: Batch, row: int) -> Any:
 
 def _slots(batch: Batch, row: int, inside: np.ndarray, slot_tokens: dict[str, int]) -> Iterator[Any]:
     """The slots that a record's tokens point to, in reading order. Low pitches are at a spectrogram's foot."""
-    pillow, found = import_extra("PIL.Image", "media"), {}
+    pillow, found = import_extra("PIL.Image", "media"), dict[int, tuple[str, np.ndarray]]()
     for kind, media in (batch.media or {}).items():
         places = np.flatnonzero(inside & (media.index[row] >= 0))
         slots, firsts = np.unique(media.index[row, places] // slot_tokens[kind], return_index=True)

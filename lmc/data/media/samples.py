@@ -68,7 +68,7 @@ def listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
     """What a record's own fields and the parts of its turns give for each kind."""
     found = {}
     for kind, names in FIELDS.items():
-        value = next((fields[name] for name in names if _given(fields.get(name))), [])
+        value: Any = next((fields[name] for name in names if _given(fields.get(name))), [])
         found[kind] = list(value) if isinstance(value, list) else [value]
     for turn in _turn_list(fields):
         for part in parts if isinstance(parts := turn.get("content", turn.get("value")), list) else ():

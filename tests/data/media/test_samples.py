@@ -1,0 +1,108 @@
+import base64
+import json
+from collections import Counter
+
+import pytest
+
+from lmc.config import DataConfig
+from lmc.data.media.samples import KINDS, MARKS, map_fields, read_sample
+from lmc.data.records import BadRecord
+from tests.data.media.making import chat
+
+SYSTEM = "Answer the questions."
+
+
+def said(fields, kinds=KINDS, **options):
+    """The turns, with each medium as {its path}."""
+    sample = read_sample(fields, DataConfig(**options), kinds)
+    files = {MARKS[kind]: iter(listed) for kind, listed in sample.files.items()}
+    return ["".join(f"{{{next(files[c]).path}}}" if c in files else c for c in turn.content) for turn in sample.turns]
+
+
+@pytest.mark.parametrize(
+    ("record", "turns"),
+    [
+        (chat("<image>\nQ", "A", image="a"), ["{a}\nQ", "A"]),
+        (chat("Q", "A", images=["a", "b"], audio="c", video=None), ["{a}\n{b}\n{c}\nQ", "A"]),
+        (chat("Q <image>", "A", image=["a", "b"]), ["{a}\nQ {b}", "A"]),
+        (chat("<image-2><image-1>", "A", "<image-2>", "B", images=["a", "b"]), ["{b}{a}", "A", "{b}", "B"]),
+        (chat("<image-2>", "A", images=["a", "b"]), ["{a}\n{b}", "A"]),
+        (chat("<image> or <image>", "A", image="a"), ["{a} or {a}", "A"]),
+        (chat("<audio>Q<audio>", "A", audio="a"), ["{a}Q", "A"]),
+        (chat("<image>\nQ", "A", video="v"), ["{v}\nQ", "A"]),
+        (chat("Q", "use <video> or <audio>"), ["Q", "use <video> or <audio>"]),
+        (chat("Is \\<video> a tag? <image>", "A", image="x\\a"), ["Is <video> a tag? {x/a}", "A"]),
+        ({"image": "a", "caption": "C"}, ["{a}\nDescribe the image.\n", "C"]),
+        ({"audio": {"bytes": None, "path": "a"}, "sentence": "C"}, ["{a}\nTranscribe the audio.\n", "C"]),
+        ({"image": "a", "label": 0}, ["{a}\nDescribe the image.\n", "0"]),
+        ({"image": "a", "context": "Q", "answers": "A"}, [SYSTEM, "{a}\nQ", "A"]),
+        ({"image": "a", "question": "Q", "answers": ["A", "B"], "answer_weights": [0, 2]}, [SYSTEM, "{a}\nQ", "B"]),
+        ({"image": "a", "context": "Q", "answers": "A", "is_llava_training": True}, ["{a}\n", "A"]),
+        ({"image": "a", "context": ["<image>Q", "R"], "answers": ["A", "B"]}, ["{a}Q", "A", "R", "B"]),
+        ({"images": ["a"], "texts": chat("Q", "A")["conversations"]}, [SYSTEM, "{a}\nQ", "A"]),
+        ({"images": ["a"], "texts": [{"user": "Q", "assistant": "A"}]}, ["{a}\nQ", "A"]),
+        (
+            {"image": "a", "context": "Q", "choices": ["x", 5], "correct_choice_idx": 1},
+            [SYSTEM, "{a}\nQ\nA. x\nB. 5\nReply with the letter of the right option.", "B"],
+        ),
+    ],
+)
+def test_each_kind_of_sample_becomes_turns(record, turns):
+    assert said(record) == turns
+
+
+def test_parts_of_a_turn_place_their_media():
+    parts = [{"type": "text", "text": "Q"}, {"type": "image_url", "image_url": {"url": "a"}}, {"type": "audio"}]
+    assert said({"messages": [{"role": "user", "content": parts}], "audio": "b"}) == ["Q{a}{b}"]
+
+
+def test_a_data_uri_holds_its_own_bytes():
+    uri = "data:image/png;base64," + base64.b64encode(b"bytes").decode()
+    assert read_sample(chat("Q", "A", image=uri), DataConfig(), KINDS).files["image"][0].content == b"bytes"
+
+
+def test_a_tag_is_text_to_a_model_without_that_sense():
+    assert said(chat("What is <audio>?", "A"), ["image"]) == ["What is <audio>?", "A"]
+
+
+@pytest.mark.parametrize(
+    ("record", "why"),
+    [
+        (chat("What is <video>?", "A"), r"1 <video> tag\(s\) but 0 video file.*write \\<video>"),
+        (chat("<image><image><image>", "A", images=["a", "b"]), "3 <image> tag"),
+        (chat("<image-3>", "A", images=["a", "b"]), "N from 1 to 2"),
+        (chat("<image-1><image>", "A", images=["a", "b"]), "all of its <image-N> tags or none"),
+        (chat("Q", "A", audio="a"), "it has audio, but the model reads only text, image, video"),
+        (chat("Q", "A", image="https://example.invalid/a.png"), "nothing is ever fetched"),
+        (chat("Q", "A", image=7), "must be a path"),
+        (chat("Q", "A", image="a\0b"), "must be a path"),
+        (chat("Q" + MARKS["image"], "A"), "noncharacter"),
+        (chat("Q", [{"type": "image", "image": "a"}]), "an answer holds a medium"),
+        ({"image": "a", "context": "Q", "choices": ["x"], "correct_choice_idx": 1}, "correct_choice_idx"),
+        ({"image": "a", "context": "Q", "answers": ["A"], "answer_weights": [1, 1]}, "a weight for each answer"),
+        ({"image": "a", "context": ["Q"], "answers": ["A", "B"]}, "1 turns, but it has 2 answers"),
+    ],
+)
+def test_a_fault_in_a_sample_is_explained(record, why):
+    with pytest.raises(BadRecord, match=why):
+        said(record, ["image", "video"])
+
+
+def test_answers_are_drawn_by_weight_and_all_are_references():
+    records = [{"question": f"Q{n}", "answers": ["A", "B"], "answer_weights": [3, 1]} for n in range(400)]
+    assert 270 < Counter(said(record)[-1] for record in records)["A"] < 330
+    assert read_sample(records[0], DataConfig(), KINDS).references == ["A", "B"]
+
+
+def test_captions_are_requested_from_megatrons_prompt_file(tmp_path):
+    (path := tmp_path / "prompts.json").write_text(json.dumps({"CaptioningPretraining": {"raw": ["P", "R"]}}))
+    asked = {said({"image": "a", "caption": f"C{n}"}, caption_prompts=str(path))[0] for n in range(20)}
+    assert asked == {"{a}\nP\n", "{a}\nR\n"}
+
+
+def test_a_field_map_indexes_into_json():
+    fields = {"png": "a", "json": [{"value": "Q"}, {"value": "A"}]}
+    mapped = map_fields(fields, {"image": "jpg,png", "answers": "json[1][value]"})
+    assert (mapped["image"], mapped["answers"]) == ("a", "A")
+    with pytest.raises(BadRecord, match=r"names json\[2\]"):
+        map_fields(fields, {"answers": "json[2]"})

@@ -1,0 +1,122 @@
+import gzip
+from collections import Counter
+
+import pytest
+import yaml
+
+from lmc.errors import UserError
+from tests.data.media.making import beep, chat, film, grey, opened, shades, shard, texts, train_batch, valid_batch
+
+
+def webdataset(path, **options):
+    return opened(path, dataset="webdataset", **options)
+
+
+def energon(path, answer, *, exclude=(), counts=2, **dataset):
+    """Two shards to train on and one to validate, each of two samples, as Megatron's converter writes them."""
+    names = [f"part-{number:02}.tar" for number in range(3)]
+    for number, name in enumerate(names):
+        members = {}
+        for key in (2 * number, 2 * number + 1):
+            members |= {f"{key}.jpg": grey(10 + key), f"{key}.json": chat("Q", f"{answer}{key}")["conversations"]}
+        shard(path / name, members)
+    field_map = {"image": "jpg", "context": "json[0][value]", "answers": "json[1][value]"}
+    files = {
+        "dataset.yaml": {"sample_type": {"__class__": "VQASample"}, "field_map": field_map} | dataset,
+        "split.yaml": {"split_parts": {"train": ["part-{00..01}.tar"], "val": names[2:]}, "exclude": list(exclude)},
+        ".info.yaml": {"shard_counts": dict.fromkeys(names, counts)},
+    }
+    (path / ".nv-meta").mkdir()
+    for name, content in files.items():
+        (path / ".nv-meta" / name).write_text(yaml.safe_dump(content))
+    return path
+
+
+def answers(data, batch=None):
+    return [text.rpartition("[")[2].removesuffix("$]") for text in texts(data, batch)]
+
+
+def test_energon_metadata_gives_the_splits_the_fields_and_the_exclusions(tmp_path):
+    before = sorted(energon(tmp_path, "a", exclude=["part-00.tar", "part-01.tar/2"]).rglob("*"))
+    data = webdataset(tmp_path)
+    assert texts(data)[0] == "System:\nAnswer the questions.\nUser:\n<image: 4 tokens>\nQ\nAssistant:\n[a4$]"
+    assert [shades(valid_batch(data), row) for row in (0, 1)] == [[14], [15]]
+    assert answers(data, train_batch(data)) == ["a3"] * 4
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_blend_draws_by_weight_and_passes_on_its_subflavors(tmp_path):
+    energon(tmp_path / "one", "a"), energon(tmp_path / "two", "b")
+    train = [{"path": "one", "weight": 3}, {"path": "./two", "weight": 1, "subflavors": {"is_llava_training": True}}]
+    splits = {"train": {"datasets": train}, "val": {"datasets": [{"path": "one"}, {"path": "two"}]}}
+    (blend := tmp_path / "blend.yaml").write_text(yaml.safe_dump({"__class__": "Metadataset", "splits": splits}))
+    data = webdataset(blend, batch_size=16)
+    drawn = texts(data, train_batch(data))
+    assert Counter((text[-4], "Q" in text) for text in drawn) == {("a", True): 12, ("b", False): 4}
+    assert answers(data) == ["a4", "a5", "b4", "b5"] and shades(valid_batch(data), 3) == [15]
+
+
+def test_bare_shards_are_read_by_the_endings_of_their_parts(tmp_path):
+    clips = chat("<audio>x<audio><image>", "C", audios=["d/s.2.flac", "d/s.1.flac"], images=["i.jpg"])
+    members = {
+        "./a.PNG": grey(9),
+        "./._a.PNG": b"Finder's",
+        "./a.txt": b"\xef\xbb\xbfA\r\n",
+        "d.1/b.mp4": film([0]),
+        "d.1/b.json": chat("<video>", "B")["conversations"],
+        "d.1/b.src.txt": b"source",
+        "c.1.flac": beep(0.01),
+        "c.2.flac": beep(0.05),
+        "c.img": grey(9),
+        "c.json": clips,
+        "c.pkl": b"never loaded",
+    }
+    for split in ("train", "val"):
+        shard(tmp_path / f"{split}-000.tar", members)
+    assert [text[6:].replace("\nAssistant:\n", "") for text in texts(webdataset(tmp_path))] == [
+        "<image: 4 tokens>\nDescribe the image.\n[A$]",
+        "<video: 8 tokens>[B$]",
+        "<audio: 3 tokens>x<audio: 1 tokens><image: 4 tokens>[C$]",
+    ]
+
+
+def test_one_shard_validates_on_its_last_tenth_and_takes_a_field_map(tmp_path):
+    members = {
+        f"{n}.{part}": value for n in range(10) for part, value in (("png", grey(n)), ("json", {"alt": f"t{n}"}))
+    }
+    data = webdataset(shard(tmp_path / "all.tar", members), field_map=["caption=json[alt]"])
+    assert answers(data) == ["t9"] and shades(valid_batch(data), 0) == [9]
+
+
+@pytest.mark.parametrize(
+    ("damage", "why"),
+    [
+        (lambda content: content[:530], "Cannot read the shard .*part-00.tar"),
+        (lambda content: content[:2048] + b"x" * 512 + content[2560:], "damaged after sample 1"),
+        (lambda content: content[:2048], "has 1 samples, but .nv-meta/.info.yaml says 2"),
+        (gzip.compress, "uncompressed tar files"),
+        (lambda content: content.replace(b"PNG", b"???"), r"part-00.tar, sample 0: the image 0.jpg in .*damaged"),
+        (lambda content: content.replace(b'"from"', b"'from'"), "sample 0: 0.json is not valid JSON"),
+    ],
+)
+def test_a_damaged_shard_is_named(tmp_path, damage, why):
+    path = energon(tmp_path, "a") / "part-00.tar"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(UserError, match=why):
+        webdataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("splits: [1]", "is not an Energon blend"),
+        ("splits: {train: {datasets: [{path: ., weight: -1}]}}", "positive weight"),
+        ("splits: {train: {datasets: [{path: gone}]}}", "gone, which does not exist"),
+        ("splits: {train: {datasets: [{path: .}]}}", "has no train shards"),
+        ("splits: {train: {datasets: [{path: blend.yaml}]}}", "name itself"),
+    ],
+)
+def test_a_faulty_blend_is_refused(tmp_path, text, why):
+    (tmp_path / "blend.yaml").write_text(text)
+    with pytest.raises(UserError, match=why):
+        webdataset(tmp_path / "blend.yaml")

@@ -1,0 +1,157 @@
+"""A tiny model that has learned two shades and two pitches, asked in every way."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from lmc.cli.main import main
+from lmc.config import Config
+from lmc.config.answers import MegatronEvaluation
+from lmc.data.media.sound import wav_bytes
+from lmc.data.tokenizers import BYTES, END
+from lmc.errors import UserError
+from lmc.inference.answers import Exam
+from tests.data.media.making import SENSES, chat, folder, grey, opened, tone
+from tests.runs import metrics
+
+FILES = {"d_png": grey(0), "w_png": grey(255)}
+FILES |= {"l_wav": wav_bytes(tone(0.07, 200), 16000), "h_wav": wav_bytes(tone(0.07, 6000), 16000)}
+RECORDS = [chat("?", name, image=f"{name}.png") for name in "dw"]
+RECORDS += [chat("?", name, audio=f"{name}.wav", id=name) for name in "lh"]
+OPTIONS = """--dataset chat --n_layer 1 --n_head 2 --n_embd 32 --n_inner 32 --dropout 0 --tgt_len 32 --batch-size 4
+--max_step 150 --warmup_step 5 --learning-rate 0.01 --eval-frequency 75 --mesh.data 1 --position-embeddings learned
+--answers.best exact_match --answers.scores wer --answers.max_new_tokens 2 --answers.shuffle_media""".split()  # noqa: SIM905
+TEXTVQA = [
+    {"question_id": 7, "image_id": "d", "question": "?", "answers": ["d"] * 2 + ["x"] * 8},
+    {"question_id": 8, "image_id": "w.png", "question": "?", "answers": ["w"] * 10},
+]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return folder(tmp_path_factory.mktemp("data"), RECORDS, **FILES)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data):
+    path, senses = tmp_path_factory.mktemp("run"), [f"--{name}={value}" for name, value in SENSES.items()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+        assert main(["train", *OPTIONS, *senses, f"--data-path={data}", f"--run-dir={path}"]) == 0
+    return path
+
+
+def test_training_scores_each_kind_and_keeps_each_steps_answers(run, data):
+    last = [line for line in metrics(run) if "eval_loss" in line][-1]
+    assert last["eval_questions"] == 4 and last["eval_wer"] == 0
+    assert [last[f"eval_exact_match{kind}"] for kind in ("", "_image", "_audio")] == [100] * 3
+    assert [last[f"eval_exact_match{kind}_shuffled"] for kind in ("", "_image", "_audio")] == [0] * 3
+    assert sorted(path.name for path in (run / "answers").iterdir()) == ["step-150.jsonl", "step-75.jsonl"]
+    written = lines(run / "answers/step-150.jsonl")
+    assert "".join(line["answer"] for line in written) == "dwlh" + "wdhl"
+    asked = {"id": "l", "question": "<audio>\n?", "references": ["l"]}
+    assert written[2] == asked | {"media": [f"{data}/l.wav"], "answer": "l", "shuffled": False}
+    assert written[6] == asked | {"media": [f"{data}/h.wav"], "answer": "h", "shuffled": True}
+
+
+def test_the_score_and_not_the_loss_chooses_the_best_checkpoint(run, command):
+    first, second = [line for line in metrics(run) if "eval_loss" in line]
+    assert first["eval_exact_match"] == second["eval_exact_match"] and second["eval_loss"] < first["eval_loss"]
+    result = json.loads(command("eval", run, "--mesh.data=1", "--json").out)
+    assert (result["step"], result["exact_match"], result["exact_match_shuffled"]) == (75, 100, 0)
+    assert "exact_match" not in command("eval", run, "--mesh.data=1", "--answers.scores").out
+
+
+def test_eval_asks_another_file_without_the_runs_data(run, data, tmp_path, command):
+    (file := tmp_path / "new.json").write_text(json.dumps([*RECORDS[:3], chat("?", "wrong", audio="h.wav")]))
+    flags = [f"--answers.{name}={value}" for name, value in (("path", file), ("media_root", data), ("dir", tmp_path))]
+    result = json.loads(command("eval", run, "--mesh.data=1", "--json", "--answers.max_new_tokens=2", *flags).out)
+    assert result == {"step": 75, "questions": 4, "exact_match": 75, "exact_match_image": 100, "exact_match_audio": 50}
+    assert lines(tmp_path / "eval-step-75.jsonl")[3]["answer"] == "h"
+
+
+def test_generate_takes_media_from_records_and_from_flags(run, data, command):
+    both = ["--mesh.data=1", "--max-new-tokens=2"]
+    assert command("generate", run, "--input", data / "valid.jsonl", *both).out.split() == list("dwlh")
+    assert command("generate", run, "--prompt=?", "--audio", data / "h.wav", *both).out == "h\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["--prompt=?", "--image=gone.png"], "The prompt: the image gone.png does not exist"),
+        (["--prompt=?", "--image=d.png", "--max-pixels=63"], "more than 63 pixels"),
+        (["--prompt=<image>"], "1 <image> tag(s) but 0"),
+        (["--prompt=?", *["--image=d.png"] * 3], "the model reads 32 at most"),
+        (["--input=valid.jsonl", "--image=d.png"], "go with --prompt"),
+    ],
+)
+def test_generate_explains_a_mistake_with_media(run, data, command, monkeypatch, flags, why):
+    monkeypatch.chdir(data)
+    status, _, err = command("generate", run, "--mesh.data=1", *flags)
+    assert status == 2 and why in err
+
+
+def test_inspect_draws_the_media_and_marks_what_trains(data, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    senses = [f"--{name}={value}" for name, value in SENSES.items()]
+    out = command("inspect", "--dataset=chat", "--data-path", data, "--split=valid", "--rows=4", *senses).out
+    assert "<audio: 4 tokens>\\n?\\nAssistant:\\n⟦l<|endoftext|>⟧" in out
+    with Image.open("lmc-batch.png") as picture:
+        areas = {colour: count for count, colour in picture.getcolors(2**20)}
+    assert areas[0, 0, 0] > 96 * 96 and areas[0x7F, 0xD6, 0x9A] > 4000
+
+
+def exam(tmp_path, data, file=None, **options):
+    if file is not None:
+        (tmp_path / "q.json").write_text(json.dumps({"dataset_name": "textvqa", "data": TEXTVQA * 3}, indent=1))
+        file = {"task": "TextVQA", "gt_path": str(tmp_path / "q.json"), "input_image_path": str(data)} | file
+        (tmp_path / "eval.yaml").write_text(yaml.safe_dump(file))
+        options["megatron_config"] = str(tmp_path / "eval.yaml")
+    config = Config().replace(SENSES | {f"answers.{name}": value for name, value in options.items()})
+    return Exam(config, BYTES.with_tokens([END]), None if file else opened(data))
+
+
+def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):
+    asked = exam(tmp_path, data, {"num_partitions": 2, "partition_id": 1, "out_seq_length": 12, "top_k": 1})
+    assert [(each.id, Path(each.files[0]).name) for each in asked.questions] == [
+        (8, "w.png"),
+        (7, "d.png"),
+        (8, "w.png"),
+    ]
+    assert BYTES.decode(asked.questions[0].prompt.ids) == (
+        "System:\nAnswer the questions.\nUser:\n\0\0\0\0\n?\nAnswer the question using a single word or phrase.\n"
+        "Assistant:\n"
+    )
+    assert list(asked.scores) == ["vqa_official", "vqa_megatron"]
+    assert (asked.options.max_new_tokens, asked.options.temperature, asked.options.top_k) == (12, None, None)
+    assert MegatronEvaluation(task="TextVQA", gt_path="", input_image_path="").options()["temperature"] == 1
+
+
+def test_a_limit_spreads_over_the_questions(tmp_path, data):
+    assert [each.references for each in exam(tmp_path, data, scores=["wer"], limit=2).questions] == [["d"], ["l"]]
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "why"),
+    [
+        ({"task": "MMMU"}, {}, "task: Input should be 'TextVQA'"),
+        ({"top_kk": 1}, {}, "top_kk: there is no such key"),
+        ({"partition_id": 1}, {}, "must be below num_partitions"),
+        ({"input_image_path": "/"}, {}, r"question 1: the image /d.jpg does not exist"),
+        ({}, {"top_k": 2}, "give only one of them"),
+        (None, {"scores": ["vqa"]}, "several people's answers"),
+        (None, {"limit": 3}, "answers.limit.* needs answers.scores"),
+        (None, {"shuffle_media": True, "limit": 2}, "two or more questions"),
+    ],
+)
+def test_faulty_questions_are_refused_before_anything_is_generated(tmp_path, data, file, options, why):
+    with pytest.raises(UserError, match=why):
+        exam(tmp_path, data, file, **options)
