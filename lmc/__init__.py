@@ -1,1 +1,44 @@
-"""A JAX/Flax trainer for transformer research."""
+"""A JAX/Flax trainer for transformer research. The names in `__all__` are the Python API: see docs/api.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lmc.api import (
+        Config,
+        Model,
+        RunError,
+        UserError,
+        evaluate,
+        export,
+        generate,
+        harness_model,
+        load_config,
+        load_model,
+        train,
+    )
+
+__all__ = [
+    "Config",
+    "Model",
+    "RunError",
+    "UserError",
+    "evaluate",
+    "export",
+    "generate",
+    "harness_model",
+    "load_config",
+    "load_model",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The API loads at its first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lmc' has no attribute {name!r}")
+    return getattr(importlib.import_module("lmc.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

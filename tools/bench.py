@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import language, memory, quality
+from benchmarks import decoding, language, llava, memory, quality
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
 
@@ -19,7 +19,10 @@ WORKLOADS: dict[str, Callable[[Bench], list[Row]]] = {
     "word": language.word,
     "word-dropout": language.word_dropout,
     "experts": language.experts,
+    "llava": llava.llava,
     "lora": language.lora,
+    "decode-1": decoding.decode_1,
+    "decode-8": decoding.decode_8,
     "loss-memory": memory.loss_memory,
     "shakespeare": quality.shakespeare,
 }

@@ -14,13 +14,16 @@ COMMANDS = {
     "inspect": "Read a run's data without training, and show what would be trained",
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
     "eval": "Score a model on held-out data",
+    "harness": "Run tasks of lm-evaluation-harness on a model",
     "generate": "Continue a text, or answer as in a chat",
     "export": "Write a model as a folder for transformers or PEFT",
+    "connect": "Align models, and measure the loss barrier between them",
+    "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }
 
 
-class _Messages(logging.Handler):
+class Messages(logging.Handler):
     """Writes to whatever standard error is at the time, so that a progress bar can keep its place."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -39,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
         print(usage(), file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
     logger = logging.getLogger("lmc")
-    logger.handlers, logger.propagate = [_Messages()], False
+    logger.handlers, logger.propagate = [Messages()], False
     logger.setLevel(logging.INFO)
     try:
         if argv[0] == "--version":

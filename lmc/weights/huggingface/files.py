@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lmc.data.pretrained import FILES as TOKENIZER_FILES
+from lmc.data.pretrained import small_files
 from lmc.errors import UserError, import_extra
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -41,7 +42,7 @@ class Folder:
         self.name = ref if self.on_hub else str(path)
         if self.on_hub:
             failure = f"{ref} is not a folder, and the hub did not give a model of that name"
-            path = _from_hub(failure, lambda hub: _small_files(hub, ref))
+            path = _from_hub(failure, lambda _: small_files(ref, SMALL_FILES))
         self.path = path
 
     def has(self, name: str) -> bool:
@@ -68,14 +69,6 @@ class Folder:
             return _from_hub(failure, lambda hub: hub.hf_hub_download(self.name, name, revision=self.path.name))
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
-
-
-def _small_files(hub: Any, name: str) -> str:
-    class Silent(import_extra("huggingface_hub.utils", "hf").tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    return str(hub.snapshot_download(name, allow_patterns=list(SMALL_FILES), tqdm_class=Silent))
 
 
 def _from_hub(failure: str, fetch: Callable[[Any], str]) -> Path:

@@ -161,7 +161,8 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
         expected[name + IA3] = (1, inputs) if _scales_input(link) else (outputs, 1)
         if (tensors.shapes[keys[name + IA3]][:1] == (1,)) != _scales_input(link):
             raise UserError(f"feedforward_modules: lmc scales the input of an MLP's last projection alone; see {name}.")
-    check_tensors(tensors, {keys.get(name, PREFIX + name): shape for name, shape in expected.items()}, duplicate)
+    copies = rf"{duplicate}|\.(modules_to_save|original_module)\.bias$"  # a saved module's bias, twice more
+    check_tensors(tensors, {keys.get(name, PREFIX + name): shape for name, shape in expected.items()}, copies)
     if not chosen:
         raise UserError("it adapts no module.")
 

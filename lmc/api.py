@@ -1,0 +1,135 @@
+"""What the commands do, as functions. JAX is imported only by those that need it, and none prints or exits."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lmc.config import Config, ModelConfig
+from lmc.config.loading import flatten, merge, read_options
+from lmc.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from lmc.data.tokenizers import Tokenizer
+    from lmc.inference.replies import Completion
+    from lmc.inference.serving import Served
+    from lmc.model.parameters import Params
+    from lmc.training.run import Result
+    from lmc.weights.huggingface.export import Exported
+
+__all__ = ["Config", "RunError", "UserError"]
+
+Location = str | os.PathLike[str]
+Options = Mapping[str, Any]  # dotted or nested, in any spelling that YAML takes
+
+
+def _flat(options: Options | None) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(inner) for key, inner in value.items()}
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return flatten(plain(options or {}))
+
+
+def load_config(*layers: Location | Options) -> Config:
+    """The defaults, then each recipe, YAML file or mapping of options in turn."""
+    return merge(_flat(layer) if isinstance(layer, Mapping) else read_options(os.fspath(layer)) for layer in layers)
+
+
+def train(config: Config) -> "Result":
+    """Train, or resume the run. The result's `model` names its best checkpoint, for `load_model`."""
+    from lmc.training import run
+
+    return run.train(config)
+
+
+class Model:
+    """What `load_model` returns. Its weights are read when they are first needed."""
+
+    def __init__(self, served: "Served", options: Options) -> None:
+        self._served, self._options = served, options
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._served.source.model
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self._served.tokenizer
+
+    @property
+    def params(self) -> "Params":
+        """The weights by name, on the mesh. Changing this dict does not change the model."""
+        return dict(self._served.loaded[1])
+
+
+def load_model(
+    model: Location, options: Options | None = None, *, base: Location | None = None, adapter: bool = True
+) -> Model:
+    """Open a run, a Hugging Face or PEFT folder, or a hub name. `options` choose the mesh and the types."""
+    from lmc.inference.serving import Served
+    from lmc.parallel import hosts
+    from lmc.weights.base import open_model
+
+    flat = _flat(options)
+    hosts.join(Config().replace({name: value for name, value in flat.items() if name.startswith("hosts.")}).hosts)
+    source = open_model(os.fspath(model), None if base is None else os.fspath(base), adapter)
+    return Model(Served(source, flat), flat)
+
+
+def evaluate(model: Model, options: Options | None = None, *, split: str | None = None) -> dict[str, Any]:
+    """What `lmc eval --json` prints. `options`, such as data.path, go on top of the run's own."""
+    from lmc.inference.scoring import score_model
+
+    flat = _flat(options)
+    if foreign := [name for name in flat if not name.startswith(("data.", "mesh.", "compute."))]:
+        raise UserError(f"{foreign[0]} does not apply to evaluation.")
+    if split not in (None, "valid", "test"):
+        raise UserError(f"The split is valid or test; got {split}.")
+    return score_model(model._served.source, dict(model._options) | flat, split)
+
+
+def generate(
+    model: Model,
+    prompts: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]],
+    *,
+    max_new_tokens: int = 128,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop: str | Iterable[str] = (),
+    chat: bool | None = None,
+    batch_size: int = 8,
+) -> list["Completion"]:
+    """A completion for each prompt, which is a text as for `--prompt` or a record as in `--input`."""
+    from lmc.data.records import Record
+    from lmc.inference.generation import Decoding
+    from lmc.inference.sampling import Sampling
+
+    stops = (stop,) if isinstance(stop, str) else tuple(stop)
+    served, decoding = (
+        model._served,
+        Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed, stops, batch_size),
+    )
+    records = (
+        Record(f"Prompt {number}", dict(prompt) if isinstance(prompt, Mapping) else served.text_record(prompt, chat))
+        for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1)
+    )
+    return list(served.generate([served.prompt(record) for record in records], decoding))
+
+
+def export(
+    model: Model, out: Location, *, merge: bool = False, dtype: str = "float32", overwrite: bool = False
+) -> "Exported":
+    """As `lmc export`. The result says which format was written and, if it is lmc's own, why."""
+    from lmc.weights.huggingface.export import export as write
+
+    return write(model._served.source, out, merge, dtype, overwrite)
+
+
+def harness_model(model: Model, batch_size: int = 8) -> Any:
+    """The model as an `lm_eval.api.model.LM`, for `lm_eval.simple_evaluate`."""
+    from lmc.inference.harness import HarnessModel
+
+    return HarnessModel(model._served, batch_size)

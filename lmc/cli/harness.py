@@ -1,0 +1,66 @@
+"""lmc harness: run tasks of lm-evaluation-harness on a model."""
+
+import argparse
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+
+from lmc.cli.arguments import parse_with_options
+from lmc.cli.process import tune
+from lmc.errors import UserError, import_extra, suggestion
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("lmc harness", description="Run tasks of lm-evaluation-harness on a model.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
+    add("--tasks", nargs="+", required=True, metavar="TASK", help="names of tasks, such as hellaswag")
+    add("--include-path", metavar="FOLDER", help="a folder of your own tasks' YAML files, which may run code")
+    add("--num-fewshot", type=int, metavar="N", help="examples before each question; default the task's own")
+    add("--limit", type=int, metavar="N", help="score only the first N questions of each task")
+    add("--chat", action="store_true", help="put questions in the model's chat format")
+    add("--batch-size", type=int, default=8, metavar="N", help="default 8")
+    add("--no-adapter", action="store_true", help="score an adapter's base alone")
+    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
+    add("--json", action="store_true", help="print each task's metrics as JSON")
+    args, options = parse_with_options(parser, argv, ("mesh", "compute"))
+    if (args.num_fewshot or 0) < 0 or (args.limit is not None and args.limit < 1):
+        raise UserError("--num-fewshot cannot be negative, and --limit must be at least 1.")
+    if args.include_path and not os.path.isdir(args.include_path):
+        raise UserError(f"--include-path: there is no folder {args.include_path}.")
+    tune()
+    from lmc.inference.harness import HarnessModel
+    from lmc.inference.serving import Served
+    from lmc.weights.base import open_model
+
+    model = HarnessModel(Served(open_model(args.model, args.base, not args.no_adapter), options), args.batch_size)
+    names, tasks = (
+        [name for word in args.tasks for name in word.split(",") if name],
+        import_extra("lm_eval.tasks", "harness"),
+    )
+    # Otherwise even a local task reports its use to the datasets library's server.
+    vars(import_extra("datasets.config", "harness")).update(HF_UPDATE_DOWNLOAD_COUNTS=False)
+    # Indexing the harness's thousands of tasks takes seconds, so the user's own are tried first.
+    manager = tasks.TaskManager(include_path=args.include_path, include_defaults=False)
+    if not set(names) <= set(manager.all_tasks):
+        manager = tasks.TaskManager(include_path=args.include_path)
+    for name in sorted(set(names) - set(manager.all_tasks)):
+        raise UserError(f"There is no task '{name}'.{suggestion(name, manager.all_tasks)} See also --include-path.")
+    try:
+        with redirect_stdout(sys.stderr):
+            results = import_extra("lm_eval.evaluator", "harness").simple_evaluate(
+                model,
+                tasks=names,
+                task_manager=manager,
+                num_fewshot=args.num_fewshot,
+                limit=args.limit,
+                apply_chat_template=args.chat,
+                log_samples=False,
+                torch_random_seed=None,
+            )
+    except OSError as error:
+        raise UserError(f"A task's data cannot be loaded: {str(error).partition(chr(10))[0]}") from None
+    table = import_extra("lm_eval.utils", "harness").make_table
+    print(json.dumps(results["results"], default=float) if args.json else table(results))
+    return 0

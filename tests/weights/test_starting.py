@@ -1,0 +1,75 @@
+"""--init-from, end to end: added tokens, a run as the base, and layers that are drawn afresh."""
+
+import numpy as np
+import pytest
+
+from lmc.data.tokenizers import load_tokenizer
+from lmc.weights.huggingface.export import export
+from tests.exports import GPT2, LETTERS, in_memory, loaded
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return export(in_memory(GPT2)[0], tmp_path_factory.mktemp("base") / "model").folder
+
+
+@pytest.fixture
+def train_from(command, tiny_text, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+
+    def run(base, *flags):
+        shared = ["--dataset=text", "--tgt_len=16", "--batch-size=8", "--max_step=2", "--mesh.data=1", "--dropout=0"]
+        return command(
+            "train", f"--init-from={base}", f"--data-path={tiny_text}", f"--run-dir={tmp_path}/run", *shared, *flags
+        )
+
+    return run
+
+
+def test_added_tokens_grow_the_table_and_start_as_the_average_token(train_from, base, tmp_path):
+    assert train_from(base, "--special-tokens", "<a>", "<b>", "--learning-rate=1e-5").status == 0
+    before, after = loaded(base)[1], loaded(tmp_path / "run")[1]
+    table = before["embed.table"]
+    np.testing.assert_allclose(after["embed.table"], [*table, table.mean(0), table.mean(0)], atol=1e-4)
+    assert not np.array_equal(after["final_norm.scale"], before["final_norm.scale"])
+    assert load_tokenizer(tmp_path / "run").encode("<b>") == [LETTERS.vocab_size + 1]
+
+
+def test_a_run_is_a_base_with_its_own_architecture_and_tokenizer(train_from, tiny_run, tmp_path):
+    assert train_from(f"{tiny_run}@last", "--learning-rate=1e-5").status == 0
+    before, after = loaded(f"{tiny_run}@last")[1], loaded(tmp_path / "run")[1]
+    assert before.keys() == after.keys()
+    assert 0 < max(np.abs(after[name] - before[name]).max() for name in before) < 1e-4
+    assert load_tokenizer(tmp_path / "run").fingerprint == load_tokenizer(tiny_run).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("flags", "part", "new"),
+    [
+        (["--num-routed-experts=4", "--topk=2"], "layers.1.ffn.", "experts.up.kernel"),
+        pytest.param(["--kv_lora_rank=4"], "layers.1.attention.", "kv_down.kernel", marks=pytest.mark.full),
+    ],
+)
+def test_only_the_layer_under_study_is_new_and_trains(train_from, base, tmp_path, flags, part, new):
+    status, _, err = train_from(base, "--lmc-layer-indices", "1", *flags, "--save-frequency=1", "--keep-every=1")
+    assert status == 0, err
+    before, first, second = loaded(base)[1], loaded(f"{tmp_path}/run@1")[1], loaded(f"{tmp_path}/run@2")[1]
+    studied = {name for name in second if name.startswith(part)}
+    assert part + new in studied
+    assert {name for name in second if not np.array_equal(second[name], first[name])} == studied
+    assert all(np.array_equal(second[name], before[name]) for name in second.keys() - studied)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--n_layer=3"], "is 3, but 2 in the base"),
+        (["--num-routed-experts=4"], "--lmc-layer-indices"),
+        (["--lmc-layer-indices", "2"], "numbered 0 to 1"),
+        (["--tokenizer=byte"], "not the tokenizer"),
+        (["--tgt_len=64"], "only 32 positions"),
+    ],
+)
+def test_flags_that_contradict_the_base_are_refused(train_from, base, flags, message):
+    status, _, err = train_from(base, *flags)
+    assert status == 2 and message in err
