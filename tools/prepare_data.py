@@ -5,6 +5,7 @@ python tools/prepare_data.py wt103 data/wikitext-103
 
 import argparse
 import http.client
+import shlex
 import shutil
 import sys
 import tarfile
@@ -132,7 +133,7 @@ def main(argv: Sequence[str]) -> int:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    print(f"Ready: lmc train --dataset {args.name} --data-path {args.folder}")
+    print(f"Ready: lmc train --dataset {args.name} --data-path {shlex.quote(str(args.folder))}")
     return 0
 
 

@@ -14,6 +14,9 @@ from lmc.errors import UserError, import_extra
 ROLES = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 TURN_FIELDS = ("conversations", "messages")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+# Fields of a turn with which other trainers change what is trained, so that passing over them would mislead.
+ASIDE_FIELDS = ("tool_calls", "function_call", "reasoning_content", "thinking")
+WEIGHT_FIELDS = ("weight", "loss", "train", "training")
 
 
 class Turn(NamedTuple):
@@ -40,8 +43,10 @@ def read_turns(fields: dict[str, Any]) -> list[Turn]:
         role = ROLES.get(text_of(turn, role_field).strip().lower())
         if role is None:
             raise BadRecord(f"turn {number} is from {turn[role_field]!r}, which is none of {', '.join(ROLES)}")
-        if turn.get("tool_calls"):
-            raise BadRecord(f"turn {number} has tool_calls: write them into its text")
+        if aside := [name for name in ASIDE_FIELDS if turn.get(name)]:
+            raise BadRecord(f"turn {number} has the field {aside[0]!r}: write that into its text")
+        if role == "assistant" and (marks := [name for name in WEIGHT_FIELDS if turn.get(name) not in (None, 1)]):
+            raise BadRecord(f"turn {number} sets {marks[0]!r}, but every answer is trained alike")
         parts = turn.get(text_field)
         if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
             content = "".join(text_of(part, "text") for part in parts)

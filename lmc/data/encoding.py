@@ -20,7 +20,7 @@ from lmc.data.parts import Part
 from lmc.data.records import BadRecord, Record, text_of
 from lmc.data.tasks import encode_task, template_of
 from lmc.data.tokenizers import Tokenizer
-from lmc.errors import UserError
+from lmc.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -144,8 +144,13 @@ def _sound(
 def _document_reader(field: str, tally: Tally) -> Callable[[dict[str, Any]], str | None]:
     def read(fields: dict[str, Any]) -> str | None:
         if field not in fields and (is_chat(fields) or "taskname" in fields):
-            raise UserError(f"this is not a document: use --dataset {'chat' if is_chat(fields) else 'tasks'}")
+            kind = "chat" if is_chat(fields) else "tasks"
+            raise UserError(f"this is not a document: use --dataset {kind}, or {kind}:PATH in a mixture")
         name = field if field in fields else next((name for name in fields if name.lower() == field.lower()), field)
+        if name not in fields:
+            raise BadRecord(
+                f"there is no field {name!r} (--data.text_field), only {list(fields)[:10]}.{suggestion(name, fields)}"
+            )
         if (text := text_of(fields, name)).strip():
             return text
         tally.note(NO_TARGETS)
@@ -193,7 +198,8 @@ def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally:
         turns = read_turns(fields)
         if turns[-1].role == "assistant" and not turns[-1].content.strip():
             raise BadRecord("the last answer is empty")
-        tokens, trained, _ = _started(layout.start_ids, *tokenizer.encode_pieces(layout.render(turns)))
+        pieces = [piece._replace(text=tokenizer.shortened(piece.text, length)) for piece in layout.render(turns)]
+        tokens, trained, _ = _started(layout.start_ids, *tokenizer.encode_pieces(pieces))
         if trained[length + 1 :].any():
             tally.note(TRUNCATED)
         return Example(tokens[: length + 1], trained[: length + 1])

@@ -7,13 +7,20 @@ import json
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from lmc.errors import UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
-SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev"), "test": ("test",)}
+SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev", "eval"), "test": ("test",)}
+# Endings that people give in place of text. Some would pass for it: 16-bit token ids look like UTF-16.
+NOT_TEXT = {
+    "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
+    "Give the text that it was made from": (".bin", ".npy", ".npz", ".pt", ".pkl"),
+    "Save it as plain text, CSV or JSON Lines": (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub"),
+}
 
 
 class BadFile(UserError):
@@ -29,7 +36,9 @@ def existing(name: str, option: str = "data.path") -> Path:
         path.stat()
     except FileNotFoundError:
         nearby = (str(other) for other in path.parent.glob("*"))
-        raise UserError(f"{option}: there is no file or folder {name}.{suggestion(str(path), nearby)}") from None
+        hint = " Patterns and addresses are not read: put the files in a folder" if re.search(r"\*|://", name) else ""
+        hint = hint or suggestion(str(path), nearby)
+        raise UserError(f"{option}: there is no file or folder {name}.{hint}") from None
     except (OSError, ValueError) as error:
         raise UserError(f"{option}: cannot open {name}: {error}") from None
     if not (path.is_file() or path.is_dir()):
@@ -60,19 +69,25 @@ def find_splits(folder: Path) -> dict[str, list[Path]]:
     """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
 
     Failing that, names such as my_train.csv and my_test.csv count, so that held-out files are never trained on.
+    Of a split's names, only the first that is present counts.
     """
     children = [child for child in sorted(folder.glob("*")) if not child.name.startswith(".")]
 
     def named(pattern: str) -> dict[str, list[Path]]:
         found = {}
         for split, names in SPLIT_NAMES.items():
-            matches = re.compile(pattern.format("|".join(names)), re.IGNORECASE).fullmatch
-            if files := [file for child in children if matches(child.name) for file in files_under(child)]:
-                found[split] = files
+            for name in names:
+                matches = re.compile(pattern.format(name), re.IGNORECASE).fullmatch
+                if files := [file for child in children if matches(child.name) for file in files_under(child)]:
+                    found[split] = files
+                    break
         return found
 
     exact = named(r"({})([-_]?\d.*|\..*)?")
     if "train" not in exact and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
+        for (one, files), (other, more) in combinations(loose.items(), 2):
+            if both := set(files) & set(more):
+                raise UserError(f"{min(both)} is named like both the {one} and the {other} split: rename it")
         return loose
     return exact
 
@@ -90,6 +105,8 @@ def read_bytes(path: Path) -> Iterator[bytes]:
 
 def read_text(path: Path) -> Generator[str, None, None]:
     """A UTF-8, UTF-16 or UTF-32 file in non-empty chunks, with no byte order mark and with \\n ending each line."""
+    if advice := next((advice for advice, endings in NOT_TEXT.items() if extension(path) in endings), None):
+        raise BadFile(f"{path} is not a text file. {advice}")
     blocks, line = read_bytes(path), 1
     block = next(blocks, b"")
     encoding = json.detect_encoding(block)

@@ -3,9 +3,9 @@
 import copy
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -15,14 +15,12 @@ from typing import Any
 from lmc.config.data import DataConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.chat import is_chat
-from lmc.data.files import SPLIT_NAMES, extension, files_under, find_splits
+from lmc.data.files import SPLIT_NAMES, existing, extension, files_under
 from lmc.data.parts import Kind, Part
-from lmc.data.records import Record
+from lmc.data.records import EXTENSIONS, Record, read_records
 from lmc.errors import RunError, UserError, import_extra
 
 STREAM_EVAL_RECORDS = 10_000
-BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-BUILDERS |= {".parquet": "parquet", ".txt": "text"}
 
 
 def kind_of(records: Iterable[Record]) -> Kind:
@@ -60,32 +58,56 @@ def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
 class Feed:
     """A streamed split that can be read on from any place that it has reached."""
 
-    dataset: Any
+    origin: Any  # an iterable data set, or a list of files of records
     name: str
     held_out: int = 0  # so many records at its start validate instead
 
     def buffers(self, size: int, place: Any = None) -> Iterator[tuple[list[Record], Any]]:
         """Lists of `size` records, each with the place after it, as JSON."""
-        # A copy of our own object, as it keeps its place inside itself. `deepcopy` trips over a cache in it.
-        dataset, count = pickle.loads(pickle.dumps(self.dataset)), place["records"] if place else 0
+        count, state = (place["records"], copy.deepcopy(place["state"])) if place else (0, None)
         with _reading(self.name, RunError if place else UserError):
-            if place:
-                dataset.load_state_dict(copy.deepcopy(place["state"]))
-            rows = map(partial(_plain, features=dataset.features), dataset)
-            while group := list(islice(rows, size)):
-                records = [Record(f"{self.name}, record {n}", row) for n, row in enumerate(group, count + 1)]
-                records, count = records[max(0, self.held_out - count) :], count + len(group)
-                yield records, {"records": count, "state": dataset.state_dict()}
+            records, tell = self._files(state) if isinstance(self.origin, list) else self._rows(state, count)
+            while group := list(islice(records, size)):
+                kept, count = group[max(0, self.held_out - count) :], count + len(group)
+                yield kept, {"records": count, "state": tell()}
+
+    def _rows(self, state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
+        # A copy of our own object, as it keeps its place inside itself. `deepcopy` trips over a cache in it.
+        dataset = pickle.loads(pickle.dumps(self.origin))
+        if state:
+            dataset.load_state_dict(state)
+        rows = enumerate(map(partial(_plain, features=dataset.features), dataset), count + 1)
+        return (Record(f"{self.name}, record {number}", row) for number, row in rows), dataset.state_dict
+
+    def _files(self, state: Any) -> tuple[Iterator[Record], Callable[[], Any]]:
+        state = state or {"file": 0, "read": 0}
+
+        def records() -> Iterator[Record]:
+            for path in self.origin[state["file"] :]:
+                for record in islice(read_records(path), state["read"], None):
+                    state["read"] += 1
+                    yield record
+                state.update(file=state["file"] + 1, read=0)
+
+        return records(), state.copy
+
+
+def streamed_files(
+    splits: dict[str, list[Path]], path: str, config: DataConfig, cache: Cache, whole_file: bool
+) -> dict[str, Part]:
+    """Local files of records as a stream, through the readers that name the line of a fault."""
+    digest = cache.digest([file for files in splits.values() for file in files])
+    return _stream_parts(splits, path, digest, config.stream_buffer, whole_file)
 
 
 def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: bool) -> dict[str, Part]:
-    """A hub name, a folder that `datasets` knows, or with `data.streaming` local files too."""
+    """A hub name, a folder that `datasets` knows, an Arrow file, or a text file whose lines are streamed."""
     datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
     digest = cache.digest(files_under(place)) if path and place.exists() else None
     if digest:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading local files would make a request
-    if digest is None and (not path or path[0] in "./~" or extension(place) in BUILDERS):
-        raise UserError(f"data.path: there is no file or folder {path!r}")
+    elif looks_local(path):
+        existing(path)
     with _reading(path):
         if (place / "dataset_dict.json").exists() or (place / "state.json").exists():
             loaded = datasets.load_from_disk(str(place))
@@ -93,21 +115,16 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
             splits = {
                 name: split.to_iterable_dataset() if config.streaming else split for name, split in splits.items()
             }
-        elif digest and (files := _loose_files(place, config.subset)):
-            ending = extension(next(iter(files.values()))[0])
-            builder = BUILDERS.get(ending, "arrow")
-            table = {
-                "sep": "\t" if ending == ".tsv" else ",",
-                "na_filter": False,
-                "converters": {config.text_field: str},
-            }
-            options = table if builder == "csv" else {}
-            names = {split: list(map(str, paths)) for split, paths in files.items()}
-            splits = datasets.load_dataset(builder, data_files=names, streaming=config.streaming, **options)
+        elif place.is_file():
+            if config.subset:
+                raise UserError(f"data.subset is for data sets with configurations, which {place} does not have")
+            builder = "text" if extension(place) == ".txt" else "arrow"
+            splits = datasets.load_dataset(builder, data_files=str(place), streaming=config.streaming)
         else:
             splits = datasets.load_dataset(str(place) if digest else path, config.subset, streaming=config.streaming)
     splits = _by_split(splits, path)
     if config.streaming:
+        splits = {split: dataset.decode(False) if dataset.features else dataset for split, dataset in splits.items()}
         return _stream_parts(splits, path, digest, config.stream_buffer, whole_file)
 
     def part(split: str, dataset: Any) -> Part:
@@ -121,11 +138,9 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
     return {split: part(split, dataset) for split, dataset in splits.items()}
 
 
-def _loose_files(place: Path, subset: str | None) -> dict[str, list[Path]]:
-    """The files of each split, unless the place is laid out as on the hub."""
-    if place.is_file() and subset:
-        raise UserError(f"data.subset is for data sets with configurations, which {place} does not have")
-    return {"train": [place]} if place.is_file() else {} if subset else find_splits(place)
+def looks_local(path: str) -> bool:
+    """Whether a path that does not exist is a mistyped file, which must not be looked for on the hub."""
+    return not path or path[0] in "./~" or extension(Path(path)) in (*EXTENSIONS, ".txt", ".arrow")
 
 
 def _stream_parts(splits: dict[str, Any], path: str, digest: str | None, size: int, whole: bool) -> dict[str, Part]:
@@ -136,12 +151,12 @@ def _stream_parts(splits: dict[str, Any], path: str, digest: str | None, size: i
         return Part(name, key, partial(iter, records), kind_of(records), feed)
 
     parts = {}
-    for split, dataset in splits.items():
-        feed = Feed(dataset.decode(False) if dataset.features else dataset, f"{path} ({split})")
+    for split, origin in splits.items():
+        feed = Feed(origin, f"{path} ({split})")
         trains = split == "train" and not (whole and len(splits) == 1)
         records = next(feed.buffers(size if trains else STREAM_EVAL_RECORDS), ([], None))[0]
         held_out = -(-len(records) // 10) if trains and "valid" not in splits else 0
-        feed = Feed(feed.dataset, feed.name, held_out)
+        feed = replace(feed, held_out=held_out)
         name = f"the first {len(records):,} records of {feed.name}"
         parts[split] = part(name, records[held_out:], feed if trains else None)
         if trains and "valid" not in splits:

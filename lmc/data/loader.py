@@ -68,7 +68,8 @@ def open_data(
     for split in wanted:
         lacking = [source for source in sources if split not in source.parts]
         if split not in present or (split == "train" and lacking):
-            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].parts)}")
+            fix = ". In a folder, name the training files train.*" * (split == "train")
+            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].parts)}{fix}")
     _check_options(config, sources, "train" in wanted, model)
     tokenizer = choose_tokenizer(config, sources, tokenizer, cache)
     return Data(config, seed, tokenizer, sources, cache, present, wanted, model)

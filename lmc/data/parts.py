@@ -25,7 +25,8 @@ class Part:
         paths: Sequence[Path], how: Any, cache: Cache, read: Callable[[], Iterator[Any]], kind: Kind = "text"
     ) -> "Part":
         """Files that are read in the manner named by `how`."""
-        name = str(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+        others = f"{len(paths) - 1:,} more" if paths[3:] else " and ".join(path.name for path in paths[1:])
+        name = f"{paths[0]} and {others}" if others else str(paths[0])
         return Part(name, [cache.digest(paths), how], read, kind)
 
 

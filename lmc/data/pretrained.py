@@ -205,7 +205,7 @@ def load_pretrained(place: Any) -> Pretrained:
     except UserError:
         raise
     except Exception as error:  # The libraries raise bare exceptions for a damaged file.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise UserError(
             f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, a folder or a name on the hub"
         ) from None

@@ -14,6 +14,7 @@ from lmc.data.files import BadFile, extension, read_text
 from lmc.errors import UserError, import_extra, suggestion
 
 MAX_RECORD = 2**24  # characters
+MAX_ROW = 2**26  # bytes, on average over a row group of Parquet, where a row may hold media too
 MAX_DEPTH = 32  # lists and objects inside one another
 EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TOO_DEEP = f"a record may nest lists and objects {MAX_DEPTH} deep at most"
@@ -42,6 +43,8 @@ def text_of(fields: dict[str, Any], name: str) -> str:
     if name not in fields:
         raise BadRecord(f"there is no field {name!r}, only {list(fields)[:10]}.{suggestion(name, fields)}".rstrip("."))
     value = fields[name]
+    if isinstance(value, str | bytes) and len(value) > MAX_RECORD:  # Only readers of text files can tell sooner.
+        raise BadRecord(f"the field {name!r} may have {MAX_RECORD:,} characters at most")
     try:
         if isinstance(value, bytes):
             return value.decode()
@@ -166,7 +169,8 @@ def _json_values(path: Path) -> Iterator[Record]:
         elif listed and ahead not in "]":
             raise BadFile(f"{path}, line {line}: not valid JSON (a comma is missing between records)")
     if listed and (not ahead or skip(at + 1)):
-        problem = "more follows the list of records" if ahead else "the list never closes, so the file is cut short"
+        problem = "more follows the list of records. In JSON Lines, each line must be an object, {...}"
+        problem = problem if ahead else "the list never closes, so the file is cut short"
         raise BadFile(f"{path}, line {line}: {problem}")
 
 
@@ -194,14 +198,24 @@ def _table(path: Path) -> Iterator[Record]:
             else:
                 yield Record(where, {name: value for name, value in zip(names, row, strict=True) if name})
     except csv.Error as error:
-        raise BadFile(f"{path}, line {line}: not valid CSV ({error}). Check the quotes") from None
+        reason = str(error).replace("\t", "\\t")
+        raise BadFile(
+            f"{path}, line {line}: not valid CSV ({reason}). A value that has quotes in it must stand in quotes, "
+            "with its own doubled"
+        ) from None
 
 
 def _parquet(path: Path) -> Iterator[Record]:
-    parquet = import_extra("pyarrow.parquet", "datasets")
+    """Rows, a page at a time. Their size is checked against the file's index before any is unpacked."""
+    arrow, parquet = import_extra("pyarrow", "datasets"), import_extra("pyarrow.parquet", "datasets")
     try:
-        rows = (row for batch in parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield Record(f"{path}, row {number}", row)
-    except (OSError, ValueError) as error:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+            if size > MAX_ROW:
+                raise BadFile(f"{path} has rows of {size:,} bytes, and the limit is {MAX_ROW:,}. Split them up")
+            batches = file.iter_batches(min(256, MAX_ROW // max(1, size)))
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Record(f"{path}, row {number}", row)
+    except (OSError, ValueError, OverflowError, arrow.ArrowException) as error:
         raise BadFile(f"Cannot read {path} as Parquet: {error}") from None

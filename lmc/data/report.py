@@ -1,5 +1,6 @@
 """What the data holds, for people to read: counts for each split, and rows as text."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -9,6 +10,10 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.data.cache import Entry
 from lmc.data.tokenizers import Tokenizer
+
+
+def _counted(count: int, what: str) -> str:
+    return f"{count:,} {what}" if count != 1 else "1 " + re.sub(r"(record|word|token|row)s", r"\1", what, count=1)
 
 
 class Report(NamedTuple):
@@ -31,12 +36,12 @@ class Report(NamedTuple):
         return Report(split, source, len(entry.arrays["tokens"]), trained, counts, entry.facts["places"])
 
     def events(self) -> list[str]:
-        return [f"{count:,} {what}" for what, count in self.counts.items()]
+        return [_counted(count, what) for what, count in self.counts.items()]
 
     def lines(self) -> list[str]:
         notes = [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]
         notes += self.events()
-        notes += [f"{self.rows:,} rows, {self.real_share:.1%} real tokens"] if self.rows else []
+        notes += [f"{_counted(self.rows, 'rows')}, {self.real_share:.1%} real tokens"] if self.rows else []
         notes += [f"{self.mixture_share:.1%} of the mixture"] if self.mixture_share else []
         lines = [f"{self.split}: {self.source}: {', '.join(notes)}"]
         for what, places in self.places.items():

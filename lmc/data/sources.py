@@ -1,5 +1,6 @@
 """From a kind of data and a path to its splits, and the tokenizer that goes with them."""
 
+import logging
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +13,13 @@ from lmc.config.data import DataConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.corpora import RULES, corpus_parts, corpus_tokenizer
 from lmc.data.files import existing, extension, files_under, find_splits, read_joined
-from lmc.data.libraries import hugging_face_parts, kind_of, tfds_parts
+from lmc.data.libraries import hugging_face_parts, kind_of, looks_local, streamed_files, tfds_parts
 from lmc.data.parts import Part, hold_out
 from lmc.data.records import EXTENSIONS, read_records
 from lmc.data.tokenizers import BYTES, END, Tokenizer, Vocabulary, count_symbols, load_tokenizer
 from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
 
 PYDOC = "builtin:pydoc"
 
@@ -32,9 +35,10 @@ def open_source(dataset: str, path: str, weight: float, config: DataConfig, cach
     """Find the splits. Where none validates, the last tenth of the training data does, or with `whole_file` all."""
     if dataset in ("webdataset", "mock"):
         raise UserError(f"data.dataset {dataset} holds media: set model.image.encoder.kind or model.audio.encoder.kind")
+    option, streaming = "data.path" if config.path or not config.mixture else "data.mixture", config.streaming
     if dataset == "tfds":
         parts = tfds_parts(path, cache)
-    elif dataset == "hf" and (config.streaming or config.subset or not _plain_files(path)):
+    elif dataset == "hf" and (config.subset or not _plain_files(path, EXTENSIONS + (".txt",) * (not streaming))):
         parts = hugging_face_parts(path, config, cache, whole_file)
     elif dataset == "text" and path == PYDOC:
         from pydoc_data.topics import topics
@@ -42,10 +46,13 @@ def open_source(dataset: str, path: str, weight: float, config: DataConfig, cach
         text = "\n".join(topics[name] for name in sorted(topics))
         parts = {"train": Part(PYDOC, hash_of(text), lambda: iter([text]))}
     elif dataset in RULES:
-        parts = corpus_parts(dataset, existing(path), cache, whole_file)
+        parts = corpus_parts(dataset, existing(path, option), cache, whole_file)
     else:
-        splits = _split_files(existing(path), records=dataset in ("chat", "tasks"))
-        parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
+        splits = _split_files(existing(path, option), records=dataset in ("chat", "tasks"))
+        if dataset == "hf" and streaming:
+            parts = streamed_files(splits, path, config, cache, whole_file)
+        else:
+            parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
     words = dataset in RULES and RULES[dataset].unit == "word"
     return Source(dataset, path, weight, with_validation(parts, cache, whole_file, at_space=words))
 
@@ -67,20 +74,30 @@ def _split_files(place: Path, *, records: bool) -> dict[str, list[Path]]:
         chosen = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
         return {split: paths for split, paths in chosen.items() if paths}
 
-    if splits := kept(find_splits(place)) or kept({"train": files_under(place)}):
+    if splits := kept(find_splits(place)):
+        used = {path for paths in splits.values() for path in paths}
+        endings = set(map(extension, used))
+        unread = [p.name for p in sorted(place.glob("[!.]*")) if p not in used and extension(p) in endings - {""}]
+        if unread:
+            names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
+            log.warning("Not read in %s, where the splits go by their names: %s", place, names)
         return splits
-    raise UserError(f"data.path: the folder {place} has no {'.jsonl or .json ' * records}files")
+    if splits := kept({"train": files_under(place)}):
+        return splits
+    raise UserError(f"The folder {place} has no {'.jsonl or .json ' * records}files")
 
 
-def _plain_files(path: str) -> bool:
+def _plain_files(path: str, endings: Sequence[str]) -> bool:
     """Whether our own readers can serve. They name the line of a fault, and never take text for a number."""
     place = Path(path).expanduser()
+    if not place.exists():
+        return looks_local(path)
     if not place.is_dir():
-        return place.exists() or not path or path[0] in "./~" or extension(place) in (*EXTENSIONS, ".txt")
+        return extension(place) in endings or extension(place) not in (".txt", ".arrow")
     found = [file for files in find_splits(place).values() for file in files]
     return (
         bool(found)
-        and all(extension(file) in (*EXTENSIONS, ".txt") for file in found)
+        and all(extension(file) in endings for file in found)
         and not any(file.name == "state.json" for file in found)
     )
 

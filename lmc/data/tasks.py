@@ -46,6 +46,8 @@ def encode_task(
             part = spaces + text_of(fields, name)
         elif name is not None:
             part = "" if fields.get(name) is None else text_of(fields, name)
+        if name and limit is not None and (end is not None or name == task.truncate_field):
+            part = tokenizer.shortened(part, limit)
         names.append(name)
         texts.append(part)
     for order, trim in ((1, str.lstrip), (-1, str.rstrip)):

@@ -70,6 +70,13 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
 
+    def shortened(self, text: str, tokens: int) -> str:
+        """A huge text's start, still well over `tokens` long, which spares tokenising what no row can hold."""
+        size = 2**12 + 16 * tokens
+        while size < len(text) and len(self.encode(text[:size])) < 2 * tokens + 64:
+            size *= 4
+        return text[:size]
+
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         raise NotImplementedError
 

@@ -23,7 +23,7 @@ def talk(tmp_path):
 def test_counts_places_and_marked_rows_are_shown(capsys, talk):
     status, out, _ = inspect(capsys, *talk)
     assert status == 0
-    assert "4 records read, 1 bad records skipped, 2 records truncated, 1 records left with nothing to train on" in out
+    assert "4 records read, 1 bad record skipped, 2 records truncated, 1 record left with nothing to train on" in out
     assert "train.jsonl, line 2: a chat needs a list of turns" in out
     assert "2 rows, 82.5% real tokens" in out
     assert r"User:\n[b]?\x1b\nAssistant:\n⟦yes<|endoftext|>⟧" in out

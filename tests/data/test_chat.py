@@ -5,6 +5,7 @@ import json
 import pytest
 
 from lmc.config.data import DataConfig
+from lmc.data.pretrained import Pretrained
 from lmc.data.prompts import record_prompt
 from lmc.data.tokenizers import BYTES, END, load_tokenizer
 from lmc.errors import UserError
@@ -130,6 +131,21 @@ def test_cut_records_and_those_without_targets_are_counted_and_named(tmp_path):
     assert all(batch.weights.sum(1).all() for batch in steps(data, 3))
 
 
+@pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
+def test_only_the_start_of_a_huge_turn_is_tokenised(tmp_path, monkeypatch, kind):
+    folder, sizes, encode = subword_tokenizer(tmp_path, kind, CHATML), [], Pretrained.encode_pieces
+
+    def measured(self, pieces):
+        sizes.append(sum(len(piece.text) for piece in pieces))
+        return encode(self, pieces)
+
+    monkeypatch.setattr(Pretrained, "encode_pieces", measured)
+    huge, long = (talk(tmp_path / str(n), [chat("a", prose(100) * n)], tokenizer=folder, length=64) for n in (99, 1))
+    assert huge.fingerprint == long.fingerprint
+    assert counts(huge) == {"records read": 1, "records truncated": 1}
+    assert max(sizes) < 6000
+
+
 def test_data_with_nothing_to_train_on_or_score_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no target to train on.*Longer rows"):
         talk(tmp_path, [chat("a" * 40, "b")], length=32)
@@ -146,6 +162,8 @@ def test_data_with_nothing_to_train_on_or_score_is_refused(tmp_path):
         ({"conversations": [{"from": "human"}]}, "there is no field 'value'"),
         (chat(" ", "a"), "turn 1 is empty"),
         (chat("a", ""), "the last answer is empty"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "turn 1 sets 'weight'"),
+        ({"messages": [{"role": "assistant", "content": "a", "reasoning_content": "b"}]}, "turn 1 has the field"),
         (chat("a", None), "the field 'content' must be text"),
     ],
 )

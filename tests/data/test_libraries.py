@@ -68,9 +68,10 @@ def test_a_subset_is_chosen_by_name(tmp_path, datasets):
         opened(folder, "hf", subset="other")
 
 
-@pytest.mark.parametrize("ending", [".jsonl", ".parquet", ".csv"])
-def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, datasets, ending):
-    folder = shards(tmp_path / "stream", DOCUMENTS, ending)
+# Loose files are read by lmc, and a folder laid out as on the hub by `datasets`.
+@pytest.mark.parametrize(("below", "ending"), [("", ".csv"), ("data", ".jsonl"), ("data", ".parquet")])
+def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, datasets, below, ending):
+    shards((folder := tmp_path / "stream") / below, DOCUMENTS, ending)
     data = opened(folder, "hf", streaming=True, stream_buffer=13, length=48, batch_size=4)
     whole = steps(data, 30)
     assert data.steps_per_epoch is None
@@ -85,8 +86,9 @@ def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, dataset
     assert len(places) > 3 and state["draw"] > 80
 
 
-def test_a_stream_trains_each_record_once_a_pass_and_never_those_that_validate(tmp_path, datasets):
-    folder = shards(tmp_path / "stream", CHATS, ".jsonl")
+@pytest.mark.parametrize("below", ["", "data"])
+def test_a_stream_trains_each_record_once_a_pass_and_never_those_that_validate(tmp_path, datasets, below):
+    shards((folder := tmp_path / "stream") / below, CHATS, ".jsonl")
     data = opened(folder, "hf", streaming=True, stream_buffer=20, length=64)
 
     def numbers(batches):
@@ -108,12 +110,21 @@ def test_a_stream_in_a_mixture_resumes_exactly(tmp_path, datasets):
         assert_same(steps(data, 9, start=6, state=state), [next(batches) for _ in range(9)])
 
 
-def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path, datasets):
-    path = write(tmp_path / "a.jsonl", [*CHATS[:25], chat("", "a"), *CHATS[25:]])
+def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path):
+    lines = [*map(json.dumps, CHATS[:25]), "{oops", *map(json.dumps, CHATS[25:])]
+    path = write(tmp_path / "a.jsonl", "\r\n".join(lines).encode("utf-16"))
     options = {"streaming": True, "stream_buffer": 10, "length": 64}
-    with pytest.raises(UserError, match="record 26: turn 1 is empty"):
+    with pytest.raises(UserError, match=r"a\.jsonl, line 26: not valid JSON"):
         steps(opened(path, "hf", **options), 20)
     assert len(steps(opened(path, "hf", skip_bad=1, **options), 20)) == 20
+
+
+def test_an_arrow_file_is_read_and_a_text_file_streams_its_lines(tmp_path, datasets):
+    expected = opened(write(tmp_path / "a.jsonl", DOCUMENTS), length=64)
+    datasets.Dataset.from_list(DOCUMENTS).save_to_disk(tmp_path / "saved")
+    assert opened(next((tmp_path / "saved").glob("*.arrow")), "hf", length=64).fingerprint == expected.fingerprint
+    lines = write(tmp_path / "a.txt", "".join(record["text"] + "\n" for record in DOCUMENTS))
+    assert_same(*(steps(opened(path, "hf", streaming=True), 9) for path in (lines, tmp_path / "a.jsonl")))
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lmc.config.data import DataConfig
+from lmc.data import sources
 from lmc.data.loader import open_data
 from lmc.data.order import Draws, shuffled
 from lmc.data.prefetch import TrainBatches
@@ -59,6 +60,7 @@ def test_a_whole_file_can_be_scored(distinct):
         ("TRAIN.TXT", "Validation.txt", "test-00.txt"),
         ("train/a.txt", "dev/a.txt", "test/deep/a.txt"),
         ("my_train.txt", "my_val.txt", "test_set.txt"),
+        ("train_data.txt", "eval_data.txt", "test_data.txt"),
     ],
 )
 def test_a_folder_names_its_splits(tmp_path, names):
@@ -67,6 +69,32 @@ def test_a_folder_names_its_splits(tmp_path, names):
         write(tmp_path / name, text)
     data = opened(tmp_path)
     assert {split: bytes(stream_of(data, split)).decode() for split in data.splits} == texts
+
+
+def test_the_files_that_are_read_and_those_passed_over_are_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sources.log, "handlers", [caplog.handler])
+    for name in ("train.txt", "train.txt.bak", "valid.txt", "dev.txt", "more.txt", "README.md"):
+        write(tmp_path / "data" / name, f"the text of {name}")
+    data = opened(tmp_path / "data")
+    assert bytes(stream_of(data, "valid")) == b"the text of valid.txt"
+    assert next(data.reports()).source.endswith("train.txt and train.txt.bak")
+    assert caplog.messages[0].endswith(": dev.txt, more.txt")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["dev_notes_train.txt", "dev_notes_test.txt"], "dev_notes_train.txt is named like both the train and the val"),
+        (["book.txt", "test.txt"], "name the training files train"),
+        (["train.bin", "val.bin"], "train.bin is not a text file. Give the text"),
+        (["a.txt.BZ2"], "not a text file. Unpack it"),
+    ],
+)
+def test_a_folder_that_would_mislead_is_refused(tmp_path, names, message):
+    for name in names:
+        write(tmp_path / "data" / name, np.arange(1, 99, dtype="<u2").tobytes())
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path / "data")
 
 
 def test_a_folder_without_splits_is_one_text(tmp_path):
@@ -208,7 +236,7 @@ def test_a_loader_that_dies_raises_in_the_reader():
         ("a.jsonl", [chat("a", "b")], {"dataset": "chat", "context": 4}, "data.context does not apply"),
         ("a.jsonl", [chat("a", "b")], {"dataset": "chat", "eval_stride": 4}, "data.eval_stride does not apply"),
         ("a.jsonl", [chat("a", "b")] * 9, {}, "line 1: this is not a document: use --dataset chat"),
-        ("a.jsonl", [{"texts": "a"}] * 9, {}, "Did you mean texts"),
+        ("a.jsonl", [{"texts": "a"}] * 9, {}, "data.text_field.*Did you mean texts"),
         ("a.txt", "text", {"tokenizer": "./missing"}, "Cannot load the tokenizer"),
     ],
 )

@@ -122,6 +122,17 @@ def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeyp
     csv.field_size_limit(limit)
 
 
+def test_oversized_parquet_rows_are_refused(tmp_path, monkeypatch):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"text": ["ab"] * 9 + ["c" * 2000]}), path := tmp_path / "a.parquet", 5)
+    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    with pytest.raises(UserError, match=r"row 10: the field 'text' may have 1,000 characters at most"):
+        opened(path)
+    monkeypatch.setattr(records, "MAX_ROW", 300)
+    with pytest.raises(UserError, match="the limit is 300"):
+        next(read_records(path))
+
+
 def test_an_endless_word_is_refused(tmp_path):
     with pytest.raises(UserError, match="a word of over 65,536 characters"):
         opened(write(tmp_path / "train.txt", "a" * 3 * files.CHUNK), "wt103")

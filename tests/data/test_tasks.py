@@ -37,7 +37,7 @@ def test_the_prompt_stops_where_the_trained_answer_starts(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["byte", "bpe", "sentencepiece"])
 def test_a_long_record_loses_the_end_of_its_truncation_field(tmp_path, kind):
-    name, story = kind if kind == "byte" else subword_tokenizer(tmp_path, kind), "the naïve 😀 cat sat " * 30
+    name, story = kind if kind == "byte" else subword_tokenizer(tmp_path, kind), "the naïve 😀 cat sat " * 900
     records = [RECORD | {"story": story}, RECORD | {"q": story}, RECORD]
     data = tasks(tmp_path, records, [QA | {"truncate_field": "story"}], tokenizer=name)
     assert counts(data) == {"records read": 3, "records truncated": 1, "records left out as too long": 1}
