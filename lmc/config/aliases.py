@@ -101,6 +101,7 @@ ALIASES = {
     "allow-missing-vision-projection-checkpoint": "init.allow_missing_projector",
     "decoder-seq-length": "data.length",
     "total-seq-length": "data.length",
+    "num-workers": "data.workers",
     "prompt-path": "data.caption_prompts",
     "online-evaluation-config": "answers.megatron_config",
     **{

@@ -145,6 +145,7 @@ def _presets(flags: Megatron, values: Options) -> Options:
             presets["data.video_slots"] = values.get("model.video.frames", ModelConfig().video.frames)
     if flags.dataset_provider not in (None, "mock"):
         presets.pop("data.path", None)
+        presets["data.question_system"] = ""
     if kind := flags.language_model_type:
         if kind.startswith("huggingface") and not values.get("init.base"):
             raise UserError(f"--language-model-type {kind} needs --language-huggingface-model-name-or-path.")

@@ -15,7 +15,10 @@ import numpy as np
 from lmc.data.tokenizers import END, Piece, Tokenizer
 from lmc.errors import UserError, import_extra
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json")
+FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json"),
+    "chat_template.json",  # a processor's, as in LLaVA
+)
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 STRETCH = 2**14  # Characters that are tokenised at once; the library needs some hundred bytes for each.
 # The last place to cut a text that no token spans: before a lone space, or failing that after a lone line break.
@@ -45,6 +48,11 @@ class Pretrained(Tokenizer):
     @property
     def eos_id(self) -> int | None:
         return self.specials.get(self._end)
+
+    @property
+    def unknown_id(self) -> int | None:
+        token = self.named.get("unk_token", "")
+        return None if token in (self._end, END) else self.specials.get(token)  # GPT-2 names its end token so.
 
     @property
     def start_ids(self) -> list[int]:
@@ -103,14 +111,10 @@ class Pretrained(Tokenizer):
         ]
 
     def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
-        unknown, before = self.specials.get(self.named.get("unk_token", "")), ""
-        stretches = _stretches(chunks)
+        stretches, before = _stretches(chunks), ""
         while group := list(islice(stretches, 16)):
             befores, before = [before, *(stretch[-1:] for stretch in group[:-1])], group[-1][-1:]
-            ids = np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, group)])
-            if unknown != self.eos_id and self.named.get("unk_token") != END:
-                counts["unknown tokens"] += int(np.count_nonzero(ids == unknown))
-            yield ids
+            yield np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, group)])
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
         text = "".join(piece.text for piece in pieces)
@@ -236,7 +240,8 @@ def _read(folder: Any, complete: bool = False) -> Pretrained | None:
     config, extra, model = (json.loads(texts.get(name, "{}")) for name in (FILES[1], FILES[2], FILES[4]))
     named = {name: token for name in NAMED_TOKENS if (token := config.get(name) or extra.get(name))}
     named = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
-    template = texts.get("chat_template.jinja") or config.get("chat_template")
+    processor = json.loads(texts.get("chat_template.json", "{}"))
+    template = texts.get("chat_template.jinja") or processor.get("chat_template") or config.get("chat_template")
     if isinstance(template, list):
         template = next((item["template"] for item in template if item["name"] == "default"), None)
     tokenizer = Pretrained(texts["tokenizer.json"], named, template)

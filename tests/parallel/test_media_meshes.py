@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.parallel.mesh import build_mesh, check_mesh, to_devices
-from lmc.training.step import Trainer
+from lmc.parallel.mesh import to_devices
 from tests.modalities import media_batch, tower, whisper
-from tests.parallel.test_equivalence import options
-from tests.support import MOE, build, randomized, tiny_config
+from tests.parallel.layouts import placed, trainer_on
+from tests.support import MOE
 
 # Context devices can split Whisper's 4 tokens, but not the tower's 5, and so split its tiles.
 BOTH = tower("internvit", dropout=0.1) | whisper(dropout=0.1) | {"compute.scan_layers": True}
@@ -26,12 +25,8 @@ MODELS = {
 @functools.cache
 def one_step(model, layout=""):
     # Without momentum, AdamW's first moment after a step is that step's gradient.
-    config = tiny_config(MODELS[model], options(layout), {"optim.beta1": 0.0, "optim.clip_norm": 0.0})
-    mesh = build_mesh(config.mesh)
-    check_mesh(config, mesh)
-    trainer = Trainer(config, build(config), mesh)
-    shardings = {name: leaf.sharding for name, leaf in trainer.abstract_state.params.items()}
-    state = trainer.initial_state(jax.device_put(randomized(trainer.model), shardings))
+    trainer = trainer_on(layout, MODELS[model], {"optim.beta1": 0.0, "optim.clip_norm": 0.0})
+    config, mesh, state = trainer.config, trainer.mesh, trainer.initial_state(placed(trainer))
     batch = media_batch(config.model, {"image": ["image"], "all": None}.get(model, ["image", "audio"]))
     with jax.set_mesh(mesh):
         state, metrics = trainer.step(state, to_devices(batch, mesh))

@@ -253,7 +253,10 @@ def test_real_whisper_gives_transformers_features_of_a_clip(transformers):
     inputs = transformers.WhisperFeatureExtractor.from_pretrained(name)(clip, sampling_rate=16000, return_tensors="pt")
     wanted = transformers.WhisperModel.from_pretrained(name).encoder(inputs["input_features"]).last_hidden_state
     audio, ours = encoder_of("audio", name)
-    assert_within(ours(spectrograms(clip, len(clip), audio)), wanted, 1e-3)
+    found, kept = ours(spectrograms(clip, len(clip), audio)), audio.kept(len(clip))
+    assert_within(found[:, kept], wanted[:, kept], 1e-3)
+    # No decoder sees the padding's features. There PyTorch's float32 is itself 1e-3 from its float64.
+    assert_within(found, wanted, 1e-3 * float(wanted.abs().max()))
 
 
 # Four tiles and the whole picture cost a third of SmolVLM's own setting.
@@ -276,7 +279,7 @@ def test_smolvlm_gives_transformers_greedy_answer_about_a_photograph(across, tor
     served = Served(source, {"mesh.data": 1})
     turns = [{"from": "human", "value": f"<image>{question}"}]
     prompt = served.prompt(Record("the question", {"conversations": turns, "image": photograph}))
-    assert list(prompt.ids) == inputs["input_ids"][0].tolist()
+    assert list(prompt.ids) == [0 if n == processor.image_token_id else n for n in inputs["input_ids"][0].tolist()]
     [reply] = served.generate([prompt], Decoding(max_new_tokens=16))
     print(reply.text)
     assert reply.text.strip() == processor.decode(wanted, skip_special_tokens=True).strip()
