@@ -114,9 +114,12 @@ def encoder(
                 yield more
 
     def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-        total, reported = 0, time.monotonic()
-        for arrays in (text if part.kind == "text" else records)(Tally(facts, part.name)):
+        total, reported, tally = 0, time.monotonic(), Tally(facts, part.name)
+        unknown = None if own else tokenizer.unknown_id  # The places of media hold an arbitrary id.
+        for arrays in (text if part.kind == "text" else records)(tally):
             yield arrays
+            if unknown is not None:
+                tally.counts["unknown tokens"] += int(np.count_nonzero(arrays["tokens"] == unknown))
             total += len(arrays.get("tokens", ()))
             if time.monotonic() > reported + PROGRESS_SECONDS:
                 log.info("Tokenising %s: %s tokens so far", part.name, f"{total:,}")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -137,6 +137,7 @@ class Data:
         self._entries: dict[tuple[int, str], Entry] = {}
         self._scored: dict[str, Rows] = {}
         self._bytes: dict[str, int] = {}
+        self._warn_once = lru_cache(maxsize=1024)(log.warning)  # A short stream meets a bad record on every pass.
         # Every part is read before any is found too short, since a fault in a record may be the cause.
         read = [(split, source, self._entry(source, split)) for split in wanted for source in self._having(split)]
         for split, source, entry in read:
@@ -293,7 +294,7 @@ class Data:
         slots = dict.fromkeys(KINDS, 0) | self.slots("train") if self.media else {}
         entry = in_memory(self._encoder(source, part, config.length, slots))
         for skipped in entry.facts["places"].get(SKIPPED, ()):
-            log.warning("Skipped %s", skipped)
+            self._warn_once("Skipped %s", skipped)
         if not len(entry.arrays["ends"]):
             return ()
         if self._whole_records(part):

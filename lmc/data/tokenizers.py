@@ -44,6 +44,11 @@ class Tokenizer:
         raise NotImplementedError
 
     @property
+    def unknown_id(self) -> int | None:
+        """The token that appears only in place of text that the vocabulary cannot spell."""
+        return None
+
+    @property
     def start_ids(self) -> list[int]:
         return []
 

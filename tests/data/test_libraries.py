@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from lmc.data import loader
 from lmc.errors import UserError
 from tests.data.samples import assert_same, chat, counts, everything, marked, opened, prose, steps, write
 
@@ -110,13 +111,16 @@ def test_a_stream_in_a_mixture_resumes_exactly(tmp_path, datasets):
         assert_same(steps(data, 9, start=6, state=state), [next(batches) for _ in range(9)])
 
 
-def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path):
+def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader.log, "warning", lambda _, place: warnings.append(place))
+    warnings = []
     lines = [*map(json.dumps, CHATS[:25]), "{oops", *map(json.dumps, CHATS[25:])]
     path = write(tmp_path / "a.jsonl", "\r\n".join(lines).encode("utf-16"))
     options = {"streaming": True, "stream_buffer": 10, "length": 64}
     with pytest.raises(UserError, match=r"a\.jsonl, line 26: not valid JSON"):
         steps(opened(path, "hf", **options), 20)
-    assert len(steps(opened(path, "hf", skip_bad=1, **options), 20)) == 20
+    assert len(steps(opened(path, "hf", skip_bad=1, **options), 70)) == 70
+    assert len(warnings) == 1 and "line 26" in warnings[0]
 
 
 def test_an_arrow_file_is_read_and_a_text_file_streams_its_lines(tmp_path, datasets):

@@ -11,7 +11,7 @@ from lmc.data import pretrained
 from lmc.data.loader import open_data
 from lmc.data.tokenizers import BYTES, Vocabulary, load_tokenizer
 from lmc.errors import UserError
-from tests.data.samples import CHATML, WORDS, opened, prose, stream_of, subword_tokenizer, write
+from tests.data.samples import CHATML, WORDS, chat, counts, opened, prose, stream_of, subword_tokenizer, write
 
 TEXT = prose(60).replace("cat", "cat<new>").replace("hill ", "hill  \n\n ")
 
@@ -74,6 +74,24 @@ def test_a_start_marker_opens_a_text_and_added_tokens_reach_the_data(tmp_path):
     ids = stream_of(data, "train")
     assert ids[0] == 0 and ids.count(0) == 1
     assert ids.count(load_tokenizer(folder).vocab_size) == TEXT[: len(TEXT) * 9 // 10].count("<new>") > 0
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name", "content"),
+    [("text", "txt", "a z a z"), ("text", "jsonl", [{"text": "a z"}] * 2), ("chat", "jsonl", [chat("a z", "z")])],
+)
+def test_text_that_a_tokenizer_cannot_spell_is_counted(tmp_path, dataset, name, content):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<unk>", "</s>", "a", "User:", "Assistant:"]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    write(tmp_path / "words" / "tokenizer.json", backend.to_str())
+    write(tmp_path / "words" / "tokenizer_config.json", '{"unk_token": "<unk>", "eos_token": "</s>"}')
+    for split in ("train", "valid"):
+        write(tmp_path / f"{split}.{name}", content)
+    data = opened(tmp_path, dataset, tokenizer=str(tmp_path / "words"), length=8 if dataset == "chat" else 2)
+    assert counts(data)["unknown tokens"] == 2
 
 
 def test_a_character_that_a_model_never_saw_is_named(tmp_path):
