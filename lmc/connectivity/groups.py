@@ -1,0 +1,259 @@
+"""The groups that act on weights, and how an element is drawn, applied, and fitted to bring B close to A.
+
+Weights arrive as rows [S, R, N]: S spaces that move separately (heads or experts), each of N dimensions and with R
+vectors in it. Writers produce a space's values and have a positive `power`; readers consume them and undo the change.
+`act` and `near_identity` take NumPy or traced JAX arrays.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.linalg import null_space
+from scipy.optimize import linear_sum_assignment
+
+Array = Any
+TINY = 1e-20
+RIDGE = 1e-6  # keeps the maps that balance rank-deficient factors invertible, and their condition number bounded
+
+
+class Group:
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        raise NotImplementedError
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        raise NotImplementedError
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        """The element that brings B's writers and readers close to A's."""
+        raise NotImplementedError
+
+    def generator_shape(self, size: int) -> tuple[int, ...] | None:
+        """The shape of `near_identity`'s argument for one space, or None if the group is discrete."""
+        return None
+
+    def near_identity(self, generator: Array) -> Array:
+        """An element for any generator, smoothly, and the identity for zero."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Order(Group):
+    """Permutations that keep each block of neighbours together. Rows with one entry a block follow their blocks."""
+
+    block: int = 1
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        return self.best(rng.random((count, size, size)))
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        block = element.shape[-1] // rows.shape[-1]
+        return np.stack([part[:, order[::block] // block] for part, order in zip(rows, element, strict=True)])
+
+    def best(self, similarity: Array) -> Array:
+        """For each of A's entries, B's partner. `similarity` is [S, A's entries, B's entries]."""
+        return np.stack([self._best(matrix) for matrix in similarity])
+
+    def _best(self, similarity: Array) -> Array:
+        if self.block == 1:
+            return assign(similarity)
+        blocks, inside = len(similarity) // self.block, np.arange(self.block)
+        pairs = similarity.reshape(blocks, self.block, blocks, self.block).swapaxes(1, 2)
+        inner = np.array([[assign(pair) for pair in row] for row in pairs])
+        outer = assign(np.take_along_axis(pairs, inner[..., None], -1)[..., inside, 0].sum(-1))
+        return (outer[:, None] * self.block + inner[np.arange(blocks), outer]).ravel()
+
+
+def assign(similarity: Array) -> Array:
+    """The best column for each row. Centring changes no assignment's rank, but shortens the solver's searches."""
+    cost = similarity.mean(0, dtype=np.float64) - similarity
+    return linear_sum_assignment(cost)[1]
+
+
+@dataclass(frozen=True)
+class Signs(Group):
+    """A sign for each dimension, or for each rotary pair. Rows of power 0, such as gains, keep theirs."""
+
+    pairing: str | None = None
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        return self._signs(rng.standard_normal((count, size)))
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        return rows * element[:, None].astype(rows.dtype) if power else rows
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        return self._signs((a[0] * b[0]).sum(1) + (a[1] * b[1]).sum(1))
+
+    def _signs(self, votes: Array) -> Array:
+        if self.pairing:
+            both = sum(_halves(votes, self.pairing))
+            votes = _join(both, both, self.pairing)
+        return np.where(votes < 0, -1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Scales(Group):
+    """A factor for each unit whose output is homogeneous, of this `degree`, in its writers."""
+
+    degree: int = 1
+    signed: bool = False
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        signs = rng.choice([-1.0, 1.0] if self.signed else [1.0], (count, size))
+        return signs * np.exp(rng.uniform(-0.5, 0.5, (count, size)))
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        return rows * (element[:, None] ** (1 if power > 0 else -self.degree)).astype(rows.dtype)
+
+    def balancing(self, writers: Array, readers: Array) -> Array:
+        """The element that gives each unit's two sides the same length."""
+        return (_lengths(readers) / _lengths(writers)) ** (1 / (1 + self.degree))
+
+    def balanced(self, writers: Array, readers: Array) -> tuple[Array, Array]:
+        element = self.balancing(writers, readers)
+        return self.act(writers, element, 1), self.act(readers, element, -1)
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        signs = Signs().fit(self.balanced(*a), self.balanced(*b)) if self.signed else 1
+        return signs * self.balancing(*b) / self.balancing(*a)
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (size,)
+
+    def near_identity(self, generator: Array) -> Array:
+        return generator.__array_namespace__().exp(generator)
+
+
+@dataclass(frozen=True)
+class Rotary(Group):
+    """What commutes with RoPE: one complex factor for each pair of values, of length 1 if `rigid`."""
+
+    pairing: str
+    rigid: bool = False
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        return self.near_identity(rng.uniform(-1, 1, (count, 2, size // 2)) * [[0.5], [np.pi]])
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        real, imaginary = element[:, :1], element[:, 1:]
+        length = 1 if power > 0 else real**2 + imaginary**2
+        real, imaginary = (real / length).astype(rows.dtype), (imaginary / length).astype(rows.dtype)
+        x, y = _halves(rows, self.pairing)
+        return _join(x * real - y * imaginary, y * real + x * imaginary, self.pairing)
+
+    def as_complex(self, rows: Array) -> Array:
+        x, y = _halves(rows, self.pairing)
+        return x + 1j * y
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        a, b = ((self.as_complex(writers), self.as_complex(readers)) for writers, readers in (a, b))
+        ours, theirs = (1.0, 1.0) if self.rigid else (Scales().balancing(*a), Scales().balancing(*b))
+        overlap = (b[0].conj() * a[0]).sum(1) * (ours * theirs) + (b[1].conj() * a[1]).sum(1) / (ours * theirs)
+        factor = np.exp(1j * np.angle(overlap)) * theirs / ours
+        return np.stack([factor.real, factor.imag], 1)
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (2, size // 2)
+
+    def near_identity(self, generator: Array) -> Array:
+        xp = generator.__array_namespace__()
+        length, angle = 1 if self.rigid else xp.exp(generator[:, 0]), generator[:, 1]
+        return xp.stack([length * xp.cos(angle), length * xp.sin(angle)], axis=1)
+
+
+@dataclass(frozen=True)
+class Orthogonal(Group):
+    """Rotations and reflections. Under LayerNorm they must keep the all-ones direction, which it removes."""
+
+    keeps_ones: bool = False
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        return self.nearest(rng.standard_normal((count, size, size)))
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        return rows @ element.astype(rows.dtype)
+
+    def nearest(self, overlap: Array) -> Array:
+        """Procrustes: the element that best fits B's rows to A's, given the sum of their outer products."""
+        size = overlap.shape[-1]
+        # Directions about which the rows say nothing stay where they are.
+        overlap = overlap + np.eye(size) * (1e-6 * np.abs(overlap).max() + TINY)
+        basis = null_space(np.ones((1, size))) if self.keeps_ones else np.eye(size)
+        left, _, right = np.linalg.svd(basis.T @ overlap @ basis)
+        return basis @ left @ right @ basis.T + self.keeps_ones / size
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        return self.nearest(b[0].mT @ a[0] + b[1].mT @ a[1])
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (size, size)
+
+    def near_identity(self, generator: Array) -> Array:
+        """The Cayley transform, whose gradient, unlike that of an SVD, is sound at the identity."""
+        xp, size = generator.__array_namespace__(), generator.shape[-1]
+        skew = (generator - generator.mT) / (2 * size**0.5)
+        if self.keeps_ones:
+            skew = skew - skew.mean(-1, keepdims=True) - skew.mean(-2, keepdims=True)
+        return 2 * xp.linalg.inv(xp.eye(size) - skew) - xp.eye(size)
+
+
+@dataclass(frozen=True)
+class General(Group):
+    """Any invertible map between two factors of which only the product matters."""
+
+    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
+        left, right = (Orthogonal().random(rng, count, size) for _ in range(2))
+        return left * Scales().random(rng, count, size)[:, None] @ right
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        matrix = element if power > 0 else element.__array_namespace__().linalg.inv(element).mT
+        return rows @ matrix.astype(rows.dtype)
+
+    def balancing(self, writers: Array, readers: Array) -> Array:
+        """The element that gives both factors one Gram matrix. That leaves only an orthogonal map undecided."""
+        root = _power(_gram(writers), 0.5)
+        inverse = np.linalg.inv(root)
+        return inverse @ _power(root @ _gram(readers) @ root, 0.25)
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        ours, theirs = self.balancing(*a), self.balancing(*b)
+        writers = theirs.mT @ (b[0].mT @ a[0]) @ ours
+        readers = np.linalg.inv(theirs) @ (b[1].mT @ a[1]) @ np.linalg.inv(ours).mT
+        return theirs @ Orthogonal().nearest(writers + readers) @ np.linalg.inv(ours)
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (size, size)
+
+    def near_identity(self, generator: Array) -> Array:
+        """(1 + G/4)^4 is close enough to exp(G) to stay invertible, and is cheaper."""
+        size = generator.shape[-1]
+        step = generator.__array_namespace__().eye(size) + generator / (4 * size**0.5)
+        return (step @ step) @ (step @ step)
+
+
+def _lengths(rows: Array) -> Array:
+    return np.linalg.norm(rows, axis=1).astype(np.float64) + 1e-12
+
+
+def _gram(rows: Array) -> Array:
+    rows = rows.astype(np.float64)
+    gram = rows.mT @ rows
+    return gram + np.eye(gram.shape[-1]) * (RIDGE * gram.max((1, 2), keepdims=True) + TINY)
+
+
+def _power(matrices: Array, exponent: float) -> Array:
+    values, vectors = np.linalg.eigh(matrices)
+    values = np.maximum(values, values[:, -1:] * RIDGE**2)
+    return vectors * values[:, None] ** exponent @ vectors.mT
+
+
+def _halves(x: Array, pairing: str) -> tuple[Array, Array]:
+    """The first and the second members of the rotary pairs."""
+    half = x.shape[-1] // 2
+    return (x[..., ::2], x[..., 1::2]) if pairing == "adjacent" else (x[..., :half], x[..., half:])
+
+
+def _join(first: Array, second: Array, pairing: str) -> Array:
+    both = first.__array_namespace__().stack([first, second], axis=-1 if pairing == "adjacent" else -2)
+    return both.reshape(*first.shape[:-1], -1)

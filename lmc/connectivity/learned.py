@@ -1,0 +1,90 @@
+"""Learned refinement: from a match, descend to the symmetries that give the path the lowest training loss."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from lmc.batch import Batch
+from lmc.connectivity.groups import Array
+from lmc.connectivity.matching import fit
+from lmc.connectivity.options import Alignment
+from lmc.connectivity.symmetry import Symmetry, Weights
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import bind
+from lmc.ops.loss import cross_entropy
+
+RATE = 0.1  # Adam's first, for generators
+TARGET_RATE = 0.05  # and for the targets of units, as a share of each array's deviation
+REMATCH_EVERY = 20
+SPREAD = 0.1  # t is drawn this far on either side, so that the peak cannot just move along the path
+ADAM = optax.scale_by_adam(0.9, 0.99)
+
+
+def refine(
+    model: Decoder,
+    symmetries: Sequence[Symmetry],
+    a: Weights,
+    b: Weights,
+    batches: Iterator[Batch],
+    options: Alignment,
+    share: float = 0.5,
+) -> Weights:
+    """B, moved only by `symmetries`, so that models near `share` of the way from A to B lose less on `batches`.
+
+    A continuous symmetry is a function of a generator, which takes gradient steps. The order of units has no gradient,
+    so it learns straight through: the gradient of B's weights moves a free target, to which B is matched again.
+    """
+    smooth = tuple(symmetry for symmetry in symmetries if symmetry.group.generator_shape(symmetry.size))
+    orders = [symmetry for symmetry in symmetries if symmetry.kind == "units"]
+    generators = [np.zeros((s.count, *s.group.generator_shape(s.size)), np.float32) for s in smooth]
+    targets = {slot.name: a[slot.name] for symmetry in orders for slot in symmetry.slots if slot.name in a}
+    rates = [RATE] * len(smooth), {name: TARGET_RATE * float(array.std()) for name, array in targets.items()}
+    free: Any = (generators, targets)
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(ADAM.init, free))
+    ends, rng = jax.device_put((a, b)), np.random.default_rng(options.seed)
+    for step, batch in zip(range(options.steps), batches, strict=False):
+        t = np.clip(share + rng.uniform(-SPREAD, SPREAD), 0.05, 0.95)
+        decay = (1 + math.cos(math.pi * step / options.steps)) / 2
+        free, state = _step(model, smooth, free, state, rates, np.float32(decay), ends, np.float32(t), batch)
+        if orders and (step + 1) % REMATCH_EVERY == 0:
+            wanted = jax.device_get(free[1])
+            for symmetry in orders:
+                b = symmetry.apply(b, fit(symmetry, wanted, b))
+            ends = ends[0], jax.device_put(b)
+    return _moved(smooth, [np.asarray(generator, np.float64) for generator in free[0]], b)
+
+
+def _moved(smooth: Sequence[Symmetry], generators: Sequence[Array], weights: Weights) -> Weights:
+    for symmetry, generator in zip(smooth, generators, strict=True):
+        weights = symmetry.apply(weights, symmetry.group.near_identity(generator))
+    return weights
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(
+    model: Decoder,
+    smooth: tuple[Symmetry, ...],
+    free: Any,
+    state: Any,
+    rates: Any,
+    decay: Array,
+    ends: tuple[Weights, Weights],
+    t: Array,
+    batch: Batch,
+) -> tuple[Any, Any]:
+    a, b = ends
+
+    def loss(generators: list[Array], units: Weights) -> Array:
+        moved = _moved(smooth, generators, b | units)
+        bound = bind(model, {name: (1 - t) * a[name] + t * moved[name] for name in a})
+        weights = batch.weights / jnp.maximum(batch.weights.sum(), 1)
+        return cross_entropy(bound(batch)[0], *bound.head_weights(), batch.targets, weights)
+
+    directions, state = ADAM.update(jax.grad(loss, (0, 1))(free[0], {name: b[name] for name in free[1]}), state)
+    return jax.tree.map(lambda x, direction, rate: x - decay * rate * direction, free, directions, rates), state

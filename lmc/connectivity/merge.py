@@ -1,0 +1,83 @@
+"""What `lmc merge` does: align models, combine them, score the result and write it as a run."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from lmc.config import Config
+from lmc.connectivity import merging
+from lmc.connectivity.alignment import align
+from lmc.connectivity.models import Models
+from lmc.connectivity.options import Alignment, Merge
+from lmc.connectivity.plan import make_plan
+from lmc.connectivity.probe import mean_loss
+from lmc.connectivity.symmetry import Weights
+from lmc.errors import UserError
+from lmc.model.decoder import Decoder
+from lmc.weights.run_folder import write_run
+
+log = logging.getLogger(__name__)
+
+KEPT = ("seed", "data.", "answers.", "compute.dtype", "compute.frozen_dtype")
+
+
+def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> dict[str, Any]:
+    """Write the run `out`, and return its loss and its parents'. A method's base is the last of `models`."""
+    first = models.sources[0]
+    for ref, source in zip(models.refs, models.sources, strict=True):
+        if first.base and source.base and (source.base.name, source.names) != (first.base.name, first.names):
+            raise UserError(
+                f"The adapters {models.refs[0]} and {ref} differ in their base, or in which of its weights they train. "
+                "Fold each into its base with lmc export --merge, and merge those."
+            )
+    runs = [models.weights(index) for index in range(len(models.refs))]
+    losses = [mean_loss(models.model, run, models.batches) for run in runs]
+    if how.needs_base:
+        runs.insert(0, runs.pop())
+    model, facts = models.model, {"parameterisation": "stored", "symmetries": [], "unaligned": []}
+    if options:
+        plan = make_plan(model, runs, options, models.config.data.eval_row_length)
+        shares = None if how.needs_base else how.weights
+        runs = align(plan, runs, options, models.training, models.batches[0], shares).weights
+        model = plan.model
+        facts = {"parameterisation": plan.parameterisation, "symmetries": plan.kinds, "unaligned": plan.unaligned}
+    merged = _combine(runs, how)
+    loss = mean_loss(model, merged, models.batches)
+    if not loss <= max(losses):
+        log.warning("The merged model is worse than each parent. lmc connect shows the barrier between two of them.")
+    if model.config.positions != first.model.positions:
+        log.info("The sinusoids are now a table of %d learned positions.", model.config.max_positions)
+
+    own = {name: array for name, array in merged.items() if first.names is None or name in first.names}
+    write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first.base)
+    scored = [{"model": ref, "loss": loss} for ref, loss in zip(models.refs, losses, strict=True)]
+    base = scored.pop() if how.needs_base else None
+    parents = [parent | {"weight": weight} for parent, weight in zip(scored, how.weights, strict=True)]
+    result = {"out": out, "method": how.method, "loss": loss, "parents": parents, "base": base}
+    return result | {"split": models.split, "tokens": models.tokens} | facts
+
+
+def _combine(runs: Sequence[Weights], how: Merge) -> Weights:
+    if how.method == "average":
+        return merging.weighted_sum(runs, how.weights)
+    if how.method == "slerp":
+        return merging.slerp(runs[0], runs[1], how.weights[1] / sum(how.weights))
+    if how.method == "task":
+        return merging.task_arithmetic(runs[0], runs[1:], [how.scale * weight for weight in how.weights])
+    return merging.ties(runs[0], runs[1:], how.weights, how.density, how.scale)
+
+
+def _config(models: Models, model: Decoder) -> Config:
+    """The first parent's data, for `lmc eval`, and nothing of how it was trained or where it started."""
+    first = models.sources[0]
+    run = first.config or models.config
+    options = {name: value for name, value in run.flat(given=True).items() if name.startswith(KEPT)}
+    options |= {f"model.{name}": value for name, value in model.config.flat().items()}
+    if (models.config.data.path, models.config.data.dataset) != (run.data.path, run.data.dataset):
+        options |= {f"data.{name}": value for name, value in models.config.data.flat().items()}
+    if first.base:
+        options |= {f"adapter.{name}": value for name, value in first.adapter.flat().items() if name != "output"}
+        options |= {"init.base": first.base.name, "optim.train": run.optim.train}
+    return Config().replace(options)

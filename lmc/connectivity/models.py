@@ -1,0 +1,109 @@
+"""Saved models of one architecture and vocabulary, with the data on which they are compared."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from lmc.batch import Batch
+from lmc.connectivity.plan import decoder
+from lmc.connectivity.symmetry import Weights
+from lmc.data.loader import open_data
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import UserError
+from lmc.inference.scoring import scoring_config
+from lmc.model.parameters import specs
+from lmc.weights.base import load_model, open_model
+from lmc.weights.source import Source
+from lmc.weights.starting import TRAINING_ONLY, TRAINING_ONLY_MOE
+
+log = logging.getLogger(__name__)
+
+# The last parts of the names of options that do not change what given weights compute.
+IMMATERIAL = {name.rpartition(".")[2] for name in TRAINING_ONLY + TRAINING_ONLY_MOE}
+IMMATERIAL |= {"output", "column_init", "row_init", "type", "norm_type"}
+# Options with several spellings of one value. A real difference in them shows in the shapes of the parameters.
+SHAPING = {"model.max_positions", "model.kv_heads", "model.head_size", "model.attention_bias", "model.mla.layers"}
+SHAPING |= {"model.attention_out_bias", "model.moe.expert_width", "model.moe.layers"}
+SHAPING |= {"adapter.layers", "adapter.targets", "adapter.rank"}
+
+
+class Models:
+    """All are scored on the first `batches` held-out batches of the first one's data, under `overrides`."""
+
+    def __init__(self, refs: Sequence[str], overrides: Mapping[str, Any], split: str, batches: int | None) -> None:
+        self.refs, self.split = list(refs), split
+        self.sources = [open_model(ref) for ref in refs]
+        first = self.sources[0]
+        for ref, source in zip(refs[1:], self.sources[1:], strict=True):
+            if found := differences(first, source):
+                raise UserError(f"{refs[0]} and {ref} cannot be compared weight by weight: {'; '.join(found)}.")
+        self.model = decoder(first.model.explicit(), first.adapter)
+        self.config = scoring_config(first, overrides)
+
+        rows = self.config.data.eval_batch_size or self.config.data.batch_size
+        data = open_data(self.config.data, 0, first.tokenizer, [split], model=first.model)
+        every = data.eval_batches(split, rows, range(rows))
+        self.batches = list(itertools.islice(every, batches))
+        self.whole = next(every, None) is None
+        self.tokens = int(sum((batch.weights > 0).sum() for batch in self.batches))
+        if not self.tokens:
+            raise UserError(f"The first batches of the {split} split have no targets. Raise --batches.")
+        amount = "all" if self.whole else "the first"
+        log.info("Scoring %s %s targets of the %s split.", amount, f"{self.tokens:,}", split)
+
+        self._training_rows = self.config.data.batch_size
+        if first.config and "data.batch_size" not in overrides:
+            self._training_rows = first.config.data.batch_size // first.config.optim.accumulate
+
+    def weights(self, index: int) -> Weights:
+        """One model's, read afresh."""
+        weights = jax.device_get(load_model(self.sources[index])[1])
+        for name, array in weights.items():
+            if not np.isfinite(array).all():
+                raise UserError(f"{name} of {self.refs[index]} is not finite. Choose a checkpoint before it diverged.")
+        return weights
+
+    @contextmanager
+    def training(self, seed: int) -> Iterator[Iterator[Batch]]:
+        """Batches on which an alignment may be fitted, without end."""
+        first, config = self.sources[0], self.config.data.replace({"batch_size": self._training_rows})
+        data = open_data(config, seed, first.tokenizer, ["train"], model=first.model)
+        with closing(data.train_batches(0, range(config.batch_size))) as batches:
+            yield batches
+
+
+def differences(a: Source, b: Source) -> list[str]:
+    """Why two models' weights do not correspond, if they do not."""
+    ours, theirs = _options(a), _options(b)
+    names = [name for name in ours if ours[name] != theirs[name] and name.rpartition(".")[2] not in IMMATERIAL]
+    shapes = [{name: spec.shape for name, spec in specs(decoder(s.model, s.adapter)).items()} for s in (a, b)]
+    if shapes[0] == shapes[1]:
+        names = [name for name in names if name not in SHAPING]
+    found = [f"{name} is {ours[name]} and {theirs[name]}" for name in names]
+    if shapes[0] != shapes[1] and not found:
+        found = [f"only one has {min(shapes[0].keys() ^ shapes[1].keys())}"]
+    if a.adapter.kind != b.adapter.kind:
+        found.append("lmc export --merge folds a LoRA or IA3 adapter into its base")
+    return found + _vocabulary_difference(a.tokenizer, b.tokenizer)
+
+
+def _options(source: Source) -> dict[str, Any]:
+    options = {f"model.{name}": value for name, value in source.model.explicit().flat().items()}
+    options |= {"model.moe.top_k": source.model.moe.chosen, "model.moe.normalize": source.model.moe.normalizes}
+    return options | {f"adapter.{name}": value for name, value in source.adapter.flat().items()}
+
+
+def _vocabulary_difference(a: Tokenizer, b: Tokenizer) -> list[str]:
+    if a.fingerprint == b.fingerprint:
+        return []
+    if (a.unit, a.vocab_size) != (b.unit, b.vocab_size):
+        return [f"the vocabularies have {a.vocab_size:,} {a.unit} and {b.vocab_size:,} {b.unit} tokens"]
+    for token in range(a.vocab_size):
+        if a.decode([token]) != b.decode([token]):
+            return [f"token {token} of the vocabulary is {a.decode([token])!r} and {b.decode([token])!r}"]
+    return []

@@ -1,0 +1,71 @@
+"""How models are to be aligned and merged. Nothing here imports JAX."""
+
+import math
+from dataclasses import dataclass
+
+from lmc.errors import UserError, suggestion
+
+METHODS = ("weights", "activations", "learned")
+MERGES = ("average", "slerp", "task", "ties")
+EXPERT_COSTS = ("gate", "expert", "units")
+FEW_EXPERTS = 8  # the units cost solves an assignment for every pair of experts
+KINDS = {
+    "residual-rotation": "an orthogonal map of the residual stream, after folding its norms",
+    "residual-order": "a permutation of the residual stream, signed under RMSNorm",
+    "latents": "an orthogonal map of each MLA latent, after folding its norm",
+    "heads": "the order of heads and key/value groups",
+    "head-maps": "the query/key and value/output maps inside each head, and MLA's rotary key",
+    "experts": "the order of routed experts, with their router",
+    "units": "the order of hidden units in MLPs, routed and shared experts, and Houlsby adapters",
+    "scales": "the scale of each gated or ReLU unit",
+    "lora": "the basis between LoRA's two factors",
+}
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The flags of `lmc connect` and `lmc merge` that choose an alignment."""
+
+    method: str = "weights"
+    symmetries: tuple[str, ...] | None = None  # None is all
+    without: tuple[str, ...] = ()
+    layers: tuple[int, ...] | None = None  # leaves the residual stream alone, unless `symmetries` names it
+    expert_cost: str | None = None  # "units" for up to FEW_EXPERTS, else "gate"
+    steps: int = 200  # of learned refinement
+    seed: int = 0  # of its training batches and its places on the path
+
+    def __post_init__(self) -> None:
+        for kind in (*(self.symmetries or ()), *self.without):
+            if kind not in KINDS:
+                raise UserError(
+                    f"There is no symmetry '{kind}'.{suggestion(kind, KINDS)} They are: {', '.join(KINDS)}."
+                )
+
+    def allows(self, kind: str, layer: int | None) -> bool:
+        if kind in self.without or (self.symmetries is not None and kind not in self.symmetries):
+            return False
+        return self.layers is None or layer in self.layers or (layer is None and self.symmetries is not None)
+
+
+@dataclass(frozen=True)
+class Merge:
+    weights: tuple[float, ...]  # one for each model but the base
+    method: str = "average"
+    scale: float = 1.0  # of the whole change to the base
+    density: float = 0.2  # the share of each difference that TIES keeps
+
+    @property
+    def needs_base(self) -> bool:
+        return self.method in ("task", "ties")
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (*self.weights, self.scale))):
+            raise UserError("--weights and --scale must be finite numbers.")
+        if self.method != "task" and min(self.weights) <= 0:
+            raise UserError("--weights must be above 0. Only --method task can subtract a model.")
+        if not 0 < self.density <= 1:
+            raise UserError(f"--density must be above 0 and at most 1; got {self.density}.")
+        if len(self.weights) < 2 and not self.needs_base:
+            raise UserError("Give at least two models to merge.")
+        if len(self.weights) > 2 and self.method == "slerp":
+            raise UserError("--method slerp joins two models. For more, use --method average.")

@@ -1,0 +1,100 @@
+"""How alike the units, heads and experts of two models are, whatever the symmetries inside each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from lmc.config import MoeConfig
+from lmc.connectivity.groups import TINY, Array, Rotary, Scales, assign
+from lmc.connectivity.symmetry import Slot, Symmetry, Weights, gather
+from lmc.ops.activations import ACTIVATIONS
+
+
+class Router(NamedTuple):
+    slot: Slot
+    moe: MoeConfig
+
+    def logits(self, weights: Weights) -> Array:
+        """Columns, or logits if the input was captured. Softmax ignores what all experts share, so that is removed."""
+        logits = gather(weights, [self.slot])[0]
+        return logits - logits.mean(1, keepdims=True) if self.moe.router == "softmax" else logits
+
+    def gates(self, weights: Weights) -> Array:
+        """Each expert's weight for each captured token, apart from the balancing bias and limits on groups."""
+        logits = self.logits(weights)
+        scores = softmax(logits, axis=1) if self.moe.router == "softmax" else expit(logits)
+        return (scores * (scores >= np.sort(scores)[:, -self.moe.chosen, None])).T
+
+
+class Units(NamedTuple):
+    """The hidden units of an MLP, or of a stack of experts."""
+
+    up: tuple[Slot, ...]
+    gate: tuple[Slot, ...]
+    down: tuple[Slot, ...]
+    activation: str
+    scales: Scales | None = None
+    router: Router | None = None
+
+    def features(self, weights: Weights) -> list[Array]:
+        """What goes into each unit, what comes out of it and any gate, each as [S, rows, units], freed of scale."""
+        up, down = gather(weights, self.up), gather(weights, self.down)
+        gate = [gather(weights, self.gate)] if self.gate else []
+        if self.up[0].source in weights:
+            activate = ACTIVATIONS[self.activation]
+            up = np.asarray(activate(gate.pop()) * up if gate else activate(up))
+            up = up * self.router.gates(weights)[..., None] if self.router else up
+            up = (up - up.mean(1, keepdims=True)) / np.float32(up.shape[1] ** 0.5)
+            return [up, down]
+        return [*(self.scales.balanced(up, down) if self.scales else (up, down)), *gate]
+
+    def compare(self, a: Sequence[Array], b: Sequence[Array], captured: bool) -> Array:
+        up, down, *gate = (ours.mT @ theirs for ours, theirs in zip(a, b, strict=True))
+        if captured:
+            return up * down
+        return np.abs(up + down) + gate[0] if gate else up + down
+
+    def similarity(self, a: Weights, b: Weights) -> Array:
+        return self.compare(self.features(a), self.features(b), self.up[0].source in a)
+
+
+def expert_similarity(units: Units, cost: str, a: Weights, b: Weights) -> Array:
+    """By the router's columns, by Gram matrices of the experts' weights, or by how well their units can be paired."""
+    assert units.router
+    if cost == "gate":
+        return (units.router.logits(a).T @ units.router.logits(b))[None]
+    ours, theirs = (list(zip(*units.features(weights), strict=True)) for weights in (a, b))
+
+    def alike(one: Sequence[Array], other: Sequence[Array]) -> float:
+        if cost == "expert":
+            return sum(np.square(x.T @ y).sum() for x, y in zip(one, other, strict=True))
+        pairs = units.compare(one, other, units.up[0].source in a)
+        return pairs[np.arange(len(pairs)), assign(pairs)].sum()
+
+    return np.array([[[alike(one, other) for other in theirs] for one in ours]])
+
+
+def head_similarity(values: Symmetry, scores: Sequence[Symmetry], heads: int, a: Weights, b: Weights) -> Array:
+    """Inner products of the heads' value/output products and of their query/key products, which count equally."""
+    total = 0
+    for maps in ([values], scores):
+        products = sum(_product_overlap(symmetry, heads, a, b) for symmetry in maps)
+        total = total + products / (np.linalg.norm(products) + TINY)
+    return np.asarray(total)[None]
+
+
+def _product_overlap(symmetry: Symmetry, heads: int, a: Weights, b: Weights) -> Array:
+    """Found from small overlaps, without multiplying any head out. Under RoPE each frequency is its own product."""
+    overlaps, group = [], symmetry.group
+    pairing = getattr(group, "pairing", None)
+    for power in (1, -1):
+        slots = [slot for slot in symmetry.slots if slot.power == power]
+        ours, theirs = (np.repeat(rows, heads // len(rows), 0) for rows in (gather(a, slots), gather(b, slots)))
+        if pairing:
+            ours, theirs = (Rotary(pairing).as_complex(rows).transpose(2, 0, 1) for rows in (ours, theirs))
+            overlaps.append((ours.conj() @ theirs.mT).transpose(1, 2, 0))
+        else:
+            overlaps.append(np.tensordot(ours, theirs, (1, 1)).swapaxes(1, 2).reshape(heads, heads, -1))
+    return (overlaps[0] * overlaps[1].conj()).real.sum(-1)

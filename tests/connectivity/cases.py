@@ -1,0 +1,74 @@
+"""Tiny architectures that between them have every symmetry, and one compiled forward pass for each."""
+
+import functools
+
+import jax
+import numpy as np
+
+from lmc.connectivity.options import Alignment
+from lmc.connectivity.plan import decoder, make_plan
+from lmc.model.parameters import bind
+from tests.support import LLAMA, MLA, MOE, random_batch, randomized, tiny_config
+
+ONE = {"model.layers": 1}
+ADAPTED = ONE | {"init.base": "unused"}
+CASES = {
+    "dense": {"model.positions": "learned"},
+    "moe": ONE | MOE | {"model.activation": "relu2", "model.moe.groups": 2, "model.moe.top_groups": 1},
+    "rope": ONE | {"model.positions": "rope", "model.head_size": 8, "model.rope.dim": 4, "model.activation": "relu"},
+    "grouped": ONE | LLAMA,
+    "qk_norm": ONE | LLAMA | {"model.qk_norm": True, "model.head_size": 8, "model.rope.dim": 4},
+    # Heads wider than the latents, as in the default sizes, so that every factor is rank deficient.
+    "mla": ONE
+    | MLA
+    | MOE
+    | {"model.mla.nope_size": 12, "model.mla.value_size": 10, "model.attention_bias": True, "model.positions": "rope"}
+    | {"model.gated_mlp": True, "model.moe.router": "sigmoid", "model.moe.shared_experts": 2},
+    "mla_direct": ONE | MLA | {"model.mla.q_rank": 0, "model.rope.pairing": "halves", "model.norm": "rms"},
+    "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 6},
+    "lora": ADAPTED | MOE | {"adapter.kind": "lora", "adapter.rank": 3, "adapter.targets": ("qkv", "out", "up")},
+}
+BATCH = random_batch()
+
+
+@functools.cache
+def model_of(case):
+    config = tiny_config(CASES[case])
+    return decoder(config.model, config.adapter)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(model, weights):
+    bound = bind(model, weights)
+    return bound.logits(bound(BATCH)[0])
+
+
+def logits(model, weights):
+    return np.asarray(_logits(model, weights))[BATCH.segments > 0]
+
+
+def two_runs(case):
+    """Unrelated weights; for an adapter, on one base."""
+    model = model_of(case)
+    a, b = randomized(model, 0), randomized(model, 1)
+    return a, {
+        name: b[name] if not model.adapter.kind or "lora" in name or "adapter" in name else a[name] for name in a
+    }
+
+
+def planned(case, **options):
+    """The plan for two unrelated runs, and the first of them in its form."""
+    runs = two_runs(case)
+    plan = make_plan(model_of(case), runs, Alignment(**options))
+    return plan, plan.fold(runs[0])
+
+
+def scrambled(symmetries, weights, seed=0):
+    rng = np.random.default_rng(seed)
+    for symmetry in symmetries:
+        weights = symmetry.apply(weights, symmetry.random(rng))
+    return weights
+
+
+def gap(actual, expected):
+    return np.abs(actual - expected).max() / np.abs(expected).max()

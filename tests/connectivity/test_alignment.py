@@ -1,0 +1,177 @@
+"""Matching undoes every symmetry, touches only what it is asked to, and is checked."""
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from lmc.connectivity.alignment import align
+from lmc.connectivity.groups import Order, Scales
+from lmc.connectivity.matching import distance, match
+from lmc.connectivity.merging import weighted_sum
+from lmc.connectivity.options import EXPERT_COSTS, Alignment
+from lmc.connectivity.paths import barrier
+from lmc.connectivity.plan import decoder, make_plan
+from lmc.connectivity.probe import capture, mean_loss
+from lmc.errors import RunError, UserError
+from tests.connectivity.cases import ADAPTED, BATCH, CASES, gap, logits, model_of, planned, scrambled, two_runs
+from tests.support import random_batch, randomized, tiny_config
+
+SAMPLE = [random_batch(seed=seed) for seed in range(4)]
+
+
+def training(seed):
+    return nullcontext(itertools.repeat(BATCH))
+
+
+def path_barrier(model, a, b):
+    """Of the loss against A's own predictions, which any other function raises."""
+    truth = np.exp(log_softmax(logits(model, a), -1))
+    points = (log_softmax(logits(model, weighted_sum([a, b], [1 - t, t])), -1) for t in np.linspace(0, 1, 5))
+    return barrier([-(truth * point).sum(-1).mean() for point in points])
+
+
+def assert_comes_back(plan, a, b, matched):
+    assert path_barrier(plan.model, a, b) > 1e-3
+    assert path_barrier(plan.model, a, matched) < 1e-5
+    assert gap(logits(plan.model, weighted_sum([a, matched], [1, 1])), logits(plan.model, a)) < 1e-3
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_scrambled_copy_aligns_back_by_its_weights(case):
+    plan, a = planned(case)
+    for seed in range(2):
+        b = scrambled(plan.symmetries, a, seed)
+        assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
+
+
+@pytest.mark.parametrize("case", ["grouped", "mla", "houlsby"])
+def test_a_scrambled_copy_aligns_back_by_its_activations(case):
+    plan, a = planned(case)
+    b = scrambled(plan.symmetries, a)
+    matched = match(plan.symmetries, *(w | capture(plan.model, w, plan.symmetries, SAMPLE) for w in (a, b)))
+    assert_comes_back(plan, a, b, {name: matched[name] for name in a})
+
+
+@pytest.mark.parametrize("case", ["dense", "grouped"])
+def test_a_reordered_residual_stream_aligns_back_as_stored(case):
+    plan, a = planned(case, without=("residual-rotation",))
+    b = scrambled(plan.symmetries, a)
+    assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
+
+
+@pytest.mark.parametrize("cost", EXPERT_COSTS)
+@pytest.mark.parametrize("case", ["moe", "mla"])
+def test_each_cost_finds_the_experts(case, cost):
+    plan, a = planned(case, expert_cost=cost, symmetries=("experts", "units", "scales"))
+    b = scrambled(plan.symmetries, a, seed=3)
+    assert gap(b["layers.0.ffn.router.kernel"], a["layers.0.ffn.router.kernel"]) > 0.1
+    assert distance(a, match(plan.symmetries, a, b)) < 1e-6
+
+
+def test_the_gate_cost_ignores_a_shift_of_a_softmax_router():
+    plan, a = planned("moe", expert_cost="gate", symmetries=("experts",))
+    name, (experts,) = "layers.0.ffn.router.kernel", plan.symmetries
+    np.testing.assert_allclose(experts.similarity(a, a | {name: a[name] + 3}), experts.similarity(a, a), atol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["dense", "mla"])
+def test_matching_brings_unrelated_models_closer_and_leaves_a_model_on_itself(case):
+    plan, a = planned(case)
+    b = plan.fold(two_runs(case)[1])
+    assert distance(a, match(plan.symmetries, a, b)) < 0.8 * distance(a, b)
+    assert distance(a, match(plan.symmetries, a, a)) < 1e-6
+
+
+def test_grouped_assignment_is_the_best_of_all_that_keep_the_groups():
+    similarity = np.random.default_rng(0).random((20, 6, 6))
+    allowed = np.array(
+        [p for p in itertools.permutations(range(6)) if all(p[i] // 2 == p[i + 1] // 2 for i in (0, 2, 4))]
+    )
+    for matrix, order in zip(similarity, Order(2).best(similarity), strict=True):
+        assert order.tolist() == allowed[matrix[np.arange(6), allowed].sum(1).argmax()].tolist()
+
+
+def test_refinement_lowers_the_loss_between_models_and_keeps_their_function():
+    runs, losses = two_runs("grouped"), {}
+    for method in ("weights", "learned"):
+        options = Alignment(method, steps=30)
+        plan = make_plan(model_of("grouped"), runs, options)
+        a, b = align(plan, runs, options, training, BATCH).weights
+        losses[method] = mean_loss(plan.model, weighted_sum([a, b], [1, 1]), [BATCH])
+    assert losses["learned"] < losses["weights"] - 0.05
+    assert gap(logits(plan.model, b), logits(model_of("grouped"), runs[1])) < 1e-4
+
+
+def test_three_scrambled_copies_average_to_the_original():
+    plan, a = planned("grouped")
+    runs = [a, scrambled(plan.symmetries, a, 1), scrambled(plan.symmetries, a, 2)]
+    aligned = align(plan, runs, Alignment(), training, BATCH, shares=[1, 2, 3]).weights
+    assert gap(logits(plan.model, weighted_sum(aligned, [1, 2, 3])), logits(plan.model, a)) < 1e-3
+
+
+def test_an_alignment_that_changes_the_outputs_fails():
+    plan, _ = planned("grouped", symmetries=("scales",))
+    wrong = replace(plan, symmetries=[replace(plan.symmetries[0], group=Scales(degree=2))])
+    with pytest.raises(RunError, match="changed the model's outputs"):
+        align(wrong, two_runs("grouped"), Alignment(), training, BATCH)
+
+
+def parts(plan):
+    return {(symmetry.kind, symmetry.part) for symmetry in plan.symmetries}
+
+
+def test_only_parts_that_differ_are_aligned_and_the_rest_stays_bit_for_bit():
+    a, other = two_runs("dense")
+    b = a | {name: other[name] for name in a if name.startswith("layers.1.attention.")}
+    plan = make_plan(model_of("dense"), [a, b], Alignment())
+    assert parts(plan) == {("heads", "layers.1.attention"), ("head-maps", "layers.1.attention")}
+    assert plan.parameterisation == "stored" and plan.model is model_of("dense")
+    matched = match(plan.symmetries, a, plan.fold(b))
+    assert all(matched[name] is a[name] for name in a if not name.startswith("layers.1.attention."))
+
+
+def test_options_choose_symmetries_and_layers():
+    assert parts(planned("dense", layers=(1,), without=("head-maps",))[0]) == {
+        ("heads", "layers.1.attention"),
+        ("units", "layers.1.ffn"),
+    }
+    plan, _ = planned("dense", layers=(0,), symmetries=("units", "residual-rotation"))
+    assert parts(plan) == {("residual-rotation", "residual"), ("units", "layers.0.ffn")}
+    assert plan.parameterisation == "folded"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": (2,)}, "numbered 0 to 1"),
+        ({"symmetries": ("experts",)}, "experts would change nothing"),
+        ({"expert_cost": "gate"}, "no experts are being paired"),
+        ({"without": ("head_map",)}, "Did you mean head-maps"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        planned("dense", **options)
+
+
+def test_parts_that_cannot_be_aligned_are_named():
+    assert "only signs" in planned("qk_norm")[0].unaligned[0]
+
+    config = tiny_config(ADAPTED, {"adapter.kind": "ia3", "adapter.targets": ("key",)})
+    model = decoder(config.model, config.adapter)
+    plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
+    assert [note.partition(":")[0] for note in plan.unaligned] == ["residual", "layers.0.attention"]
+    assert parts(plan) == {("units", "layers.0.ffn")}
+
+    tower = {"kind": "siglip", "layers": 1, "width": 8, "heads": 2, "ffn_width": 8, "patch": 4}
+    config = tiny_config(
+        {f"model.image.encoder.{name}": value for name, value in tower.items()}, {"model.image.height": 8}
+    )
+    model = decoder(config.model, config.adapter)
+    plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
+    assert [note.partition(":")[0] for note in plan.unaligned] == ["image", "residual"]
+    assert plan.kinds == ["heads", "head-maps", "units"]

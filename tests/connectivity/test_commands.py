@@ -1,0 +1,233 @@
+"""lmc connect, lmc merge and the experiment, on runs that were really trained."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from lmc.cli.main import main
+from lmc.connectivity import probe
+from lmc.data.tokenizers import Vocabulary
+from lmc.model.decoder import Decoder
+from lmc.weights.base import load_model, open_model
+from lmc.weights.run_folder import write_run
+from lmc.weights.source import BaseRef
+from tests.runs import TINY, checksums, contents
+from tests.support import randomized
+from tools import connectivity_experiment
+
+FLAGS = [*TINY, "--mesh.data=1", "--position-embeddings=sinusoidal", "--dropout=0", "--max_step=40"]
+FLAGS += ["--eval-frequency=40", "--save-frequency=40", "--logging-frequency=40", "--tokenizer=char"]
+STUDY = ["--studies", "dense", "attention-layer", "--seeds=2", "--finetune-steps=10", "--align=weights", "--points=3"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_training_curves():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+        yield
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory, tiny_text):
+    """Its folder and its arguments."""
+    out = tmp_path_factory.mktemp("experiment")
+    words = [*FLAGS, *STUDY, f"--data-path={tiny_text}", f"--out={out}", "--data.eval_batch_size=8"]
+    assert connectivity_experiment.main(words) == 0
+    return out, words
+
+
+@pytest.fixture
+def runs(experiment, tmp_path, monkeypatch):
+    """Two whole runs, and two that retrained the first one's attention."""
+    monkeypatch.chdir(tmp_path)
+    return [
+        experiment[0] / name
+        for name in ("dense/seed0", "dense/seed1", "attention-layer/seed1", "attention-layer/seed2")
+    ]
+
+
+@pytest.fixture
+def result(command):
+    def run(*words):
+        status, out, err = command(*words, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+def weights(run):
+    return jax.device_get(load_model(open_model(str(run)))[1])
+
+
+def variant(run, folder, changes=None, tokenizer=None, seed=0):
+    """An untrained run like `run`; with an adapter, on top of it."""
+    source = open_model(str(run))
+    config = source.config.replace(changes or {})
+    params, base = randomized(Decoder(config.model, config.adapter), seed), None
+    if config.adapter.kind:
+        params = {name: value for name, value in params.items() if "lora" in name}
+        base = BaseRef(source.name, source.step, source.fingerprint())
+    write_run(folder, config, tokenizer or source.tokenizer, jax.device_put(params), base)
+    return folder
+
+
+def test_the_experiment_freezes_its_base_and_writes_a_table_and_a_figure(experiment, runs):
+    base, first, second = (weights(run) for run in (runs[0], *runs[2:]))
+    for name in base:
+        assert np.array_equal(first[name], base[name]) == (".attention." not in name), name
+        assert np.array_equal(first[name], second[name]) == (".attention." not in name), name
+    report = json.loads((experiment[0] / "dense/weights.json").read_text())
+    table = (experiment[0] / "table.md").read_text().splitlines()
+    assert len(table) == 4 and f"| folded | {report['naive_barrier']:.3f} |" in table[2] and "| stored |" in table[3]
+    assert (experiment[0] / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_experiment_resumes_and_repeats_only_what_is_missing(experiment, tmp_path, monkeypatch):
+    out = shutil.copytree(experiment[0], tmp_path / "moved")
+    shutil.rmtree(out / "dense/seed1")
+    (out / "dense/weights.json").write_text("{")
+    kept = (out / "dense/seed0/checkpoints/40/checkpoint.json", out / "attention-layer/weights.json")
+    before = [path.stat().st_mtime_ns for path in kept]
+    monkeypatch.setattr("lmc.connectivity.figure.draw_paths", lambda panels: b"")
+    assert connectivity_experiment.main([*experiment[1], f"--out={out}"]) == 0
+    assert [path.stat().st_mtime_ns for path in kept] == before
+    assert checksums(out / "dense/seed1", 40) == checksums(experiment[0] / "dense/seed1", 40)
+    assert (out / "table.md").read_text() == (experiment[0] / "table.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seeds=1"], "at least 2"),
+        (["--run-dir=x"], "run.dir does not apply"),
+        (["--lmc-layer-indices=7"], "layer 7"),
+    ],
+)
+def test_the_experiment_refuses_bad_flags_before_training(flags, message, tmp_path, capsys):
+    assert connectivity_experiment.main([f"--out={tmp_path / 'out'}", *flags]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, result, tmp_path):
+    report = result("connect", *runs[:2], "--points=5", "--batches=all")
+    assert report == json.loads((tmp_path / "connectivity.json").read_text())
+    assert (tmp_path / "connectivity.png").read_bytes().startswith(b"\x89PNG")
+    assert 0 <= report["aligned_barrier"] < 0.5 * report["naive_barrier"]
+    assert report["t"] == [0, 0.25, 0.5, 0.75, 1] and report["pairs"][0]["parameterisation"] == "folded"
+    for run, end in zip(runs[:2], (0, -1), strict=True):
+        scored = result("eval", run, "--mesh.data=1")
+        assert report["tokens"] == scored["tokens"]
+        for path in ("naive", "naive_folded", "aligned"):
+            assert report[f"{path}_curve"][end] == pytest.approx(scored["loss"], abs=1e-5)
+
+
+def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_path, monkeypatch):
+    traces, real = [], probe.token_losses
+    monkeypatch.setattr(probe, "token_losses", lambda *arrays: traces.append(1) or real(*arrays))
+    status, out, _ = command("connect", runs[0], *runs[2:], "--points=3", "--data.eval_batch_size=3")
+    assert status == 0 and len(traces) == 1
+    report = json.loads((tmp_path / "connectivity.json").read_text())
+    barriers = [pair["naive_barrier"] for pair in report["pairs"]]
+    assert len(set(barriers)) == 3 and all(pair["symmetries"] == ["heads", "head-maps"] for pair in report["pairs"])
+    assert f"{np.mean(barriers):.3f} ± {np.std(barriers, ddof=1):.3f}" in out
+
+
+def test_a_run_has_no_barrier_to_itself_and_so_no_ratio(runs, result):
+    report = result("connect", runs[0], runs[0], "--points=3")
+    assert (report["naive_barrier"], report["aligned_barrier"], report["ratio"]) == (0, 0, None)
+
+
+def test_a_merged_run_is_the_point_on_the_aligned_path_and_serves_every_command(runs, result, command, tiny_text):
+    align = ("--align=activations", "--batches=all")
+    merged = result("merge", *runs[:2], "--weights", 3, 1, "--out=merged", *align)
+    curve = result("connect", *runs[:2], "--points=5", *align)["aligned_curve"]
+    losses = [merged["parents"][0]["loss"], merged["loss"], merged["parents"][1]["loss"]]
+    assert losses == pytest.approx([curve[0], curve[1], curve[4]], abs=1e-5)
+    assert result("eval", "merged", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
+    assert len(result("generate", "merged", "--prompt=the", "--max-new-tokens=4")["text"]) == 4
+    assert command("export", "merged", "exported").status == 0
+    data = ("--dataset=text", f"--data-path={tiny_text}", "--batch-size=8", "--mesh.data=1")
+    assert command("train", "--init-from=merged", *data, "--max_step=2", "--run-dir=more").status == 0
+    assert result("eval", "more", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=0.05)
+
+
+def test_each_method_writes_its_formula(runs, result, command):
+    base, a, b = (weights(run) for run in (runs[0], *runs[2:]))
+    name, tuned = "layers.0.attention.value.kernel", (*runs[2:], f"--base={runs[0]}")
+    status, out, _ = command("merge", *tuned, "--method=task", "--weights", 1, -0.5, "--scale=2", "--out=task")
+    assert status == 0 and [line.split()[1] for line in out.splitlines()] == ["weight", "1", "-0.5", "base", "merged"]
+    np.testing.assert_allclose(weights("task")[name], 2 * a[name] - b[name], atol=1e-6)
+
+    result("merge", *tuned, "--method=ties", "--density=0.1", "--out=ties")
+    assert 0.1 <= np.mean(weights("ties")[name] != base[name]) <= 0.21
+
+    result("merge", *runs[2:], "--method=slerp", "--align=none", "--out=slerp")
+    factor = weights("slerp")[name] / (a[name] + b[name])
+    assert factor.min() > 0.51 and np.ptp(factor) < 0.01
+
+
+def test_adapters_merge_into_an_adapter_on_their_base(runs, result, command):
+    lora = {"adapter.kind": "lora", "adapter.rank": 2, "init.base": str(runs[0])}
+    adapters = [variant(runs[0], f"lora{seed}", lora, seed=seed) for seed in (0, 1)]
+    merged = result("merge", *adapters, "--out=merged")
+    assert merged["symmetries"] == ["lora"] and open_model("merged").names == open_model("lora0").names
+    assert result("eval", "merged", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
+
+    status, _, err = command("merge", adapters[0], variant(runs[1], "elsewhere", lora), "--out=mixed")
+    assert status == 2 and "differ in their base" in err
+
+
+def test_runs_that_differ_in_architecture_or_vocabulary_are_refused_with_the_difference(runs, command):
+    symbols = open_model(str(runs[0])).tokenizer.symbols
+    others = {
+        "model.activation is gelu_tanh and relu": variant(runs[0], "relu", {"model.activation": "relu"}),
+        "token 0 of the vocabulary": variant(runs[0], "letters", tokenizer=Vocabulary("char", symbols[::-1])),
+    }
+    for message, other in others.items():
+        status, _, err = command("connect", runs[0], other)
+        assert status == 2 and message in err
+    same = variant(runs[0], "same", {"model.dropout": 0.3, "model.kv_heads": 2})
+    assert command("merge", runs[0], same, "--align=none", "--out=merged").status == 0
+
+
+def test_merge_leaves_an_existing_run_alone(runs, command):
+    before = contents(runs[0])
+    status, _, err = command("merge", *runs[:2], f"--out={runs[0]}")
+    assert status == 2 and "already holds a run" in err and contents(runs[0]) == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("connect a", "at least two"),
+        ("connect a b --points 4", "odd number"),
+        ("connect a b --batches 0", "above 0"),
+        ("connect a b --refine-steps 5", "needs --align learned"),
+        ("connect a b --symmetries head", "Did you mean heads"),
+        ("connect a b --mesh.data 2", "does not apply"),
+        ("merge a --out c", "at least two"),
+        ("merge a b --out c --weights 1", "one number for each"),
+        ("merge a b --out c --weights 1 -1", "above 0"),
+        ("merge a b --out c --weights 1 nan", "finite"),
+        ("merge a b d --out c --method slerp", "joins two"),
+        ("merge a b --out c --method ties", "needs --base"),
+        ("merge a b --out c --base d", "needs --method task or ties"),
+        ("merge a b --out c --method ties --base d --density 2", "at most 1"),
+        ("merge a b --out c --align none --layers 0", "needs --align"),
+    ],
+)
+def test_bad_flags_are_refused(words, message, capsys):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_needs_no_jax():
+    script = "import sys; from lmc.cli.main import main; main(['connect', '-h']); main(['merge', '-h'])"
+    done = subprocess.run([sys.executable, "-c", f"{script}; assert 'jax' not in sys.modules"], capture_output=True)
+    assert done.returncode == 0 and done.stdout.count(b"residual-rotation") == 2
