@@ -21,6 +21,7 @@ WORKLOADS: dict[str, Callable[[Bench], list[Row]]] = {
     "experts": language.experts,
     "llava": llava.llava,
     "lora": language.lora,
+    "adapters": language.adapters,
     "decode-1": decoding.decode_1,
     "decode-8": decoding.decode_8,
     "loss-memory": memory.loss_memory,

@@ -2,13 +2,16 @@
 
 import ctypes
 import glob
+import logging
 import os
 import platform
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 ACCELERATOR_DEVICES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
+CACHE_BYTES = 2 * 10**9
 
 
 def tune() -> None:
@@ -18,6 +21,20 @@ def tune() -> None:
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(glob.glob, ACCELERATOR_DEVICES)):
         keep_freed_memory()
     cache_compilations()
+    quieten_orbax()
+
+
+def quieten_orbax() -> None:
+    """A failed save or restore is reported in a sentence. Orbax would add pages of tracebacks from its threads."""
+    from absl.logging import get_absl_logger
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    get_absl_logger().addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
+    sys.unraisablehook = report
 
 
 def keep_freed_memory() -> None:
@@ -33,11 +50,22 @@ def keep_freed_memory() -> None:
 
 def cache_compilations() -> None:
     """A restarted run finds its compiled step on disk. JAX's own variables win."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lmc", "compiled")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    if os.access(folder, os.W_OK):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lmc", "compiled")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, since its files are run
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """Keep the most recently used programs. JAX never rewrites the empty file that a kill or a full disk can leave."""
+    entries = [(path.stat(), path) for path in folder.glob("*-cache")]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
+        total += status.st_size
+        if total > CACHE_BYTES or not status.st_size:
+            path.unlink(missing_ok=True)

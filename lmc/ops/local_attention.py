@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.ops.dropout import Keys, keep_mask
-from lmc.ops.fences import fence
+from lmc.ops.fences import fence, transposed
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
 _HIDDEN = -1e30
@@ -170,9 +170,8 @@ def _backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None, None]
     grad = (grad * share).astype(v.dtype)
     d_weights = _drop(_product("bgtv,bgsv->bgts", grad, v), kept)
     d_scores = (weights * (d_weights - jnp.sum(grad * out, -1, keepdims=True))).astype(q.dtype)
-    dk = jnp.einsum("bgtk,bgts->bgks", q, d_scores)
-    dv = jnp.einsum("bgtv,bgts->bgvs", grad, _drop(weights, kept).astype(v.dtype))
-    return d_scores @ k, dk.mT, dv.mT, None, None
+    dk, dv = transposed(q) @ d_scores, transposed(grad) @ _drop(weights, kept).astype(v.dtype)
+    return d_scores @ k, transposed(dk), transposed(dv), None, None
 
 
 _weighted_values.defvjp(_forward, _backward)

@@ -46,8 +46,8 @@ def tiled(
     This suits a CPU. A choice outside [0, E) adds nothing and is never multiplied.
     """
     experts = len(weights.up)
-    # Padding wastes half a tile per expert, and fetching a tile's weights costs about as much as 64 rows.
-    size = 16 * math.ceil(min(math.sqrt(128 * choices.size / experts), len(x)) / 16)
+    # Padding wastes half a tile per expert, and fetching a tile's weights costs about as much as 24 rows.
+    size = 16 * math.ceil(min(math.sqrt(48 * choices.size / experts), len(x)) / 16)
     order, rank, tiles = _sort(choices, experts, size)
     # The last tile may reach past the last choice.
     order = jnp.pad(order, (0, size), constant_values=choices.size)

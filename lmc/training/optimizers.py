@@ -12,6 +12,7 @@ import optax
 from lmc.config import OptimConfig
 from lmc.config.patterns import select
 from lmc.model.parameters import Params, Spec
+from lmc.ops.orthogonal import orthogonalize
 
 DECAYED_ROLES = ("kernel", "embedding", "router")
 
@@ -30,7 +31,7 @@ def learning_rate(config: OptimConfig, step: Any) -> Any:
 
 
 class Optimizer:
-    """optax's directions, with a rate and decay for each parameter. The state is plain dicts, since it is saved."""
+    """Adam or Muon, with a rate and decay for each parameter. The state is plain dicts, since it is saved."""
 
     def __init__(self, config: OptimConfig, specs: dict[str, Spec]) -> None:
         assert config.learning_rate
@@ -38,10 +39,7 @@ class Optimizer:
         muon = {name: spec for name, spec in specs.items() if config.name == "muon" and spec.role == "kernel"}
         self.muon_names, self.adam_names = list(muon), [name for name in specs if name not in muon]
         self.adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-        self.muon = optax.contrib.scale_by_muon(
-            beta=config.muon_momentum,
-            weight_dimension_numbers={name: _matrix_axes(spec) for name, spec in muon.items()},
-        )
+        self.muon_specs = muon
         self.decay = {name: config.weight_decay * (spec.role in DECAYED_ROLES) for name, spec in specs.items()}
         self.factor = {
             name: config.muon_learning_rate / config.learning_rate if name in muon else 1.0 for name in specs
@@ -49,7 +47,6 @@ class Optimizer:
         for pattern, factor in config.scales.items():
             for name in select([pattern], specs, "optim.rate_scales"):
                 self.factor[name] *= factor
-        self.muon_gain = {name: _muon_gain(spec) for name, spec in muon.items()}
 
     def state(self, count: Any, like: Callable[[str], Any]) -> dict[str, Any]:
         """The state's tree, with `like(name)` for each moment of each parameter."""
@@ -63,13 +60,13 @@ class Optimizer:
         adam_state = optax.ScaleByAdamState(state["count"], part(state["mu"], self.adam_names), state.get("nu", {}))
         direction: Any
         direction, adam = self.adam.update(part(grads, self.adam_names), adam_state)
-        mu = adam.mu
-        if self.muon_names:
-            old = part(state["mu"], self.muon_names)
-            muon_state = self.muon.init(old)._replace(count=state["count"], mu=old)
-            orthogonal, muon = self.muon.update(part(grads, self.muon_names), muon_state)
-            direction |= {name: orthogonal[name] * gain for name, gain in self.muon_gain.items()}
-            mu = mu | muon.mu
+        mu = dict(adam.mu)
+        beta = self.config.muon_momentum
+        for name, spec in self.muon_specs.items():
+            mu[name] = beta * state["mu"][name] + (1 - beta) * grads[name]
+            # Nesterov's look ahead, with Adam's correction of the bias towards zero.
+            ahead = beta / (1 - beta ** (adam.count + 1)) * mu[name] + (1 - beta) / (1 - beta**adam.count) * grads[name]
+            direction[name] = _muon_direction(ahead, spec)
         rate = learning_rate(self.config, step)
         updated = {
             name: value - rate * self.factor[name] * (direction[name] + self.decay[name] * value)
@@ -78,12 +75,9 @@ class Optimizer:
         return updated, {"count": adam.count, "mu": mu} | ({"nu": adam.nu} if self.adam_names else {})
 
 
-def _matrix_axes(spec: Spec) -> Any:
-    """Heads join into one matrix, while each expert is a matrix of its own."""
-    return optax.contrib.MuonDimensionNumbers(spec.inputs, tuple(range(spec.inputs[-1] + 1, len(spec.shape))))
-
-
-def _muon_gain(spec: Spec) -> float:
-    """Lets one rate serve wide and narrow matrices."""
-    fan_in, fan_out = math.prod(spec.shape[axis] for axis in spec.inputs), math.prod(spec.shape[spec.inputs[-1] + 1 :])
-    return math.sqrt(max(1.0, fan_out / fan_in))
+def _muon_direction(momentum: jax.Array, spec: Spec) -> jax.Array:
+    """Heads join into one matrix, while each expert is its own. The gain lets one rate serve wide and narrow ones."""
+    first, end = spec.inputs[0], spec.inputs[-1] + 1
+    fan_in, fan_out = math.prod(spec.shape[first:end]), math.prod(spec.shape[end:])
+    matrices = orthogonalize(momentum.reshape(*spec.shape[:first], fan_in, fan_out))
+    return matrices.reshape(spec.shape) * math.sqrt(max(1.0, fan_out / fan_in))

@@ -67,3 +67,18 @@ def test_muon_orthogonalises_each_matrix_and_adamw_trains_the_rest():
         assert 0.6 < values[13] < values[0] < 1.25
     np.testing.assert_allclose(np.abs(change["ffn.router.kernel"]), 0.1, rtol=1e-3)
     np.testing.assert_allclose(np.abs(change["embed.table"]), 0.3, rtol=1e-3)
+
+
+def test_muon_equals_optax_over_steps_with_different_gradients():
+    config = tiny_config(RATE, {"optim.name": "muon", "optim.weight_decay": 0, "optim.steps": 10**6})
+    model, steps = build(config), iter(range(1, 4))
+    before, after = updated(config, lambda model: randomized(model, next(steps)), steps=3)
+    name, muon = (
+        "layers.0.ffn.down.kernel",
+        optax.contrib.scale_by_muon(weight_dimension_numbers=optax.contrib.MuonDimensionNumbers()),
+    )
+    total, state, update = 0, muon.init(before[name]), jax.jit(muon.update)
+    for seed in range(1, 4):
+        direction, state = update(randomized(model, seed)[name], state)
+        total += direction
+    assert_close((before[name] - after[name]) / 0.015, total, 1e-4)

@@ -1,6 +1,7 @@
 """Training language models, against transformers' models of the same shape. The text is random."""
 
 import string
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from benchmarks.loops import train_lmc, train_torch
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Side
+from lmc.config.loading import merge, read_options
 
 Options = dict[str, Any]
 ALPHABET = string.ascii_letters + " \n.,;:!?'-&$3"
 WORDS = 15_005
-PRETRAINED = "distilbert/distilgpt2"
+GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 GPT2 = {"model.layers": 4, "model.heads": 4, "model.positions": "learned", "model.dropout": 0.0}
 CHAR = GPT2 | {"model.width": 128, "model.ffn_width": 512, "data.batch_size": 12, "data.length": 64}
 WORD = GPT2 | {"model.width": 256, "model.ffn_width": 1024, "data.batch_size": 8, "data.length": 256}
@@ -35,15 +37,6 @@ DEEPSEEK = WORD | {
     "model.moe.expert_width": 512,
     "model.moe.router": "sigmoid",
     "model.moe.balance_loss": 0.01,  # keeps every expert at work
-}
-LORA = {
-    "init.base": PRETRAINED,
-    "model.dropout": 0.0,
-    "adapter.kind": "lora",
-    "adapter.rank": 8,
-    "adapter.targets": ["qkv"],
-    "data.batch_size": 4,
-    "data.length": 128,
 }
 
 
@@ -75,10 +68,21 @@ def experts(bench: Bench) -> list[Row]:
     return bench.race(_ours(bench, few), _ours(bench, many, "lmc, 32 experts"), *peers)
 
 
-def lora(bench: Bench) -> list[Row]:
-    """LoRA of rank 8 on distilgpt2's queries, keys and values, against PEFT, 4 rows of 128"""
-    text = {"data.dataset": "text", "data.path": _characters(bench.scratch)["data.path"]}
-    return bench.race(_ours(bench, LORA | text), *_peers(bench, _peft, LORA))
+def lora(bench: Bench, others: Sequence[Side] = ()) -> list[Row]:
+    """The lora recipe (distilgpt2, rank 8 on attention, 4 rows of 128), against PEFT"""
+    options = _recipe(bench, "lora")
+    return bench.race(_ours(bench, options, "lmc, lora"), *others, *_peers(bench, partial(_peft, options), options))
+
+
+def adapters(bench: Bench) -> list[Row]:
+    """The same, beside the ia3 and houlsby recipes and training all of the model"""
+    recipes = {name: _recipe(bench, name) for name in ("ia3", "houlsby")}
+    recipes["all weights"] = recipes["ia3"] | {"adapter.kind": None}
+    return lora(bench, [_ours(bench, options, f"lmc, {name}") for name, options in recipes.items()])
+
+
+def _recipe(bench: Bench, name: str) -> Options:
+    return read_options(name) | {"data.path": _characters(bench.scratch)["data.path"]}
 
 
 def _ours(bench: Bench, options: Options, name: str = "lmc") -> Side:
@@ -122,7 +126,7 @@ def _gpt2(options: Options, vocabulary: int) -> Any:
         n_head=options["model.heads"],
         n_embd=options["model.width"],
         n_inner=options["model.ffn_width"],
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), options["model.dropout"]),
+        **dict.fromkeys(GPT2_DROPOUTS, options["model.dropout"]),
     )
     return GPT2LMHeadModel(config)
 
@@ -152,9 +156,12 @@ def _deepseek(options: Options) -> Any:
     return DeepseekV3ForCausalLM(config)
 
 
-def _peft() -> Any:
+def _peft(options: Options) -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(PRETRAINED, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return get_peft_model(base, LoraConfig(r=LORA["adapter.rank"], target_modules=["c_attn"], fan_in_fan_out=True))
+    base = AutoModelForCausalLM.from_pretrained(options["init.base"], **dict.fromkeys(GPT2_DROPOUTS, 0.0))
+    adapter = merge([options]).adapter
+    return get_peft_model(
+        base, LoraConfig(r=adapter.size, target_modules=["c_attn", "attn.c_proj"], fan_in_fan_out=True)
+    )

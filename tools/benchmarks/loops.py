@@ -32,7 +32,8 @@ def train_lmc(clock: Clock, options: dict[str, Any], scratch: Path) -> None:
         def start(self, config: Config, folder: Any, step: int) -> None:
             model = Decoder(config.model, config.adapter, config.compute)
             trainable = trainable_names(config, specs(model))
-            clock.facts["flops_per_token"] = flops_per_token(model, config.data.row_length, trainable)
+            slots = {"image": 1} if config.model.image.on else {}
+            clock.facts["flops_per_token"] = flops_per_token(model, config.data.row_length, trainable, slots)
             self.tokens = config.data.batch_size * config.data.length
             # The loop has always queued the next step by the time it reports one.
             clock.start(settle=lambda: jax.block_until_ready(jax.live_arrays()))

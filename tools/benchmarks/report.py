@@ -34,7 +34,7 @@ def compare(timings: Sequence[Timing], peak_flops: float) -> list[Row]:
                 "side": timing.side.name,
                 "tokens_per_second": rate,
                 "ratio": None if timing is ours else spread(ratios),
-                "peak_share": rate * facts["flops_per_token"] / peak_flops if "flops_per_token" in facts else None,
+                "peak_share": rate * facts["flops_per_token"] / peak_flops if facts.get("flops_per_token") else None,
                 "first_step_seconds": facts["first_step_seconds"],
                 "peak_gigabytes": facts["peak_bytes"] / 1e9,
             }
