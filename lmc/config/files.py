@@ -85,6 +85,8 @@ def find_config(name: str) -> Path:
     """A file, or else the recipe of that name."""
     known = recipes()
     if os.path.exists(name) and not os.path.isdir(name):
+        if Path(name).suffix.lower() not in ("", ".yaml", ".yml", ".json"):
+            raise UserError(f"{name} is not a .yaml file of options. For data, --data-path takes one file or folder.")
         return Path(name)
     if name in known:
         return known[name]

@@ -76,6 +76,12 @@ def test_a_bad_file_is_named_with_the_cause(load, content, words):
     assert words in str(error.value)
 
 
+def test_a_second_data_file_is_not_read_as_options(tmp_path):
+    (tmp_path / "b.txt").write_text("seed: 1")
+    with pytest.raises(UserError, match="--data-path takes one file or folder"):
+        load_config(["--data-path", "a.txt", str(tmp_path / "b.txt")])
+
+
 def test_no_value_gives_anything_but_a_config_or_a_message(load):
     rng = random.Random(0)
     values = ["0", "-1", "3", "1e99", "0.5", "x", "null", "true", "[]", "[1, 2]", "[[1]]", "{a: 1}", "[{a: 1}]", "''"]

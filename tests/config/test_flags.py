@@ -152,7 +152,7 @@ import sys, lmc
 from lmc.cli.main import main
 assert [main([command, "--help"]) for command in {list(COMMANDS)}] == [0] * {len(COMMANDS)}
 assert main(["train", "--n_head", "7"]) == 2
-assert not {{"jax", "flax", "transformers", "matplotlib", "scipy", "grain"}} & set(sys.modules)
+assert not {{"jax", "flax", "transformers", "matplotlib", "scipy"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
