@@ -13,9 +13,8 @@ model:
   tie_embeddings: false
   dropout: 0
   image:
-    height: 28
-    encoder:
-      {kind: siglip, patch: 7, layers: 3, width: 64, heads: 4, ffn_width: 128, dropout: 0.1, mean: [0, 0, 0]}
+    height: 16  # with so few pictures, a coarse tile generalises better than MNIST's own 28 pixels
+    encoder: {kind: siglip, patch: 4, layers: 2, width: 64, heads: 4, ffn_width: 128, dropout: 0.1, mean: [0, 0, 0]}
     projector: {kind: affine}
   audio:
     seconds: 1.2
@@ -29,9 +28,9 @@ optim:
   muon_learning_rate: 0.01
   beta2: 0.95
   weight_decay: 0.1
-  steps: 1500
+  steps: 2000
   warmup_steps: 20
   schedule: wsd
   decay_fraction: 0.7
-run: {log_every: 100, eval_every: 500, save_every: 500}
+run: {log_every: 100, eval_every: 1000, save_every: 500}
 answers: {best: exact_match, max_new_tokens: 8}
