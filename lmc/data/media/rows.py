@@ -18,7 +18,7 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.cache import Cache, Entry, hash_of
+from lmc.data.cache import Cache, Entry, hash_of, read
 from lmc.data.encoding import TRUNCATED, Example, Renderer, Tally
 from lmc.data.media.expansion import Expander, Item, slots_used
 from lmc.data.media.files import MediaFile, media_file
@@ -101,8 +101,12 @@ class MediaData:
             for kind in (kind for kind in slots if used[kind] > slots[kind]):
                 raise BadRecord(f"it needs {used[kind]} {kind} slots, but a row has {slots[kind]} (data.{kind}_slots)")
             stored = np.frombuffer(_stored(items, tally.where, _prefix(source)), np.uint8)
-            arrays = {"slots": np.array([used[kind] for kind in KINDS], np.int32), "media": stored}
-            return Example(tokens[:size], trained[:size], arrays | {"media_sizes": np.array([len(stored)], np.int64)})
+            arrays: dict[str, np.ndarray] = {
+                "slots": np.array([used[kind] for kind in KINDS], np.int32),
+                "media": stored,
+            }
+            arrays["media_sizes"] = np.array([len(stored)], np.int64)
+            return Example(tokens[:size], trained[:size], arrays)
 
         return render
 
@@ -151,7 +155,7 @@ class MediaPacks(Packs):
         return np.add.reduceat(self.records["slots"].reshape(-1, len(KINDS))[self.owners], self.bounds[:-1])
 
     def _items(self, record: int) -> list[Item]:
-        stored = self.records["media"][self.offsets[record] : self.offsets[record + 1]]
+        stored = read(self.records["media"], np.s_[self.offsets[record] : self.offsets[record + 1]])  # type: ignore[arg-type]
         if not len(stored):
             return []
         end = 4 + int.from_bytes(stored[:4].tobytes(), "little")

@@ -71,10 +71,11 @@ def listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
         value: Any = next((fields[name] for name in names if _given(fields.get(name))), [])
         found[kind] = list(value) if isinstance(value, list) else [value]
     for turn in _turn_list(fields):
-        for part in parts if isinstance(parts := turn.get("content", turn.get("value")), list) else ():
-            if kind := _part_kind(part):
-                keys = (kind, f"{kind}_url", "path", "url")
-                found[kind] += [part[key] for key in keys if _given(part.get(key))][:1]
+        parts = turn.get("content", turn.get("value"))
+        for part in parts if isinstance(parts, list) else ():
+            if own := _part_kind(part):
+                keys = (own, f"{own}_url", "path", "url")
+                found[own] += [part[key] for key in keys if _given(part.get(key))][:1]
     return {kind: values for kind, values in found.items() if values}
 
 
@@ -214,7 +215,7 @@ def _as_chat(fields: dict[str, Any], kinds: list[str], config: DataConfig) -> tu
     if questions and (choices := _texts(fields, ("choices",))):
         letters = list(string.ascii_uppercase[: len(choices)])
         right = _texts(fields, ("correct_choice_idx", "answer"))[:1]
-        known = {key: letter for n, letter in enumerate(letters) for key in (letter, str(n))}
+        known = {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
         if len(choices) > len(letters) or (right and right[0] not in known):
             raise BadRecord("it needs at most 26 choices, and a correct_choice_idx that counts among them from 0")
         lines = [questions[0], *(f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True))]

@@ -1,6 +1,7 @@
 """WebDataset shards, with or without Energon's metadata, and Energon's blends. Media stay inside the shards."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -17,6 +18,8 @@ from lmc.data.media.samples import FIELDS, map_fields
 from lmc.data.parts import Part
 from lmc.data.records import MAX_RECORD, BadRecord, Record
 from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
 
 ENDINGS = {
     "image": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "img", "image"),
@@ -105,6 +108,8 @@ def _data_set(place: Path, split: str, llava: bool) -> Shards:
         read_yaml(meta / name) if (meta / name).exists() else {}
         for name in ("split.yaml", "dataset.yaml", ".info.yaml")
     )
+    if "sample_loader" in dataset and split == "train":
+        log.warning("The sample_loader of %s is code, and is not run. Check with lmc inspect what is read.", place)
     try:
         excluded = _expanded(parts.get("exclude") or [])
         names = [n for n in _expanded(parts["split_parts"].get(ENERGON_SPLITS[split]) or []) if n not in excluded]
@@ -125,7 +130,7 @@ def _expanded(patterns: Any) -> list[str]:
     """Names, with each range such as shard-{000..015}.tar spelt out."""
     if not isinstance(patterns, list):
         raise TypeError
-    names = []
+    names: list[str] = []
     for pattern in patterns:
         if match := re.fullmatch(r"(.*)\{(\d+)\.\.(\d+)\}(.*)", pattern):
             if len(names) + len(numbers := range(int(match[2]), int(match[3]) + 1)) > MAX_SHARDS:
@@ -216,7 +221,7 @@ def _usual_fields(parts: dict[str, Any]) -> dict[str, Any]:
     fields |= described if isinstance(described, dict) else {}
     for kind, endings in ENDINGS.items():
         own = {name: part for name, part in parts.items() if name.rpartition(".")[2] in endings}
-        listed = next((fields[name] for name in FIELDS[kind] if isinstance(fields.get(name), list)), [])
+        listed: list[Any] = next((fields[name] for name in FIELDS[kind] if isinstance(fields.get(name), list)), [])
         names = [str(name).rpartition("/")[2].partition(".")[2].lower() for name in listed]
         in_order = len(set(names)) == len(names) and set(names) == set(own)
         if own:
