@@ -33,6 +33,7 @@ setup(
         "flax>=0.12.8,<0.13",
         "orbax-checkpoint>=0.12.13,<0.13",
         "optax>=0.2.6",
+        "absl-py",
         "etils[epath]",
         "jaxtyping>=0.3",
         "matplotlib>=3.8",

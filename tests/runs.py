@@ -123,6 +123,9 @@ class Child:
         return Outcome(self.process.exitcode, *(self.output.with_suffix(end).read_text() for end in (".out", ".err")))
 
 
+atexit.register(forkserver._forkserver._stop)  # once it is reaped, its children's CPU time counts as the suite's
+
+
 def _be_child(words, output, devices, trap, environment):
     import jax
 
@@ -162,7 +165,6 @@ class Children:
 
 @pytest.fixture
 def children(tmp_path_factory):
-    atexit.register(forkserver._forkserver._stop)  # reaped, its children's CPU time counts as the suite's
     children = Children(tmp_path_factory.mktemp("output"))
     yield children
     for child in children.started:

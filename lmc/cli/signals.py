@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lmc.config import HostsConfig
-from lmc.errors import RunError, UserError
+from lmc.errors import UserError
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LINGER_SECONDS = 5
@@ -54,7 +54,8 @@ def stop_requests() -> Iterator[Callable[[], int]]:
 def one_of_many(config: HostsConfig) -> Iterator[bool]:
     """Join the job, if there is one, and yield whether this process speaks for it.
 
-    After a failure JAX would wait at exit for hosts that are gone or stuck, so the process gives them a few seconds.
+    After a failure JAX would wait at exit for hosts that are gone or stuck, so the process gives them a few seconds,
+    or none if it knows that one is gone.
     """
     import jax
 
@@ -71,13 +72,14 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
     try:
         yield hosts.is_leader()
     except BaseException as error:
+        if any(sign in str(error) for sign in ("Gloo", "NCCL", "coordination service", "CoordinationService")):
+            cause = str(error).partition("\n")[0][:200]
+            print(f"error: Lost contact with another host ({cause}). Start the job again to resume.", file=sys.stderr)
+            _leave(1)
         status = 2 if isinstance(error, UserError) else 130 if isinstance(error, KeyboardInterrupt) else 1
         timer = threading.Timer(LINGER_SECONDS, _leave, [error.code if isinstance(error, SystemExit) else status])
         timer.daemon = True
         timer.start()
-        if any(sign in str(error) for sign in ("Gloo", "NCCL", "coordination service", "CoordinationService")):
-            cause = str(error).partition("\n")[0][:200]
-            raise RunError(f"Lost contact with another host ({cause}). Start the job again to resume.") from None
         raise
 
 

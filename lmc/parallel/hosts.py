@@ -6,6 +6,8 @@ Every process must call the functions here in the same order. With one process t
 import itertools
 import json
 import logging
+import os
+import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,7 +36,8 @@ def join(config: HostsConfig) -> None:
     # JAX's own service would swallow SIGTERM, and knows nothing of Ctrl-C. `StopVote` serves both.
     jax.config.update("jax_enable_preemption_service", False)
     private = config.coordinator and config.coordinator.rpartition(":")[0] in LOOPBACK
-    if config.coordinator and not config.process_id:
+    if config.coordinator and config.process_id == 0:
+        _check_port(config.coordinator)
         log.info("Waiting for all processes to reach %s.", config.coordinator)
     try:
         jax.distributed.initialize(
@@ -49,6 +52,17 @@ def join(config: HostsConfig) -> None:
         raise UserError(
             f"--distributed found no TPU pod, Slurm job or Open MPI job ({error}) "
             "Elsewhere, give --coordinator HOST:PORT, --num-processes and --process-id."
+        ) from None
+
+
+def _check_port(coordinator: str) -> None:
+    """JAX crashes if its port is taken."""
+    host, _, port = coordinator.rpartition(":")
+    try:
+        socket.create_server(("127.0.0.1" if host in LOOPBACK else "", int(port))).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen at {coordinator}: {os.strerror(error.errno or 0)}. Choose another port."
         ) from None
 
 

@@ -22,6 +22,9 @@ def _busiest(loads: list[list[float | None]]) -> float:
 # A panel with no values in any run is left out.
 PANELS: dict[str, Callable[[Line], float | None]] = {
     "Loss (nats)": lambda line: line.get("loss"),
+    "Exact answers (%)": lambda line: line.get("eval_exact_match"),
+    "VQA accuracy (%)": lambda line: line.get("eval_vqa_official"),
+    "Word error rate (%)": lambda line: line.get("eval_wer"),
     "Learning rate": lambda line: line.get("learning_rate"),
     "Gradient norm": lambda line: line.get("grad_norm"),
     "Tokens per second": lambda line: line.get("tokens_per_second"),

@@ -24,7 +24,7 @@ from lmc.weights.storage import free_name, is_remote, locate, write_file, writin
 log = logging.getLogger(__name__)
 
 # All that a run writes. The folder may also hold the user's own files, which are never touched.
-CONTENTS = ("checkpoints", "tokenizer", "metrics.jsonl", "curves.png", "tensorboard", "profile", "wandb_id")
+CONTENTS = ("checkpoints", "tokenizer", "metrics.jsonl", "curves.png", "tensorboard", "profile", "wandb_id", "answers")
 SHARING_SECONDS = 90  # NFS may remember for a minute that a file was missing
 
 

@@ -168,7 +168,7 @@ def test_a_loader_that_dies_ends_the_run_and_loses_no_step(train_tiny, tiny_run,
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
 
-@pytest.mark.filterwarnings("ignore:Error writing persistent compilation cache")
+@pytest.mark.filterwarnings("ignore:Error writing persistent", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_save_that_does_not_fit_loses_nothing_already_saved(train_tiny, tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run, tmp_path / "run")
     before, limits = contents(folder / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
