@@ -20,10 +20,12 @@ from lmc.inference.replies import Completion, Reply
 from lmc.inference.sampling import NOT_FINITE, Sampling, choose
 from lmc.model.decoder import Cache, Decoder
 from lmc.model.parameters import Params, bind
+from lmc.ops.fences import worth_steering
 from lmc.parallel.axes import constrain, free_axes
 from lmc.parallel.mesh import build_mesh, row_multiple
 
 MAX_NEW_TOKENS = 2**20
+FIRST_SLOTS = 512  # Every token reads the whole cache, so it starts with this much room, and doubles when full.
 Show = Callable[[int, str], object]  # given a prompt's number and the next piece of its text
 
 
@@ -123,10 +125,13 @@ def _continue(
     for row, reply in enumerate(replies):
         keys[row] = np.random.SeedSequence([decoding.seed, reply.number, len(reply.tokens)]).generate_state(2)
 
-    logits, cache = _prefill(model, params, batch, batch.tokens.shape[1] + _round_up(steps, 32))
+    width = batch.tokens.shape[1]
+    logits, cache = _prefill(model, params, batch, width + min(_round_up(steps, 32), FIRST_SLOTS))
     for step in range(steps):
         tokens = choose(decoding.sampling, vocab_size, logits, keys + np.array([0, step], np.uint32))
         if step + 1 < steps:  # begun before the tokens are read, so that the devices never wait for the host
+            if width + step == cache.segments.shape[1]:
+                cache = _grown(cache, min(step, _round_up(steps - step, 32)))
             logits, cache = _decode(model, params, cache, tokens, batch.positions[:, -1] + step + 1)
         for reply, space, token in zip(replies, room, np.asarray(tokens).tolist(), strict=False):
             if step < space and not reply.finish:
@@ -165,14 +170,32 @@ def _decode(
     return _forward(model, params, Batch(tokens, None, None, positions, jnp.ones_like(tokens)), cache)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _grown(cache: Cache, slots: int) -> Cache:
+    def grow(kept: Array) -> Array:
+        return jnp.pad(kept, [(0, slots * (axis == 1)) for axis in range(kept.ndim)])
+
+    return cache._replace(layers=jax.tree.map(grow, cache.layers), segments=grow(cache.segments))
+
+
 def _forward(model: Decoder, params: Params, batch: Batch, cache: Cache) -> tuple[Float[Array, "B V"], Cache]:
     bound = bind(model, params)
     hidden, filled, _ = bound(batch, cache)
     assert filled is not None
     layers = jax.tree.map(lambda kept: constrain(kept, "batch", None, "kv_heads", None), filled.layers)
     filled = filled._replace(layers=layers, segments=constrain(filled.segments, "batch", None))
-    logits = bound.logits(hidden[:, -1])
+    logits = _logits(bound, hidden[:, -1])
     return jax.lax.with_sharding_constraint(logits, PartitionSpec()) if free_axes() else logits, filled
+
+
+def _logits(bound: Decoder, hidden: Float[Array, "B D"]) -> Float[Array, "B V"]:
+    """The CPU's kernel repacks its right operand at each call, so for a few rows the table goes on the left."""
+    table, bias = bound.head_weights()
+    if len(hidden) == 1 or not worth_steering(table):
+        return bound.logits(hidden)
+    apart = jax.lax.optimization_barrier
+    logits = apart(jnp.matmul(table.astype(hidden.dtype), apart(hidden.T), preferred_element_type=jnp.float32)).T
+    return logits if bias is None else logits + bias
 
 
 @functools.lru_cache(maxsize=16)

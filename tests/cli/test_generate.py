@@ -104,3 +104,12 @@ def test_a_run_with_no_counterpart_is_exported_with_the_reason(command, replies,
 def test_mistakes_are_named(command, folder, words, message):
     status, out, err = command("generate", folder / "base", *words)
     assert (status, out) == (2, "") and message in err
+
+
+@pytest.mark.full
+def test_two_hosts_share_a_model_and_one_prints(children, replies, folder):
+    words = (folder / "base", "--prompt", "a cat", "--temperature=1")
+    leader, other = children.job("generate", *words, *SHORT, "--mesh.tensor=2", "--json")
+    assert (leader.status, other.status) == (0, 0), leader.err + other.err
+    assert [json.loads(leader.out)] == replies(*words)
+    assert "text" not in other.out

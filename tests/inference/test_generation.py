@@ -158,3 +158,19 @@ def test_streamed_text_holds_back_half_characters_and_the_start_of_a_stop():
         shown.append(reply.news())
     assert [piece for piece in shown if piece] == ["é", "🙂", "ENx"]
     assert reply.completion().text == "é🙂ENx"
+
+
+def test_a_large_head_with_a_bias_gives_the_same_tokens_alone_and_in_a_batch():
+    tokenizer = Vocabulary("char", range(600))
+    source, params = in_memory(MODELS["learned"], {"model.layers": 1, "model.head_bias": True}, tokenizer=tokenizer)
+    together, alone = (
+        list(generate(Decoder(source.model), params, tokenizer, PROMPTS, Decoding(10, batch_size=rows)))
+        for rows in (2, 1)
+    )
+    assert together == alone
+
+
+def test_a_cache_that_grows_gives_the_same_tokens(monkeypatch):
+    expected = tokens("learned")
+    monkeypatch.setattr(generation, "FIRST_SLOTS", 5)
+    assert tokens("learned") == expected
