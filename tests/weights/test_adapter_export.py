@@ -106,9 +106,10 @@ def test_variants_of_lora_are_refused_by_name(peft):
 
 def test_stray_and_missing_adapter_tensors_are_listed(peft):
     def spoil(tensors):
+        del tensors["base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"]
         moved = tensors.pop("base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight")
         return tensors | {"base_model.model.lm_head.lora_B.weight": moved}
 
     edit_tensors(peft / "adapter_model.safetensors", spoil)
-    with pytest.raises(UserError, match=r"Missing \(1\).*q_proj.lora_B.*\nUnexpected \(1\).*lm_head.lora_B"):
+    with pytest.raises(UserError, match=r"Missing \(2\).*q_proj.lora_B.*\nUnexpected \(1\).*lm_head.lora_B"):
         open_model(peft)

@@ -1,21 +1,26 @@
 """Import and export without PyTorch. That transformers agrees is for tests/parity to show."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from lmc.config import MeshConfig
+from lmc.config.loading import load_config
 from lmc.data.pretrained import load_pretrained
 from lmc.data.tokenizers import BYTES, END, Vocabulary
 from lmc.errors import RunError, UserError
 from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
 from lmc.weights.base import load_model, open_model
+from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.families import read_config
+from lmc.weights.huggingface.rewriting import Weights, paired_in_halves
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, MOE, assert_close, logits, random_batch
 
@@ -234,3 +239,34 @@ def test_our_vocabularies_leave_as_tokenizers_that_give_the_same_ids(tmp_path, t
     assert theirs.encode(text) == tokenizer.encode(text)
     assert (theirs.start_ids, theirs.eos_id) == (tokenizer.start_ids, tokenizer.eos_id)
     assert tokenizer.unit == "word" or theirs.decode(theirs.encode(text)) == text
+
+
+def test_a_hub_models_weights_are_fetched_late_and_from_the_configs_revision(copy_of, tmp_path, monkeypatch):
+    snapshot, asked = copy_of("gpt2").rename(tmp_path / "abc123"), []
+    weights = (snapshot / "model.safetensors").rename(tmp_path / "weights")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: snapshot)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *names, revision: asked.append((*names, revision)) or weights
+    )
+    source = open_model("someone/model")
+    assert (source.name, asked) == ("someone/model", [])
+    assert_identical(load_model(source)[1], in_memory(GPT2)[1])
+    assert asked == [("someone/model", "model.safetensors", "abc123")]
+
+
+def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
+    manual = (Path(__file__).parents[2] / "docs/huggingface.md").read_text()
+    rows = dict(re.findall(r"^\| ([\w-]+) \| (?:Llama's, and )?`(--[^`]+)` \|$", manual, re.MULTILINE))
+    for title, family in {
+        "GPT-2": "gpt2",
+        "Llama": "llama",
+        "Mixtral": "mixtral",
+        "DeepSeek-V3": "deepseek_v3",
+    }.items():
+        flags = (
+            f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]} --model.vocab_size 9 --model.max_positions 256"
+        )
+        settings, lacking = find_counterpart(
+            paired_in_halves(Weights(load_config(flags.split()).model, None, {}, None)).model
+        )
+        assert (settings["model_type"], lacking) == (family, [])

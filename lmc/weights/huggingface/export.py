@@ -170,7 +170,7 @@ def _prompting(source: Source) -> dict[str, Any]:
         return dict(source.prompting)
     data = source.config.data
     options: dict[str, Any] = {}
-    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format:
+    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format or source.model.slot_tokens:
         plain = None if source.tokenizer.chat_template else "plain"
         options |= {"dataset": "chat", "prompt_format": data.prompt_format or plain}
     if data.task_templates:
@@ -182,7 +182,7 @@ def _markers(tokenizer: Tokenizer, prompting: Mapping[str, Any]) -> dict[str, An
     """The ids with which transformers starts and stops."""
     ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     if prompting.get("dataset") == "chat":
-        end = chat_format(tokenizer, prompting["prompt_format"]).end
+        end = chat_format(tokenizer, prompting.get("prompt_format")).end
         ends = list(
             dict.fromkeys([*ends, *map(tokenizer.specials.__getitem__, tokenizer.special_pattern.findall(end))])
         )

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ class Folder:
         self.name = ref if self.on_hub else str(path)
         if self.on_hub:
             failure = f"{ref} is not a folder, and the hub did not give a model of that name"
-            path = _from_hub(failure, lambda _: small_files(ref, SMALL_FILES))
+            path = _from_hub(lambda: small_files(ref, SMALL_FILES), failure, "Check the name, or the connection.")
         self.path = path
 
     def has(self, name: str) -> bool:
@@ -65,19 +65,18 @@ class Folder:
             return self.path / name
         pickles = "Pickled weights (.bin, .pt) can run code and are never read: convert them to safetensors."
         if self.on_hub:
-            failure = f"{pickles} The hub did not give {name} of {self.name}"
-            return _from_hub(failure, lambda hub: hub.hf_hub_download(self.name, name, revision=self.path.name))
+            fetch = partial(import_extra("huggingface_hub", "hf").hf_hub_download, revision=self.path.name)
+            return _from_hub(lambda: fetch(self.name, name), f"The hub did not give {name} of {self.name}", pickles)
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
 
 
-def _from_hub(failure: str, fetch: Callable[[Any], str]) -> Path:
-    hub = import_extra("huggingface_hub", "hf")
+def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:
     try:
-        return Path(fetch(hub))
+        return Path(fetch())
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(f"{failure}: {reason}") from None
+        raise UserError(f"{failure} ({reason.rstrip('.')}). {advice}") from None
 
 
 class Tensors:

@@ -116,7 +116,7 @@ def _with_added_rows(name: str, values: Arrays) -> np.ndarray:
 
 
 def open_peft(folder: Folder, base: Source) -> Source:
-    """The adapter in a PEFT folder. Its tensors, not the patterns in its config, say which modules it adapts."""
+    """The adapter in a PEFT folder. Its tensors say which modules it adapts."""
     settings, tensors = folder.json(ADAPTER_CONFIG), Tensors(folder, ADAPTER_WEIGHTS)
     try:
         require(settings, peft_type=("LORA", "IA3"), init_lora_weights=(True, False, "gaussian", "eva", "orthogonal"))
@@ -148,7 +148,8 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
     linked = {name: link for name, link in links(table, specs(Decoder(model))).items() if link.expert is None}
     modules, lora = _projections(linked), settings["peft_type"] == "LORA"
     endings = (LORA_A, LORA_B) if lora else (IA3,)
-    chosen = {name: link for name, link in modules.items() if any(name + ending in keys for ending in endings)}
+    held = {name for name in modules if any(name + ending in keys for ending in endings)}
+    chosen = {name: link for name, link in modules.items() if name in held or _surely_targeted(settings, name)}
     stored = {name: link for name, link in linked.items() if name in keys}
 
     expected = {name: link.shape for name, link in stored.items()}
@@ -159,7 +160,7 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
             expected |= {name + LORA_A: (ranks[name], inputs), name + LORA_B: (outputs, ranks[name])}
             continue
         expected[name + IA3] = (1, inputs) if _scales_input(link) else (outputs, 1)
-        if (tensors.shapes[keys[name + IA3]][:1] == (1,)) != _scales_input(link):
+        if name in held and (tensors.shapes[keys[name + IA3]][:1] == (1,)) != _scales_input(link):
             raise UserError(f"feedforward_modules: lmc scales the input of an MLP's last projection alone; see {name}.")
     copies = rf"{duplicate}|\.(modules_to_save|original_module)\.bias$"  # a saved module's bias, twice more
     check_tensors(tensors, {keys.get(name, PREFIX + name): shape for name, shape in expected.items()}, copies)
@@ -185,6 +186,13 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
         values |= _split_factors(link, np.pad(a, padding), np.pad(b * (scales[name] / scale), padding[::-1]))
     options = {"kind": "lora", "targets": targets, "rank": rank, "alpha": scale * rank}
     return model, AdapterConfig().replace(options | {"dropout": settings.get("lora_dropout") or 0.0}), values
+
+
+def _surely_targeted(settings: Settings, module: str) -> bool:
+    """Whether a plain list of targets names the module, whose tensors are then missing if the file lacks them."""
+    targets = settings.get("target_modules")
+    narrowed = settings.get("exclude_modules") or settings.get("layers_to_transform") is not None
+    return isinstance(targets, list) and not narrowed and any(f".{module}".endswith(f".{name}") for name in targets)
 
 
 def _with_stored_tables(
