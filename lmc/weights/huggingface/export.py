@@ -133,7 +133,7 @@ def _write_shards(
             shards, filled = [*shards, []], 0
         shards[-1].append(key)
         filled += size
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         file = name if len(shards) == 1 else name.replace(".", f"-{number:05}-of-{len(shards):05}.")
         values, tensors = fetch({member for key in keys for member in linked[key].members}), {}

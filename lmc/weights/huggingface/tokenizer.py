@@ -21,7 +21,7 @@ def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str
 def _as_pretrained(vocabulary: Vocabulary) -> Pretrained:
     library = import_extra("tokenizers", "hf")
     spell = {"word": str, "char": chr, "byte": _byte_letters().__getitem__}[vocabulary.unit]
-    ids = {spell(symbol): index for index, symbol in enumerate(vocabulary.symbols)}  # type: ignore[operator]
+    ids = {spell(symbol): index for index, symbol in enumerate(vocabulary.symbols)}
     if vocabulary.unit == "word":
         backend = library.Tokenizer(library.models.WordLevel(ids, unk_token=vocabulary.unknown or "<unk>"))
         backend.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()
