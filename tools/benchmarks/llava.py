@@ -45,7 +45,7 @@ def llava(bench: Bench) -> list[Row]:
     """LLaVA: a CLIP tower and a Llama, each 4 layers of width 256; 8 rows of 256, of which 196 are a picture"""
     options = OPTIONS | {"data.path": str(_write_chats(bench.scratch / "llava"))}
     return bench.race(
-        Side("lmc", partial(train_lmc, options=options, scratch=bench.scratch), keep_memory=True),
+        Side("lmc", partial(_train, options=options, scratch=bench.scratch), keep_memory=True),
         Side("lmc's loader alone", partial(_load, options=options, scratch=bench.scratch), keep_memory=True),
         *bench.torch_sides(partial(train_torch, build=_build, draw=_draw)),
     )
@@ -66,12 +66,25 @@ def _write_chats(folder: Path) -> Path:
     return folder
 
 
+def _decode_every_time() -> None:
+    """As with a data set of real size. These few pictures would stay in memory after their first use."""
+    from lmc.data.media import slots
+
+    slots.KEPT_BYTES = 0
+
+
+def _train(clock: Clock, options: dict[str, Any], scratch: Path) -> None:
+    _decode_every_time()
+    train_lmc(clock, options, scratch)
+
+
 def _load(clock: Clock, options: dict[str, Any], scratch: Path) -> None:
     """Each tick opens the loader anew, or it would read ahead during the other sides' turns."""
     from lmc.data.loader import open_data
 
+    _decode_every_time()
     config = merge([options, {"data.cache_dir": str(scratch / "tokens")}])
-    data, steps = open_data(config.data, config.seed, model=config.model), 32
+    data, steps = open_data(config.data, config.seed, model=config.model), 16
     clock.facts["flops_per_token"] = 0
     while True:
         with closing(data.train_batches(0, range(ROWS), None)) as batches:
