@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from lmc.config.aliases import ALIASES, REFUSED, spellings
-from lmc.config.identity import FIXED
 from lmc.config.loading import OPTIONS
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -31,7 +30,8 @@ def options() -> Iterator[str]:
             kinds = (field.annotation, *get_args(field.annotation))
             choices = [f"`{value}`" for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
             meaning = cell(str(field.description)) + (f". One of {', '.join(choices)}" if choices else "")
-            names = f"`{name}`{'' if name in FIXED else ' †'}" + "".join(f"<br>`--{x}`" for x in spellings(name))
+            changeable = isinstance(field.json_schema_extra, dict) and field.json_schema_extra["changeable"]
+            names = f"`{name}`{' †' if changeable else ''}" + "".join(f"<br>`--{x}`" for x in spellings(name))
             yield f"| {names} | {default(field.default)} | {meaning} |"
 
 
