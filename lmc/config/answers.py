@@ -87,7 +87,7 @@ class MegatronEvaluation(Section):
             raise UserError(f"{path}: partition_id counts from 0, and must be below num_partitions.")
         return file
 
-    def options(self) -> dict[str, object]:
+    def as_answers(self) -> dict[str, object]:
         """What the file says, as options of `AnswersConfig`."""
         greedy = self.top_k == 1 or not self.temperature
         sampling = {"temperature": self.temperature, "top_k": self.top_k or None, "top_p": self.top_p or None}

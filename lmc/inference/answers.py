@@ -36,7 +36,7 @@ class Exam:
         options, megatron = config.answers, None
         if options.megatron_config:
             megatron = MegatronEvaluation.read(options.megatron_config)
-            options = options.replace(megatron.options())
+            options = options.replace(megatron.as_answers())
             if megatron.output_path:
                 log.info("As in Megatron, output_path is not used: answers.dir says where answers go.")
         if options.path:

@@ -132,7 +132,7 @@ def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):
     )
     assert list(asked.scores) == ["vqa_official", "vqa_megatron"]
     assert (asked.options.max_new_tokens, asked.options.temperature, asked.options.top_k) == (12, None, None)
-    assert MegatronEvaluation(task="TextVQA", gt_path="", input_image_path="").options()["temperature"] == 1
+    assert MegatronEvaluation(task="TextVQA", gt_path="", input_image_path="").as_answers()["temperature"] == 1
 
 
 def test_a_limit_spreads_over_the_questions(tmp_path, data):

@@ -155,7 +155,8 @@ class MediaPacks(Packs):
         return np.add.reduceat(self.records["slots"].reshape(-1, len(KINDS))[self.owners], self.bounds[:-1])
 
     def _items(self, record: int) -> list[Item]:
-        stored = read(self.records["media"], np.s_[self.offsets[record] : self.offsets[record + 1]])  # type: ignore[arg-type]
+        span: Any = slice(*self.offsets[record : record + 2])
+        stored = read(self.records["media"], span)
         if not len(stored):
             return []
         end = 4 + int.from_bytes(stored[:4].tobytes(), "little")

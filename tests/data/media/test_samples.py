@@ -42,7 +42,7 @@ def said(fields, kinds=KINDS, **options):
         ({"images": ["a"], "texts": chat("Q", "A")["conversations"]}, [SYSTEM, "{a}\nQ", "A"]),
         ({"images": ["a"], "texts": [{"user": "Q", "assistant": "A"}]}, ["{a}\nQ", "A"]),
         (
-            {"image": "a", "context": "Q", "choices": ["x", 5], "correct_choice_idx": 1},
+            {"image": "a", "context": "Q", "choices": ["x", 5], "correct_choice_idx": 1.0},
             [SYSTEM, "{a}\nQ\nA. x\nB. 5\nReply with the letter of the right option.", "B"],
         ),
     ],
