@@ -90,7 +90,8 @@ def _ours(bench: Bench, options: Options, name: str = "lmc") -> Side:
 
 
 def _peers(bench: Bench, build: Any, options: Options) -> list[Side]:
-    draw = partial(_random_rows, (options["data.batch_size"], options["data.length"]))
+    data = merge([options]).data
+    draw = partial(_random_rows, (data.batch_size, data.length))
     return bench.torch_sides(partial(train_torch, build=build, draw=draw))
 
 

@@ -53,6 +53,7 @@ def train_torch(clock: Clock, build: Callable[[], Any], draw: Callable[[Any], di
     import transformers
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     gpu = torch.cuda.is_available()
     device = "cuda" if gpu else "cpu"
