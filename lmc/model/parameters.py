@@ -59,7 +59,7 @@ def bind(model: M, params: Mapping[str, Any]) -> M:
 
 
 def initialize(wanted: Mapping[str, Spec], seed: int, shardings: Mapping[str, Sharding] | None = None) -> Params:
-    """Draw parameters, one at a time and the large ones already sharded. A value depends on the seed and its name alone."""
+    """Draw parameters one by one, the large ones already sharded. A value depends on the seed and its name alone."""
     params = {}
     for name, spec in wanted.items():
         sharding = shardings[name] if shardings else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
