@@ -82,7 +82,7 @@ def evaluate(model: Model, options: Options | None = None, *, split: str | None 
     from lmc.inference.scoring import score_model
 
     flat = _flat(options)
-    if foreign := [name for name in flat if not name.startswith(("data.", "mesh.", "compute."))]:
+    if foreign := [name for name in flat if not name.startswith(("data.", "answers.", "mesh.", "compute."))]:
         raise UserError(f"{foreign[0]} does not apply to evaluation.")
     if split not in (None, "valid", "test"):
         raise UserError(f"The split is valid or test; got {split}.")

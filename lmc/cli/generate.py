@@ -62,6 +62,8 @@ def run(argv: list[str]) -> int:
         raise UserError("--chat and --system go with --prompt. Each record of --input says what it is.")
     if (args.input is not None or args.chat is False) and any(getattr(args, kind) for kind in MEDIA):
         raise UserError("--image, --video and --audio go with --prompt, in a chat. Records name their own media.")
+    if args.tokenizer_prompt_format and args.chat is False:
+        raise UserError("--tokenizer-prompt-format lays out a chat, so it cannot go with --no-chat.")
     if args.media_root and args.input is None:
         raise UserError("--media-root goes with --input.")
     options |= {f"data.max_{unit}": limit for unit in LIMITS if (limit := getattr(args, f"max_{unit}"))}

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
+from traceback import walk_tb
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.process import tune
@@ -61,6 +62,11 @@ def run(argv: list[str]) -> int:
             )
     except OSError as error:
         raise UserError(f"A task's data cannot be loaded: {str(error).partition(chr(10))[0]}") from None
+    except Exception as error:  # A faulty task raises whatever Jinja, datasets or the harness ran into.
+        if any(frame.f_globals.get("__name__") == HarnessModel.__module__ for frame, _ in walk_tb(error.__traceback__)):
+            raise
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UserError(f"The harness cannot run the tasks ({reason}). Check their YAML files and data.") from None
     table = import_extra("lm_eval.utils", "harness").make_table
     print(json.dumps(results["results"], default=float) if args.json else table(results))
     return 0

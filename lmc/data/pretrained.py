@@ -216,9 +216,23 @@ def load_pretrained(place: Any) -> Pretrained:
 
 
 def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not is_hub_name(name):
         raise ValueError("there is no such folder")
     return Path(small_files(name, FILES))
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether to ask the hub for a name that is no folder. One that leads into a local folder is a mistyped path."""
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name):
+        return False
+    owner, _, model = name.partition("/")
+    if not (model and (owner == "runs" or Path(owner).is_dir())):
+        return True
+    try:
+        cache = import_extra("huggingface_hub.constants", "hf").HF_HUB_CACHE
+    except UserError:
+        return False
+    return Path(cache, f"models--{owner}--{model}").is_dir()
 
 
 def small_files(name: str, files: Sequence[str]) -> str:

@@ -43,7 +43,7 @@ class Decoding:
             ("The seed", self.seed, 0, 2**32 - 1),
             ("The batch size", self.batch_size, 1, 2**20),
         ):
-            if not (isinstance(value, int) and least <= value <= most):
+            if not (isinstance(value, int | np.integer) and least <= value <= most):
                 raise UserError(f"{name} must be a whole number from {least} to {most:,}; got {value}.")
         if "" in self.stop:
             raise UserError("A stop text cannot be empty.")

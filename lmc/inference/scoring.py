@@ -16,7 +16,6 @@ from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
 from lmc.parallel.mesh import build_mesh, check_mesh
 from lmc.weights.base import load_model
-from lmc.weights.run_source import choose_checkpoint, parse_ref
 from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -86,7 +85,8 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         if not overrides.keys() & (DATA | QUESTIONS):
             raise UserError(f"{source.name} is not a run, so it has no data of its own. Give --data-path.")
         length = min(source.model.max_positions or 1024, 1024)
-        own = {"data.dataset": "text", "data.length": length, "data.batch_size": 1}
+        own = {f"data.{name}": value for name, value in source.prompting.items()}  # an export's layout of records
+        own = {"data.length": length} | own | {"data.dataset": "text", "data.batch_size": 1}
     config = Config(model=source.model, init=Config().init.replace({"base": source.name})).replace(
         own | dict(overrides)
     )
@@ -124,4 +124,4 @@ def _trained_on(config: Config, source: Source) -> bool:
         fingerprint = open_data(same, run.seed, source.tokenizer, model=source.model).fingerprint
     except UserError:  # the run could not have trained on it
         return False
-    return fingerprint == choose_checkpoint(*parse_ref(source.name)).notes.get("data")
+    return fingerprint == source.trained_on

@@ -75,6 +75,7 @@ class Served:
     def prompt(self, record: Record, root: Path = Path()) -> Prompt:
         """The paths of the record's media start from `root`."""
         prompt = self._prompter.prompt(record, root)
+        prompt = prompt._replace(stop_ids=list(dict.fromkeys([*prompt.stop_ids, *self.source.stop_ids])))
         return checked(prompt, self.source.model, self.tokenizer, record.where)
 
     def generate(self, prompts: Sequence[Prompt], decoding: Decoding, show: Show | None = None) -> Iterator[Completion]:

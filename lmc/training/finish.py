@@ -33,7 +33,7 @@ def check(config: Config, data: Data) -> None:
 
         if locate(str(config.run.dir)).is_relative_to(locate(output)):
             raise UserError("adapter.output would replace the run's folder. Give it a folder of its own.")
-        hosts.on_leader(lambda: str(check_destination(output, overwrite=True)))
+        hosts.on_leader(lambda: str(check_destination(output, overwrite=True, base=config.init.base)))
 
 
 def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:

@@ -1,8 +1,10 @@
 """Opening a model by name, and loading it onto a mesh."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,30 +35,45 @@ def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Sourc
 
 
 def _alone(base: Source, adapter: Source) -> Source:
-    """The base, to be given the same data and prompts as its adapter."""
-    return dataclasses.replace(base, config=adapter.config, step=adapter.step, prompting=adapter.prompting)
+    """The base, to be given the same data and prompts as its adapter. Tokens that the adapter added are untrained."""
+    if (tokens := adapter.tokenizer.vocab_size) > base.tokenizer.vocab_size:
+        model = base.model.replace({"vocab_size": max(tokens, base.model.vocab_size or 0)})
+        base = dataclasses.replace(base, model=model, tokenizer=adapter.tokenizer, read=partial(read_resized, base))
+    shared = {name: getattr(adapter, name) for name in ("config", "step", "prompting", "trained_on")}
+    return dataclasses.replace(base, **shared)
 
 
 def _open(ref: str, base: str | None) -> Source:
-    if ref.endswith(".nemo") and epath.Path(ref).is_file():
-        raise UserError(
-            f"{ref}: .nemo checkpoints are not read. Give a Hugging Face folder, a hub name or a run folder."
-        )
-    folder = epath.Path(re.sub(r"@(best|last|\d+)$", "", ref)).expanduser()
-    if "://" in ref or (folder / "config.yaml").exists() or (folder / "checkpoints").exists():
+    if "://" in ref or _is_local_run(ref):
         from lmc.weights.run_source import open_run
 
         return open_run(ref)
+    if ref.lower().endswith(".nemo") and not os.path.isdir(os.path.expanduser(ref)):
+        raise UserError(
+            f"{ref}: .nemo checkpoints are not read. Give a Hugging Face folder, a hub name or a run folder."
+        )
     from lmc.weights.huggingface import open_pretrained
 
     return open_pretrained(ref, base)
+
+
+def _is_local_run(ref: str) -> bool:
+    """Other trainers also leave a config.yaml, or a folder of checkpoints, beside a Hugging Face model."""
+
+    def holds(folder: str, *names: str) -> list[bool]:
+        return [os.path.exists(os.path.join(os.path.expanduser(folder), name)) for name in names]
+
+    if any(holds(ref, "config.json", "adapter_config.json")):
+        return all(holds(ref, "config.yaml", "checkpoints"))
+    without_choice = re.sub(r"(?<=.)(@[^/@]*|/checkpoints(/\d+)?)/?$", "", ref)
+    return any(any(holds(folder, "config.yaml", "checkpoints")) for folder in (ref, without_choice))
 
 
 def _open_base(source: Source, moved: str | None) -> Source:
     wanted = source.base
     assert wanted is not None
     name = moved or wanted.name
-    if moved and wanted.step is not None and (epath.Path(moved) / "checkpoints").exists():
+    if moved and wanted.step is not None and (epath.Path(moved).expanduser() / "checkpoints").exists():
         name = f"{moved}@{wanted.step}"
     try:
         under = open_model(name)
@@ -80,7 +97,7 @@ def _joined(adapter: Source, base: Source) -> Source:
         return from_base | (adapter.read(from_adapter) if from_adapter else {})
 
     assert adapter.base is not None
-    return dataclasses.replace(adapter, read=read, base=adapter.base._replace(name=base.name))
+    return dataclasses.replace(adapter, read=read, base=adapter.base._replace(name=base.name), stop_ids=base.stop_ids)
 
 
 def read_resized(source: Source, wanted: Abstract) -> Params:

@@ -79,4 +79,5 @@ def open_run(ref: str) -> Source:
         config=config,
         base=base,
         names=names,
+        trained_on=checkpoint.notes.get("data"),
     )

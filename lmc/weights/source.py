@@ -36,3 +36,5 @@ class Source:
     base: BaseRef | None = None  # if the source is an adapter
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
+    stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder
+    trained_on: str | None = None  # the fingerprint of a run's data

@@ -107,7 +107,9 @@ def _swap(
 
 def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
     if source.adapter.kind:  # training goes on from an adapter's weights, on its base
-        own = source.adapter.flat() | {"output": config.adapter.output, "dropout": config.adapter.dropout}
+        own = source.adapter.flat() | {"output": config.adapter.output}
+        if "dropout" in config.adapter.model_fields_set:
+            own["dropout"] = config.adapter.dropout
         own["new_parts"] = config.adapter.new_parts  # worked out afresh
         _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
         along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))

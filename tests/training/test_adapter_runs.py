@@ -3,10 +3,13 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 
 from lmc.cli.main import main
+from lmc.inference.scoring import score_model
+from lmc.weights.base import _alone, open_model
 from tests.runs import STEP, TINY, checkpoints, checksums, metrics, signal_at
 
 LORA = ["--adapter=lora", "--adapter.rank=2", "--optim.train", "final_norm"]
@@ -36,6 +39,15 @@ def test_a_checkpoint_holds_only_what_trains_and_names_its_base(adapter, tiny_ru
     base = manifest["notes"]["base"]
     assert (base["name"], base["step"], len(base["fingerprint"])) == (f"{tiny_run}@12", 12, 32)
     assert loss(adapter) == metrics(adapter)[-1]["eval_loss"] < loss(adapter, "--no-adapter") == loss(tiny_run)
+
+
+def test_with_and_without_an_adapter_the_same_text_is_scored(adapter, tiny_run, tiny_text, command, tmp_path):
+    """The adapter's data decides what is held out, whatever its base trained on."""
+    published = replace(open_model(tiny_run), name="someone/model", config=None, trained_on=None)
+    alone = _alone(published, open_model(f"{adapter}/checkpoints/12"))
+    copy = shutil.copy(tiny_text, tmp_path / "copy.txt")
+    assert score_model(alone, {"data.path": str(copy), "mesh.data": 1})["split"] == "valid"
+    assert "has no checkpoint 'bets'" in command("eval", f"{adapter}@bets").err
 
 
 def test_a_moved_base_can_be_pointed_to_and_another_is_refused(train_tiny, adapter, tiny_run, loss, tmp_path):

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from lmc.config import Config
 from lmc.errors import UserError
+from lmc.inference.scoring import scoring_config
 from lmc.model.decoder import Decoder
 from lmc.weights.base import open_model
 from lmc.weights.huggingface.export import export
+from lmc.weights.source import BaseRef
+from lmc.weights.starting import apply_base
 from tests.exports import FAMILIES, GPT2, adapted, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, assert_close, logits, random_batch
 
@@ -90,6 +95,36 @@ def test_a_peft_folder_finds_its_moved_base_and_refuses_another(peft, tmp_path):
         open_model(peft, base=str(peft))
 
 
+def test_an_adapter_never_replaces_its_base(peft, tmp_path):
+    for merge in (False, True):
+        with pytest.raises(UserError, match="is the adapter's base"):
+            export(open_model(peft), tmp_path / "base", merge=merge, overwrite=True)
+
+
+def test_a_peft_folder_comes_back_onto_a_run_with_adjacent_pairs_and_refuses_another_run(tmp_path, monkeypatch):
+    model = LLAMA | {"model.rope.pairing": "adjacent", "model.head_size": 6}
+    source, params = adapted(tmp_path / "unused", model, LORA)
+    run = replace(in_memory(model)[0], name="run@7", step=7)
+    export(replace(source, base=BaseRef(run.name, run.step, run.fingerprint())), tmp_path / "peft")
+    runs = {"run@7": run, "other@7": replace(run, name="other@7", fingerprint=lambda: "1")}
+    monkeypatch.setattr("lmc.weights.base._is_local_run", runs.__contains__)
+    monkeypatch.setattr("lmc.weights.run_source.open_run", runs.__getitem__)
+    found, weights = loaded(tmp_path / "peft")
+    assert found.config.rope.pairing == "adjacent"
+    assert_close(weights, params, 0)
+    with pytest.raises(UserError, match="its weights differ"):
+        open_model(tmp_path / "peft", base="other@7")
+    assert open_model(tmp_path / "peft", base=str(tmp_path / "unused")).model.rope.pairing == "halves"
+
+
+def test_switched_off_an_adapter_leaves_its_new_tokens_untrained(tmp_path):
+    source, params = adapted(tmp_path / "base", GPT2, LORA, tokens=["<a>"])
+    export(source, tmp_path / "peft")
+    assert "<a>" in open_model(tmp_path / "peft", adapter=False).tokenizer.specials
+    table = params["embed.table"]
+    assert_close(loaded(tmp_path / "peft", adapter=False)[1]["embed.table"], np.vstack([table, table.mean(0)]))
+
+
 def test_variants_of_lora_are_refused_by_name(peft):
     original = (peft / "adapter_config.json").read_text()
     for name, value in {
@@ -102,6 +137,21 @@ def test_variants_of_lora_are_refused_by_name(peft):
         with pytest.raises(UserError, match=name):
             open_model(peft)
         (peft / "adapter_config.json").write_text(original)
+
+
+def test_training_on_from_an_adapter_keeps_its_dropout_unless_told(peft):
+    edit_json(peft / "adapter_config.json", lora_dropout=0.25)
+    config = Config().replace({"init.base": str(peft)})
+    assert apply_base(config)[0].adapter.dropout == 0.25
+    assert apply_base(config.replace({"adapter.kind": "lora", "adapter.dropout": 0}))[0].adapter.dropout == 0
+
+
+def test_an_export_is_scored_with_the_layouts_of_its_run(tmp_path):
+    task = {"taskname": "echo", "prompt_template": "{a} {b}", "answer_field": "b"}
+    run = Config().replace({"data.prompt_format": "plain", "data.task_templates": [task], "data.length": 8})
+    export(replace(in_memory()[0], config=run), tmp_path / "out")
+    data = scoring_config(open_model(tmp_path / "out"), {"data.dataset": "tasks"}).data
+    assert (data.prompt_format, data.task_templates, data.length) == ("plain", run.data.task_templates, 8)
 
 
 def test_stray_and_missing_adapter_tensors_are_listed(peft):

@@ -11,9 +11,11 @@ from safetensors.numpy import load_file
 
 from lmc.config import MeshConfig
 from lmc.config.loading import load_config
-from lmc.data.pretrained import load_pretrained
+from lmc.data.pretrained import is_hub_name, load_pretrained
+from lmc.data.records import Record
 from lmc.data.tokenizers import BYTES, END, Vocabulary
 from lmc.errors import RunError, UserError
+from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
 from lmc.weights.base import load_model, open_model
@@ -105,6 +107,8 @@ def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, 
         ("gpt2", {"model_type": "bert"}, 'model_type is "bert"'),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("gpt2", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("deepseek_v3", {"sliding_window": 4}, "sliding_window"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "mish"}, "activation_function"),
         ("gpt2", {"n_embd": "wide"}, "width"),
@@ -127,6 +131,50 @@ def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, 
 def test_a_setting_that_is_not_implemented_is_refused_by_name(exports, family, changes, named):
     with pytest.raises(UserError, match=named):
         read_config(json.loads((exports / family / "config.json").read_text()) | changes, family)
+
+
+def test_a_settings_other_name_wins_as_in_transformers(exports):
+    settings = json.loads((exports / "gpt2/config.json").read_text())
+    assert (settings["n_head"], read_config(settings | {"num_attention_heads": 2}, "")[1].heads) == (4, 2)
+
+
+def test_every_token_that_ends_a_text_stops_replies_and_survives_an_export(copy_of, tmp_path):
+    edit_json((folder := copy_of("gpt2")) / "generation_config.json", eos_token_id=[3, LETTERS.eos_id, 50256])
+    served = Served(open_model(folder), {"mesh.data": 1})
+    assert served.prompt(Record("", {"prompt": "a"})).stop_ids == [LETTERS.eos_id, 3]
+    export(served.source, tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [LETTERS.eos_id, 3]
+
+
+def test_a_tied_table_may_be_stored_as_the_head_and_beside_another_trainers_files(copy_of):
+    folder = copy_of("gpt2")
+    names = {"transformer.wte.weight": "lm_head.weight"}
+    edit_tensors(folder / "model.safetensors", lambda held: {names.get(name, name): held[name] for name in held})
+    (folder / "checkpoints").mkdir()
+    assert_identical(loaded(folder)[1], in_memory(GPT2)[1])
+    edit_json(folder / "lmc.json", data={"prompt_format": "unheard-of"})
+    with pytest.raises(UserError, match=r"lmc\.json is damaged"):
+        open_model(folder)
+
+
+def test_a_mistyped_path_never_reaches_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the hub was asked"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "exports/tuned").mkdir(parents=True)
+    for name, message in {
+        "exports/tunde": "no folder exports/tunde. Did you mean tuned?",
+        "runs/nope": "no folder runs/nope",
+        "runs/nope@best": "no folder runs/nope",
+        "a" * 300: "no folder",
+        "base.nemo": "checkpoints are not read",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            open_model(name)
+    with pytest.raises(UserError, match="no such folder"):
+        load_pretrained("exports/tunde")
+    (tmp_path / "hub/models--exports--cached").mkdir(parents=True)
+    assert is_hub_name("exports/cached") and is_hub_name("someone/model")
 
 
 def test_latent_scores_are_scaled_by_the_whole_head_and_by_yarn(exports):

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from lmc.config import AdapterConfig, ModelConfig
+from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
@@ -16,7 +16,7 @@ from lmc.weights.base import open_model
 from lmc.weights.huggingface import llava
 from lmc.weights.huggingface.encoders import read_preprocessor
 from lmc.weights.huggingface.families import Family, read_config
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, CONFIG, NOTES, WEIGHTS, Folder, Tensors
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, CONFIG, GENERATION, NOTES, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft import open_peft
 from lmc.weights.huggingface.settings import Settings
@@ -36,8 +36,13 @@ def open_pretrained(ref: str, base: str | None = None) -> Source:
     if not folder.has(NOTES):
         return source
     prompting = folder.json(NOTES).get("data", {})
+    damaged = f"{folder.name}/{NOTES} is damaged, or comes from a newer lmc."
     if not isinstance(prompting, dict) or prompting.keys() - {"dataset", "prompt_format", "task_templates", "length"}:
-        raise UserError(f"{folder.name}/{NOTES} is damaged, or comes from a newer lmc.")
+        raise UserError(damaged)
+    try:
+        Config().data.replace(prompting)
+    except UserError as error:
+        raise UserError(f"{damaged} {error}") from None
     return dataclasses.replace(source, prompting=prompting)
 
 
@@ -75,7 +80,15 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         tokenizer=load_tokenizer(folder.path),
         read=lambda wanted: checked()(wanted),
         fingerprint=lambda: tensors().fingerprint,
+        stop_ids=_stop_ids(folder.json(GENERATION) if folder.has(GENERATION) else settings, model),
     )
+
+
+def _stop_ids(settings: Settings, model: ModelConfig) -> tuple[int, ...]:
+    """Chat models often end on several tokens, of which the tokenizer names only one."""
+    ends = settings.get("eos_token_id")
+    listed = ends if isinstance(ends, list) else [ends]
+    return tuple(end for end in listed if isinstance(end, int) and 0 <= end < (model.vocab_size or 0))
 
 
 def _reader(tensors: Tensors, family: Family, settings: Settings, model: ModelConfig) -> Callable[[Abstract], Params]:
@@ -88,6 +101,8 @@ def _reader(tensors: Tensors, family: Family, settings: Settings, model: ModelCo
         if not np.array_equal(tensors[embed], tensors[head]):
             raise UserError(f"{head} in {tensors.where} differs from {embed}: set tie_word_embeddings to false.")
         ignored.append(f"^{head}$")
+    elif model.tie_embeddings and head in tensors.shapes:  # of two tied names, some writers keep the head's
+        table = renamed(table, lambda name: head.removesuffix(".weight") if f"{name}.weight" == embed else name)
     if settings.get("num_nextn_predict_layers"):  # DeepSeek-V3's extra layer only drafts tokens
         ignored.append(rf"^model\.layers\.{model.layers}\.")
     return reader(tensors, links(table, specs(Decoder(model))), "|".join(ignored))

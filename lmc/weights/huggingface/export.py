@@ -15,14 +15,13 @@ from safetensors.numpy import save_file
 
 from lmc.config.files import FORMAT_VERSION
 from lmc.data.chat import chat_format
-from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.families import FAMILIES
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, NOTES, WEIGHTS
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS
 from lmc.weights.huggingface.llava import as_llava
 from lmc.weights.huggingface.native import native_config
-from lmc.weights.huggingface.peft import FINGERPRINT, peft_obstacles, to_peft
+from lmc.weights.huggingface.peft import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.rewriting import Arrays, Weights, merged, paired_in_halves, weights_of
 from lmc.weights.huggingface.tables import Entry, Link, links
 from lmc.weights.huggingface.tokenizer import tokenizer_files
@@ -48,7 +47,7 @@ def export(
     if dtype not in DTYPES:
         raise UserError(f"The type of an export is one of {', '.join(DTYPES)}; got {dtype}.")
     weights = merged(weights_of(source)) if merge else weights_of(source)
-    folder = check_destination(out, overwrite)
+    folder = check_destination(out, overwrite, source.base.name if source.base else None)
     with writing(folder, UserError):
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
@@ -64,11 +63,13 @@ def export(
     return Exported(str(folder), kind, lacking)
 
 
-def check_destination(out: str | os.PathLike[str], overwrite: bool) -> Path:
-    """Refuse a folder that holds anything but, with `overwrite`, the files of an earlier export."""
+def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | None = None) -> Path:
+    """Refuse a folder that holds anything but, with `overwrite`, the files of an earlier export other than `base`."""
     if "://" in os.fspath(out):
         raise UserError(f"An export goes to a local folder, and {out} is not one. Copy it there afterwards.")
     folder = Path(os.path.realpath(os.path.expanduser(out)))
+    if base and folder == Path(os.path.realpath(os.path.expanduser(base))):
+        raise UserError(f"{out} is the adapter's base, without which it cannot be loaded. Export to another folder.")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{out} is a file. An export needs a new folder.")
     if folder == Path.cwd():
@@ -105,12 +106,11 @@ def _write(folder: Path, source: Source, weights: Weights, dtype: str) -> tuple[
     elif base:
         kind, (settings, tensors) = "peft", to_peft(theirs, own, base)
         files[ADAPTER_CONFIG] = _json(settings)
-        # A base that is a run reaches PEFT as an export, whose files have another fingerprint.
-        notes = {FINGERPRINT: base.fingerprint} if base.fingerprint and base.step is None else {}
-        _save(folder / ADAPTER_WEIGHTS, {name: _cast(name, value, dtype) for name, value in tensors.items()}, notes)
+        tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
+        _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
     else:
-        kind, markers = "transformers", _markers(source.tokenizer, prompting)
-        files |= {CONFIG: _json(settings | markers | {"dtype": dtype}), "generation_config.json": _json(markers)}
+        kind, markers = "transformers", _markers(source, prompting)
+        files |= {CONFIG: _json(settings | markers | {"dtype": dtype}), GENERATION: _json(markers)}
         files |= {name: _json(content) for name, content in processor.items()}
         table = table or FAMILIES[settings["model_type"]].table(theirs.model)
         _write_shards(folder, WEIGHTS, links(table, theirs.specs), theirs.fetch, dtype)
@@ -178,14 +178,13 @@ def _prompting(source: Source) -> dict[str, Any]:
     return options
 
 
-def _markers(tokenizer: Tokenizer, prompting: Mapping[str, Any]) -> dict[str, Any]:
+def _markers(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
     """The ids with which transformers starts and stops."""
-    ends = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    tokenizer, ends = source.tokenizer, list(source.stop_ids)
     if prompting.get("dataset") == "chat":
         end = chat_format(tokenizer, prompting.get("prompt_format")).end
-        ends = list(
-            dict.fromkeys([*ends, *map(tokenizer.specials.__getitem__, tokenizer.special_pattern.findall(end))])
-        )
+        ends += [tokenizer.specials[token] for token in tokenizer.special_pattern.findall(end)]
+    ends = [index for index in dict.fromkeys([tokenizer.eos_id, *ends]) if index is not None]
     start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
     return {"bos_token_id": start, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
 

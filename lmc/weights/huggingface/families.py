@@ -60,6 +60,18 @@ MLA_NAMES = {
     "qk_rope_head_dim": "mla.rope_size",
     "v_head_dim": "mla.value_size",
 }
+# Other names that transformers takes for a setting, and that win over its own.
+SYNONYMS = {
+    "gpt2": {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    "mixtral": {"num_experts": "num_local_experts"},
+    "deepseek_v2": {"num_experts": "n_routed_experts"},
+    "deepseek_v3": {"num_local_experts": "n_routed_experts"},
+}
 
 
 def _read(settings: Settings, names: dict[str, str]) -> Options:
@@ -73,7 +85,7 @@ def _write(model: ModelConfig, names: dict[str, str]) -> Settings:
 
 
 def _read_gpt2(settings: Settings) -> Options:
-    require(settings, scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,))
+    require(settings, scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,), sliding_window=())
     return _read(settings, GPT2_NAMES) | {
         "ffn_width": settings["n_inner"] or 4 * settings["n_embd"],
         "positions": "learned",
@@ -161,7 +173,7 @@ def _write_mixtral(model: ModelConfig) -> Settings:
 
 def _read_deepseek(router: str, settings: Settings) -> Options:
     """V2 scores experts with a softmax and V3 with a sigmoid."""
-    require(settings, mlp_bias=(False,), num_key_value_heads=(settings["num_attention_heads"],))
+    require(settings, mlp_bias=(False,), sliding_window=(), num_key_value_heads=(settings["num_attention_heads"],))
     if router == "softmax":
         _check_heads(settings)
     adjacent = router == "softmax" or settings.get("rope_interleave", True)
@@ -311,8 +323,10 @@ def read_config(settings: Settings, where: str) -> tuple[Family, ModelConfig]:
         require({"model_type": str(settings.get("model_type"))}, model_type=tuple(FAMILIES))
         require(settings, quantization_config=(), pruned_heads=({},), attention_chunk_size=(), per_layer_config=({},))
         require(settings, add_cross_attention=(False,), is_encoder_decoder=(False,), is_causal=(True,))
-        family = FAMILIES[settings["model_type"]]
-        model = ModelConfig().replace(family.read(family.defaults | settings)).explicit()
+        require(settings, transformers_weights=("model.safetensors", "model.safetensors.index.json"))
+        family, synonyms = FAMILIES[settings["model_type"]], SYNONYMS.get(settings["model_type"], {})
+        respelt = {name: settings[synonym] for synonym, name in synonyms.items() if synonym in settings}
+        model = ModelConfig().replace(family.read(family.defaults | settings | respelt)).explicit()
         if not (model.vocab_size and model.max_positions):
             raise UserError("it must give the size of the vocabulary and the number of positions.")
         return family, model

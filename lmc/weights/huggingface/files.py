@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub: JSON, and safetensors read a tensor at a time."""
 
+import glob
 import hashlib
 import json
 import os
@@ -14,16 +15,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lmc.data.pretrained import FILES as TOKENIZER_FILES
-from lmc.data.pretrained import small_files
-from lmc.errors import UserError, import_extra
+from lmc.data.pretrained import is_hub_name, small_files
+from lmc.errors import UserError, import_extra, suggestion
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOTES = "lmc.json"  # in an export: the files that it wrote, and how its prompts are laid out
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
-    *(ADAPTER_CONFIG, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
+    *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
 )
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -34,11 +35,16 @@ class Folder:
 
     def __init__(self, ref: str) -> None:
         path = Path(os.path.abspath(os.path.expanduser(ref)))
-        self.on_hub = not path.exists()
-        if path.is_file():
+        self.on_hub = not os.path.exists(path)
+        if os.path.isfile(path):
             raise UserError(f"{ref} is a file. Give the folder that holds the model's {CONFIG} and safetensors.")
-        if self.on_hub and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", ref):
-            raise UserError(f"There is no folder {ref}. A model is a run folder, a Hugging Face folder or a hub name.")
+        if self.on_hub and not is_hub_name(ref):
+            beside = glob.glob(os.path.join(glob.escape(str(path.parent)), "*", ""))
+            near = suggestion(path.name, (Path(folder).name for folder in beside))
+            raise UserError(
+                f"There is no folder {ref}.{near} A model is a run folder, a Hugging Face folder, or a hub name "
+                "that does not start with the name of a local folder."
+            )
         self.name = ref if self.on_hub else str(path)
         if self.on_hub:
             failure = f"{ref} is not a folder, and the hub did not give a model of that name"

@@ -19,14 +19,14 @@ from lmc.model.parameters import Spec, specs
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.families import FAMILIES
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Tensors
-from lmc.weights.huggingface.rewriting import Arrays, Weights
+from lmc.weights.huggingface.rewriting import Arrays, Weights, in_halves, with_pairing
 from lmc.weights.huggingface.settings import Settings, require
 from lmc.weights.huggingface.tables import Link, Table, check_tensors, links, place
 from lmc.weights.source import BaseRef, Source
 
 PREFIX = "base_model.model."
 LORA_A, LORA_B, IA3 = ".lora_A.weight", ".lora_B.weight", ".ia3_l"
-FINGERPRINT = "lmc_base_fingerprint"
+FINGERPRINT, STEP = "lmc_base_fingerprint", "lmc_base_step"
 # Variants that compute something else, or that change the base before they train.
 UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
@@ -121,7 +121,10 @@ def open_peft(folder: Folder, base: Source) -> Source:
     try:
         require(settings, peft_type=("LORA", "IA3"), init_lora_weights=(True, False, "gaussian", "eva", "orthogonal"))
         require({name: settings.get(name) or None for name in UNSUPPORTED}, **dict.fromkeys(UNSUPPORTED, ()))
-        model, adapter, values = _from_peft(settings, tensors, base.model)
+        model, adapter, values = _from_peft(settings, tensors, theirs := in_halves(base.model))
+        if theirs is not base.model:
+            model, values = model.replace({"rope.pairing": "adjacent"}), with_pairing(values, "adjacent")
+        known = _known_base(tensors.metadata, base)
     except UserError as error:
         raise UserError(f"The PEFT adapter {folder.name}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
@@ -134,14 +137,25 @@ def open_peft(folder: Folder, base: Source) -> Source:
         tokenizer=load_tokenizer(folder.path) if has_tokenizer else base.tokenizer,
         read=lambda wanted: {name: place(values[name], like) for name, like in wanted.items()},
         fingerprint=lambda: tensors.fingerprint,
-        base=BaseRef(base.name, base.step, tensors.metadata.get(FINGERPRINT)),
+        base=known,
         names=frozenset(values),
     )
 
 
+def base_notes(base: BaseRef) -> dict[str, str]:
+    """What the weights' file says of the base, since PEFT warns of unknown settings in its config."""
+    return {key: str(value) for key, value in ((FINGERPRINT, base.fingerprint), (STEP, base.step)) if value is not None}
+
+
+def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
+    if STEP not in notes:
+        return BaseRef(found.name, found.step, notes.get(FINGERPRINT))
+    if found.step is None:  # a run reaches PEFT as an export, whose files have another fingerprint
+        return BaseRef(found.name, None, None)
+    return BaseRef(found.name, int(notes[STEP]), notes.get(FINGERPRINT))
+
+
 def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tuple[ModelConfig, AdapterConfig, Arrays]:
-    if model.positions == "rope" and model.rope.pairing == "adjacent" and not model.mla_layers:
-        raise UserError("its base pairs rotary values unlike transformers. Export the base, and give that as --base.")
     table = _table(model)
     keys = {key.removeprefix(PREFIX).replace(".base_layer.", "."): key for key in tensors.shapes}
     model, duplicate = _with_stored_tables(settings, tensors, keys, model)
