@@ -18,6 +18,20 @@ NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.star
 GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
 REFUSALS = {canonical(flag): refusal for flag, refusal in REFUSED.items()}
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+# An option, the values at which it does away with what earlier layers gave (None for any), and the names' starts.
+SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
+    "model.moe.experts": (("0",), ("model.moe.",)),
+    "model.attention": (("ordinary",), ("model.mla.",)),
+    "model.positions": (("sinusoidal", "learned"), ("model.rope.dim",)),
+    "optim.name": (("adamw",), ("optim.muon_",)),
+    "optim.schedule": (("cosine",), ("optim.decay_fraction",)),
+    "optim.steps": (None, ("optim.epochs",)),
+    "optim.epochs": (None, ("optim.steps",)),
+    "data.path": (None, ("data.mixture",)),
+    "data.mixture": (None, ("data.path",)),
+    "run.save_dir": (None, ("run.dir",)),
+    **{f"wandb.{name}": (None, ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
+}
 
 
 def accepts(option: str, kind: type | None) -> bool:
@@ -117,26 +131,43 @@ def _convert(option: str, value: Any) -> Any:
 
 
 def read_options(name: str) -> dict[str, Any]:
-    """The options in a file or a recipe."""
+    """The options in a file or a recipe. A run's own config.yaml names the folder where the run is now."""
     path = find_config(name)
     tree = check_version(read_yaml(path), name)
     try:
-        return flatten(tree)
+        values = flatten(tree)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
+    if path.name == "config.yaml" and values.get("run.dir") and (path.parent / "checkpoints").is_dir():
+        values["run.dir"] = str(path.absolute().parent)
+    return values
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> Config:
-    """Later layers win. A new length replaces an earlier one in either unit, and a warm-up too long for it."""
+    """Later layers win, also over the options that they leave no room for, such as a warm-up that outlasts the run."""
     values: dict[str, Any] = {}
     for layer in megatron.expand(list(layers)):
-        if layer.get("optim.steps") or layer.get("optim.epochs"):
-            values.pop("optim.steps", None), values.pop("optim.epochs", None)
-            with suppress(KeyError, TypeError, ValueError):
-                if int(values["optim.warmup_steps"]) >= int(layer["optim.steps"]):
-                    del values["optim.warmup_steps"]
-        values |= layer
+        gone = _superseded(layer, values)
+        values = {name: value for name, value in values.items() if not name.startswith(gone)} | layer
     return validated(Config, values)
+
+
+def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[str, ...]:
+    gone: list[str] = []
+    for option, (choices, starts) in SUPERSEDES.items():
+        if (str(layer.get(option)) in choices) if choices else layer.get(option):
+            gone += starts
+    if "model.rope.dim" in gone and not _latent({**earlier, **layer}):  # latent attention always rotates
+        gone.append("model.rope.")
+    with suppress(KeyError, TypeError, ValueError):
+        if int(earlier["optim.warmup_steps"]) >= int(layer["optim.steps"]):
+            gone.append("optim.warmup_steps")
+    return tuple(gone)
+
+
+def _latent(values: Mapping[str, Any]) -> bool:
+    kind = values.get("model.attention")
+    return kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
 
 
 def load_config(argv: Sequence[str], defaults: Config | None = None) -> Config:

@@ -210,6 +210,8 @@ class ModelConfig(Section):
             needs["audio."] = "model.audio.encoder.kind or init.audio"
         if not self.moe.experts:
             needs["moe."] = "model.moe.experts above 0"
+        elif self.moe.top_groups is None:
+            needs["moe.groups"] = "model.moe.top_groups"
         if not self.mla_layers:
             needs["mla."] = "model.attention mla"
             if self.positions != "rope":

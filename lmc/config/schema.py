@@ -44,7 +44,7 @@ class OptimConfig(Section):
     train: tuple[str, ...] = option((), "Patterns of parameters that train along with an adapter or redrawn layers")
     freeze: tuple[str, ...] = option((), "Patterns of parameters that do not train")
     steps: int | None = setting(None, "Length of the run in steps; default 500,000", gt=0, le=MAX_STEPS)
-    epochs: float | None = setting(None, "Length of the run in passes over the data", gt=0)
+    epochs: float | None = setting(None, "Length of the run in passes over the data", gt=0, le=MAX_STEPS)
     schedule: Literal["cosine", "wsd"] = setting("cosine", "After warm-up: cosine decay, or stable then linear decay")
     warmup_steps: int | None = setting(None, "Steps of warm-up; default 2,000, or a tenth of a shorter run", ge=0)
     min_learning_rate: float = setting(1e-8, "AdamW's rate at the end; other rates fall in proportion", ge=0)

@@ -31,6 +31,13 @@ class Section(BaseModel):
             raise ValueError("this is not an on/off option")
         return value
 
+    @field_validator("*")
+    @classmethod
+    def _text_has_no_null(cls, value: Any) -> Any:
+        if any(isinstance(item, str) and "\0" in item for item in (value if isinstance(value, tuple) else [value])):
+            raise ValueError("this cannot hold a null character")
+        return value
+
     @classmethod
     def options(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
         """Every option in and below this section, by dotted name."""

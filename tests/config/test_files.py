@@ -141,3 +141,42 @@ def test_patterns_cover_whole_parts_of_a_name():
     assert not any(matches(pattern, name) for pattern in ("layers.1", "query", "3"))
     with pytest.raises(UserError, match="Did you mean attention"):
         select(["scale", "atention"], [name], "optim.freeze")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "flags", "expected"),
+    [
+        ("model.moe: {experts: 4, top_k: 3, balance_loss: 0.1}", "--num-routed-experts 0", {"model.moe.top_k": 0}),
+        ("model.moe: {experts: 4, top_k: 3}", "--num-routed-experts 8", {"model.moe.top_k": 3}),
+        ("kv_lora_rank: 16", "--model.attention ordinary", {"model.mla.kv_rank": 8}),
+        ("model: {positions: rope, rope: {base: 9, dim: 2}}", "--model.positions learned", {"model.rope.base": 10000}),
+        ("model: {mla.q_rank: 2, positions: rope, rope.base: 9}", "--model.positions learned", {"model.rope.base": 9}),
+        ("optim: {name: muon, muon_momentum: 0.5}", "--optim.name adamw", {"optim.muon_momentum": 0.95}),
+        ("optim: {schedule: wsd, decay_fraction: 1}", "--optim.schedule cosine", {"optim.decay_fraction": 0.2}),
+        ("max_step: 7", "--epochs 2", {"optim.steps": None, "optim.epochs": 2}),
+        ("data-path: a", "--data.mixture b=1 c=1", {"data.path": ""}),
+        ("data.mixture: [b=1, c=1]", "--data-path a", {"data.mixture": ()}),
+        ("run-dir: a", "--model-save-dir b", {"run.dir": None}),
+        ("wandb.enabled: false", "--wandb-group g", {"wandb.enabled": None}),
+    ],
+)
+def test_a_later_choice_drops_the_earlier_options_that_it_rules_out(load, earlier, flags, expected):
+    assert load(earlier, *flags.split()).flat().items() >= expected.items()
+
+
+def test_groups_of_experts_need_a_limit_to_mean_anything(load):
+    with pytest.raises(UserError, match=r"needs model\.moe\.top_groups"):
+        load("model.moe: {experts: 4, groups: 2}")
+
+
+def test_the_config_of_a_copied_run_continues_the_copy(tmp_path):
+    (tmp_path / "config.yaml").write_text("run.dir: original")
+    assert load_config([f"{tmp_path}/config.yaml"]).run.dir == "original"
+    (tmp_path / "checkpoints").mkdir()
+    assert load_config([f"{tmp_path}/config.yaml"]).run.dir == str(tmp_path)
+
+
+@pytest.mark.parametrize("text", ['run.dir: "a\\0"', 'data.mixture: ["a\\0=1"]', "epochs: 1e308"])
+def test_values_that_the_system_would_choke_on_are_refused(load, text):
+    with pytest.raises(UserError, match=text.partition(":")[0]):
+        load(text)
