@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from lmc.errors import RunError, UserError, suggestion
 
@@ -21,6 +21,11 @@ COMMANDS = {
     "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }
+LESS_MEMORY = {
+    "train": "Try --optim.accumulate, --compute.remat full or --mesh.fsdp. lmc plan, with the same arguments, "
+    "shows what takes the memory.",
+    "": "Try a smaller batch, shorter rows or more devices.",
+}
 
 
 class Messages(logging.Handler):
@@ -28,7 +33,22 @@ class Messages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        say(prefix + record.getMessage())
+
+
+def say(message: str) -> None:
+    """A message that nobody can read must not end a run: Ctrl-C also kills the `tee` that it is piped to."""
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        _discard(sys.stderr)
+    except OSError:  # a full disk, or a closed terminal
+        pass
+
+
+def _discard(stream: TextIO) -> None:
+    """Python would fail again at exit, when it flushes the stream."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def usage() -> str:
@@ -52,13 +72,19 @@ def main(argv: Sequence[str]) -> int:
             raise UserError(f"There is no command '{argv[0]}'.{suggestion(argv[0], COMMANDS)} See lmc --help.")
         return int(importlib.import_module(f"lmc.cli.{argv[0]}").run(list(argv[1:])))
     except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except SystemExit as stop:  # argparse, after --help
         return int(stop.code or 0)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.")
         return 130
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause or "Out of memory" in cause):
+            raise
+        say(f"error: Out of memory ({cause or 'on the host'}). {LESS_MEMORY.get(argv[0], LESS_MEMORY[''])}")
+        return 1
 
 
 def run(*command: str) -> NoReturn:
@@ -67,6 +93,6 @@ def run(*command: str) -> NoReturn:
         status = main([*command, *sys.argv[1:]])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `lmc inspect ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         status = 141
     sys.exit(status)

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lmc.config import HostsConfig
 from lmc.errors import UserError
@@ -36,9 +36,9 @@ def stop_requests() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not received:
             received, when = number, time.monotonic()
-            os.write(2, b"\nSaving, then stopping. Ctrl-C now stops without saving.\n")
+            _tell(b"\nSaving, then stopping. Ctrl-C now stops without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - when > 1:
-            os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hid the cursor
+            _tell(b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hid the cursor
             os._exit(128 + number)
 
     ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
@@ -48,6 +48,11 @@ def stop_requests() -> Iterator[Callable[[], int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _tell(message: bytes) -> None:
+    with suppress(OSError):  # the same signal may have killed the reader of the log
+        os.write(2, message)
 
 
 @contextmanager

@@ -1,0 +1,46 @@
+"""How a command ends when the machine, and not the user, lets it down."""
+
+import os
+import signal
+import sys
+
+import jax
+import pytest
+
+from tests.runs import STEP, checkpoints, signal_at
+
+
+def failing_with(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GiB\nand a page")])
+def test_running_out_of_memory_is_reported_in_a_sentence(command, monkeypatch, error):
+    monkeypatch.setattr("lmc.cli.train.run", failing_with(error))
+    status, _, err = command("train")
+    assert status == 1 and "--optim.accumulate" in err and err.count("\n") == 1
+
+
+def test_a_bug_keeps_its_traceback(command, monkeypatch):
+    monkeypatch.setattr("lmc.cli.train.run", failing_with(KeyError("bug")))
+    with pytest.raises(KeyError):
+        command("train")
+
+
+def test_ctrl_c_saves_even_though_it_killed_the_reader_of_the_log(train_tiny, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    original = os.dup(2)
+    signal_at(STEP, 3, signal.SIGINT, patch=monkeypatch.setattr)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", pipe)
+        os.dup2(writer, 2)
+        try:
+            status = train_tiny(tmp_path).status
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+    assert (status, checkpoints(tmp_path)) == (130, ["3"])
