@@ -64,7 +64,7 @@ def _anchor_paths(config: Config) -> Config:
         # RUN means RUN's best checkpoint, which may have changed since this run began.
         base, choice = parse_ref(config.init.base)
         pinned = parse_ref(own.config().init.base or config.init.base)[1]
-        if pinned in map(str, saved_steps(base.checkpoints)) and not (choice or "").isdecimal():
+        if pinned in [str(step) for step in saved_steps(base.checkpoints)] and not (choice or "").isdecimal():
             changes["init.base"] = f"{base.path}@{pinned}"
     return config.replace(changes)
 

@@ -90,8 +90,8 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
         loop.run(resumed)
         scores, sample = ({}, None) if vote.signal else finish.examine_best(loop)
         checkpoints.wait()
-        best = checkpoints.best
-        result = Result(config, loop.step, vote.signal, best and best.step, best and best.score, scores, sample)
+        best_step, best_loss = (best.step, best.score) if (best := checkpoints.best) else (None, None)
+        result = Result(config, loop.step, vote.signal, best_step, best_loss, scores, sample)
         if not result.signal:
             finish.export_adapter(config, result.model)
         return result

@@ -152,7 +152,7 @@ class Trackers:
 
 
 def _scalars(values: dict[str, Any]) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, Any] = {}
     for name, value in values.items():
         scalars |= {f"{name}/{i}": each for i, each in enumerate(value)} if isinstance(value, list) else {name: value}
     return {name: value for name, value in scalars.items() if value is not None}
