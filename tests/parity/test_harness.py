@@ -82,6 +82,13 @@ def test_every_answer_matches_the_harness_on_transformers(command, folder):
     assert found["bits_per_byte,none"] == pytest.approx(expected["bits_per_byte,none"], abs=1e-5)
 
 
+def test_a_faulty_task_is_a_users_mistake(command, folder, tmp_path):
+    task = yaml.safe_load((folder / "choose.yaml").read_text()) | {"doc_to_text": "{{txet}}"}
+    (tmp_path / "choose.yaml").write_text(yaml.safe_dump(task))
+    status, _, err = command("harness", folder / "model", "--include-path", tmp_path, "--mesh.data=2", "--tasks=choose")
+    assert status == 2 and "txet" in err
+
+
 def test_chat_puts_questions_in_the_models_format(folder):
     model = lmc.harness_model(lmc.load_model(folder / "model", {"mesh.data": 2}), batch_size=4)
     sample = evaluated(model, folder, apply_chat_template=True, limit=1)["samples"]["write"][0]
