@@ -139,8 +139,8 @@ def _product(letters: str, left: Array, right: Array) -> Array:
     return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)
 
 
-def _kept(key: Keys, rate: float, heads: Array, queries: Array, keys: Array) -> Bool[Array, "B G R T S"]:
-    return keep_mask(key, rate, heads[..., None, None], queries[:, None], keys.reshape(1, 1, 1, 1, -1))
+def _kept(key: Keys, rate: float, heads: ArrayLike, queries: Array, keys: Array) -> Bool[Array, "B G R T S"]:
+    return keep_mask(key, rate, jnp.expand_dims(heads, (-2, -1)), queries[:, None], keys.reshape(1, 1, 1, 1, -1))
 
 
 def _drop(x: Array, kept: Array | None) -> Array:

@@ -5,7 +5,7 @@ Letters: N tokens, k choices per token, E experts, D width, F hidden units, M ro
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +26,9 @@ class ExpertWeights(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    """Where each tile lies among the sorted choices. There are entries for the worst case; `count` are in use."""
+    """Where each tile lies among the sorted choices. There are entries for the worst case; the first `used` count."""
 
-    count: Array
+    used: Array
     expert: Array
     start: Array
     filled: Array
@@ -98,7 +98,8 @@ def _sort(choices: Array, experts: int, size: int) -> tuple[Array, Array, _Tiles
 
 def _combine(rows: Array, order: Array, rank: Array, gates: Array) -> Array:
     chosen = _gather(rows, rank, order[:, None])
-    return sum(chosen[:, i] * gates[:, i, None].astype(jnp.float32) for i in range(rank.shape[1])).astype(rows.dtype)
+    parts = (chosen[:, i] * gates[:, i, None].astype(jnp.float32) for i in range(rank.shape[1]))
+    return reduce(jnp.add, parts).astype(rows.dtype)
 
 
 @jax.custom_vjp
@@ -109,7 +110,7 @@ def _gather(x: Array, index: Array, inverse: Array) -> Array:
 
 def _gather_backward(inverse: Array, grad: Array) -> tuple[Array, None, None]:
     grad = grad.reshape(-1, grad.shape[-1])
-    return sum(grad.at[places].get(mode="fill", fill_value=0) for places in inverse.T), None, None
+    return reduce(jnp.add, (grad.at[places].get(mode="fill", fill_value=0) for places in inverse.T)), None, None
 
 
 _gather.defvjp(lambda x, index, inverse: (_gather(x, index, inverse), inverse), _gather_backward)
@@ -142,7 +143,7 @@ def _tile_forward(activation: str, size: int, rows: Array, weights: ExpertWeight
         return _write(buffers, (_hidden(activation, *inner) @ down, inner), tiles.start[i])
 
     inner = jax.tree.map(lambda w: jnp.zeros((len(rows), w.shape[2]), rows.dtype), (weights.up, weights.gate))
-    out, inner = lax.fori_loop(0, tiles.count, step, (jnp.zeros_like(rows), inner))
+    out, inner = lax.fori_loop(0, tiles.used, step, (jnp.zeros_like(rows), inner))
     return out, (rows, weights, tiles, inner)
 
 
@@ -166,7 +167,7 @@ def _tile_backward(activation: str, size: int, saved: Any, grad: Array) -> tuple
         return _write(d_rows, dx, start), jax.tree.map(add, d_weights, parts)
 
     zeros = jnp.zeros_like(rows), jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), weights)
-    d_rows, d_weights = lax.fori_loop(0, tiles.count, step, zeros)
+    d_rows, d_weights = lax.fori_loop(0, tiles.used, step, zeros)
     return d_rows, jax.tree.map(lambda d, w: d.astype(w.dtype), d_weights, weights), None
 
 

@@ -18,8 +18,8 @@ Options = dict[str, Any]
 ALPHABET = string.ascii_letters + " \n.,;:!?'-&$3"
 WORDS = 15_005
 GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
-GPT2 = {"model.layers": 4, "model.heads": 4, "model.positions": "learned", "model.dropout": 0.0}
-CHAR = GPT2 | {"model.width": 128, "model.ffn_width": 512, "data.batch_size": 12, "data.length": 64}
+GPT2: Options = {"model.layers": 4, "model.heads": 4, "model.positions": "learned", "model.dropout": 0.0}
+CHAR: Options = GPT2 | {"model.width": 128, "model.ffn_width": 512, "data.batch_size": 12, "data.length": 64}
 WORD = GPT2 | {"model.width": 256, "model.ffn_width": 1024, "data.batch_size": 8, "data.length": 256}
 DEEPSEEK = WORD | {
     "model.positions": "rope",
