@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +56,9 @@ def run_experts(
             y = jax.lax.psum_scatter(y, name, scatter_dimension=dim, tiled=True)
         return jax.lax.psum(y, sums) if sums else y
 
-    inward = P(experts, None, units)
-    weight_specs = ExpertWeights(up=inward, gate=None if weights.gate is None else inward, down=P(experts, units))
+    inward: Any = P(experts, None, units)
+    outward: Any = P(experts, units)
+    weight_specs = ExpertWeights(up=inward, gate=None if weights.gate is None else inward, down=outward)
     run = per_device(local, (tokens, weight_specs, P(experts)), tokens)
     return run((x, choices, gates), weights, jnp.arange(count))
 

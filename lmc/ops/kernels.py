@@ -89,7 +89,7 @@ def self_check(kernel: str, model: ModelConfig, dtype: str) -> str | None:
 
 def _attention_error(kernel: str, model: ModelConfig, dtype: str) -> float:
     """Two packed rows with each of the model's head shapes, since those decide what a kernel accepts."""
-    shapes = []
+    shapes: list[tuple[int, ...]] = []
     if model.mla_layers:
         shapes.append((1, model.mla.nope_size + model.mla.rope_size, model.mla.value_size))
     if len(model.mla_layers) < model.layers:

@@ -30,7 +30,7 @@ def run_layers(
     scan: bool,
     microbatches: int | None = None,
     pipeline: bool = True,
-) -> tuple[Any, list[Any] | None, list[Any]]:
+) -> tuple[Any, Any, list[Any]]:
     """Apply each `block(x, context, cache, index) -> (x, cache, stats)`, and return x, caches and stats by layer.
 
     Blocks are pytrees, and every leaf of x, context and stats starts with the row axis. On a mesh with stages, as
@@ -102,7 +102,7 @@ def _stack(trees: Sequence[Any]) -> Any:
 
 def _unstack(tree: Any, count: int) -> list[Any]:
     leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten([leaf[index] for leaf in leaves]) for index in range(count)]
+    return [jax.tree.unflatten(structure, [leaf[index] for leaf in leaves]) for index in range(count)]
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 # Outermost first: the later an axis, the more often it communicates and the closer together its devices are.
@@ -91,7 +91,7 @@ def per_row(function: Callable[..., Any], *arguments: Any) -> Any:
     return per_device(function, rows, rows)(*arguments)
 
 
-def param_sharding(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
+def param_sharding(mesh: Mesh | AbstractMesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
     """Where a weight with these logical axes is stored.
 
     Each storage axis takes the first dimension that it divides, trying `embed` first and then the longest. If it

@@ -38,14 +38,14 @@ class Trainer:
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
         replicated = NamedSharding(mesh, PartitionSpec())
-        counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         self.abstract_state: Any = TrainState(
             step=counter,
             trainable={name: value for name, value in params.items() if name in names},
             frozen={name: value for name, value in params.items() if name not in names | buffers},
             buffers={name: params[name] for name in buffers},
             opt_state=self.optimizer.state(counter, params.__getitem__),
-            loss_scale=jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated),
+            loss_scale=counter.update(dtype=jnp.float32),
             bad_steps=counter,
             skipped=counter,
         )
