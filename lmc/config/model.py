@@ -203,7 +203,7 @@ class ModelConfig(Section):
 
     def unused_options(self) -> dict[str, str]:
         """Options that were moved off their default but change nothing here, each with what it needs."""
-        needs = {}
+        needs: dict[str, str] = {}
         if not self.image.on:
             needs |= dict.fromkeys(("image.", "video."), "model.image.encoder.kind or init.image")
         if not self.audio.on:
