@@ -76,7 +76,8 @@ def gather(value: T) -> list[T]:
     if jax.process_count() == 1:
         return [value]
     client, number = global_state.client, next(_rounds)
-    assert client is not None
+    if client is None:  # the hosts of a TPU pod see each other's chips even without `join`
+        raise UserError(f"This is one of {jax.process_count()} hosts. Run the command on each, with --distributed.")
     key, me = f"lmc/{number}", f"{jax.process_index():06}"
     client.key_value_set(f"{key}/{me}", json.dumps(value))
     client.wait_at_barrier(key, PATIENCE_MS)

@@ -186,6 +186,8 @@ class Loop:
                     self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()}
                 )
                 loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
+                if stride := self.config.data.eval_stride:
+                    measure += f", {stride} apart"
                 if self.exam and (name := self.config.answers.best):
                     loss = as_error(name, answers.get(name, math.nan))
                     measure = f"{name} on {len(self.exam.questions)} questions"

@@ -1,6 +1,7 @@
 """How much of one device's memory a step takes, and what to change if that is too much."""
 
 import math
+import os
 import re
 from collections import Counter
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 
 from lmc.config import Config
+from lmc.errors import UserError
 from lmc.model.parameters import specs
 from lmc.parallel.axes import RULES
 from lmc.parallel.mesh import row_multiple
@@ -81,6 +83,21 @@ def capacity(device: Any) -> int | None:
     if device.platform == "tpu":  # a device that is only described has no statistics
         return getattr(device, "device_memory_bytes_limit", None)
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def check_room(trainer: Trainer) -> None:
+    """Refuse a model whose weights and moments alone overflow a device. On a CPU, the system would kill the run."""
+    state, device = trainer.abstract_state, trainer.mesh.local_devices[0]
+    needed = _stored_bytes((state.params, state.opt_state))
+    if device.platform == "cpu":
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(trainer.mesh.local_devices)
+    else:
+        room = (device.memory_stats() or {}).get("bytes_limit", needed)
+    if needed > room:
+        raise UserError(
+            f"The weights and the optimiser's state need {needed / 2**30:,.1f} GiB on each device, which has "
+            f"{room / 2**30:,.1f}. Shrink the model, or slice it over more devices with --mesh.fsdp. See lmc plan."
+        )
 
 
 def peak_bytes(compiled: jax.stages.Compiled, device: Any) -> int:

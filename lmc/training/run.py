@@ -18,7 +18,7 @@ from lmc.model.decoder import Decoder
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, describe_mesh
-from lmc.training import finish
+from lmc.training import finish, memory
 from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.prepare import prepare
@@ -63,6 +63,7 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
     model = Decoder(config.model, config.adapter, choose_kernels(config, mesh), config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
     _announce(trainer, data)
+    hosts.together(lambda: memory.check_room(trainer))
     exam = hosts.together(lambda: Exam(config, data.tokenizer, data) if config.answers.on else None)
     if lost := sorted((base.names or set()) & trainer.abstract_state.frozen.keys() if base else ()):
         raise UserError(f"optim.freeze matches {lost[0]}, which belongs to the adapter {base and base.name}.")

@@ -15,6 +15,7 @@ from etils import epath
 from jax import Array, lax
 
 from lmc.errors import RunError
+from lmc.parallel import hosts
 
 
 class Damaged(RunError):
@@ -84,9 +85,9 @@ def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, A
         for name, like in wanted.items()
     }
     how = ocp.checkpoint_utils.construct_restore_args(target)
-    # What fits on this host's own devices is read without waiting for the others, so one host may do it alone.
-    me, alone = jax.process_index(), all(like.sharding.is_fully_addressable for like in target.values())
-    who = ocp.options.MultiprocessingOptions(me, {me}) if alone else ocp.options.MultiprocessingOptions()
+    # A cut file fails only on the host that needs it, and the others would wait in Orbax's barrier.
+    me, problem = jax.process_index(), None
+    who = ocp.options.MultiprocessingOptions(me, {me})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=who) as reader:
@@ -94,7 +95,11 @@ def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, A
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises bare Exceptions
-        raise Damaged(f"its arrays cannot be read ({_gist(error)})") from None
+        problem = f"its arrays cannot be read ({_gist(error)})"
+    # What fits on this host's own devices is read without waiting for the others, so one host may do it alone.
+    alone = all(like.sharding.is_fully_addressable for like in target.values())
+    for found in filter(None, [problem] if alone else hosts.gather(problem)):
+        raise Damaged(found)
     for name, entry in entries(arrays).items():
         if entry.checksum != stored[name].checksum:
             raise Damaged(f"{name} does not match its checksum")

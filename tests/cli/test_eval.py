@@ -77,6 +77,7 @@ def test_bits_per_byte_count_the_bytes_of_wide_characters(train_tiny, score, tmp
         ("@last", ["--checkpoint=best"], "--checkpoint chooses within a run folder"),
         ("/missing", [], "missing"),
         ("", ["--split=test"], "no test split"),
+        ("", ["--data.mixture=absent.txt=1"], "absent.txt"),
         ("", ["--no-adapter"], "is not an adapter"),
         ("", ["--tokenizer=char"], "its own tokenizer"),
         ("", ["--learning-rate=1"], "does not apply"),

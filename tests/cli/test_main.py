@@ -44,3 +44,8 @@ def test_ctrl_c_saves_even_though_it_killed_the_reader_of_the_log(train_tiny, tm
             os.dup2(original, 2)
             os.close(original)
     assert (status, checkpoints(tmp_path)) == (130, ["3"])
+
+
+def test_a_model_that_no_memory_could_hold_is_refused_before_it_is_drawn(train_tiny, tmp_path):
+    status, _, err = train_tiny(tmp_path / "run", "--n_embd=4000000")
+    assert status == 2 and "GiB on each device" in err and not (tmp_path / "run").exists()

@@ -120,3 +120,20 @@ def test_distributed_leaves_the_finding_of_peers_to_jax(monkeypatch):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="already in use"):
         hosts.join(HostsConfig(coordinator=f"127.0.0.1:{taken.getsockname()[1]}", num_processes=2, process_id=0))
+
+
+def test_a_pod_that_was_not_joined_says_how_to_join_it(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    with pytest.raises(UserError, match=r"one of 4 hosts.*--distributed"):
+        hosts.gather(None)
+
+
+@pytest.mark.full
+def test_damage_that_one_host_alone_meets_makes_all_fall_back(children, train, tmp_path):
+    flags = ["--mesh.fsdp=2", "--n_inner=128", "--max_step=8", "--keep-every=4"]  # Orbax inlines smaller slices
+    assert statuses(children.job(*train, *flags)) == [0, 0]
+    for file in (tmp_path / "run").glob("checkpoints/8/arrays/ocdbt.process_1/d/*"):
+        file.write_bytes(b"")
+    leader, other = children.job(*train, *flags)
+    assert statuses([leader, other]) == [0, 0], leader.err + other.err
+    assert "Resuming from step 4" in leader.err and "8.damaged" in checkpoints(tmp_path / "run")

@@ -122,11 +122,11 @@ def test_fresh_moves_the_old_run_aside_and_leaves_other_files(train_tiny, tiny_r
 
 
 def flip_a_bit(checkpoint):
-    files = (file for file in (checkpoint / "arrays").glob("ocdbt.process_0/d/*"))
-    largest = max(files, key=lambda file: file.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[len(data) // 2] ^= 1
-    largest.write_bytes(data)
+    """One in every 4 KiB, and so in the embedding table, since Orbax packs arrays into files in no fixed order."""
+    for file in (checkpoint / "arrays").glob("ocdbt.process_0/d/*"):
+        data = bytearray(file.read_bytes())
+        data[2048::4096] = bytes(byte ^ 1 for byte in data[2048::4096])
+        file.write_bytes(data)
 
 
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over(stopped, train_tiny, command, tiny_run, tmp_path):
@@ -150,3 +150,8 @@ def test_two_runs_cannot_write_one_folder(train_tiny, copy):
     with RunFolder(copy):
         status, _, err = train_tiny(copy, "--fresh")
     assert status == 2 and "Another run is writing" in err and contents(copy) == before
+
+
+def test_a_new_stride_starts_best_again(train_tiny, copy):
+    status, _, err = train_tiny(copy, "--max_step=13", "--data.eval_stride=8")
+    assert status == 0 and "'best' starts again" in err and checkpoints(copy) == ["12", "13"]
