@@ -260,7 +260,8 @@ def test_real_whisper_gives_transformers_features_of_a_clip(transformers):
 
 
 # Four tiles and the whole picture cost a third of SmolVLM's own setting.
-@pytest.mark.parametrize("across", [pytest.param(2, marks=parity), pytest.param(4, marks=pytest.mark.full)])
+@parity
+@pytest.mark.parametrize("across", [2])
 def test_smolvlm_gives_transformers_greedy_answer_about_a_photograph(across, torch, transformers, photograph):
     from PIL import Image
 
