@@ -98,9 +98,9 @@ def train_all(configs: Sequence[Config]) -> None:
     for config in configs:
         with stop_requests() as stop:
             result = train(config, [Display()], stop)
-        if result.signal:
+        if number := result.signal or stop():  # a signal may come while a finished run is being saved
             log.info("Stopped and saved. The same command resumes.")
-            raise SystemExit(128 + result.signal)
+            raise SystemExit(128 + number)
 
 
 def measure(name: str, configs: Sequence[Config], args: argparse.Namespace) -> dict[str, "Report"]:
@@ -155,6 +155,11 @@ def experiment(argv: Sequence[str]) -> None:
     for name in config.flat(given=True):
         if name.startswith(OURS):
             raise UserError(f"{name} does not apply: the experiment trains its own bases, on one host, under --out.")
+        part = name.removeprefix("model.").partition(".")[0]
+        if part in ("moe", "mla") and not any(part in STUDIES[study].parts for study in args.studies):
+            raise UserError(f"{name} would change nothing: none of the --studies has {part}.")
+    if args.refine_steps != Alignment.steps and "learned" not in args.align:
+        raise UserError("--refine-steps needs --align learned.")
     if args.seeds < 2:
         raise UserError("--seeds must be at least 2, to make a pair.")
     studies = {name: [run_config(config, args, name, number) for number in range(args.seeds)] for name in args.studies}

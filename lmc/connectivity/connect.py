@@ -40,11 +40,11 @@ def _pair(models: Models, pair: tuple[int, int], alignments: Sequence[Alignment]
     for options in alignments:
         plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
         ends, change, seconds = align(plan, runs, options, models.training, models.batches[0])
-        curves = {"aligned": sweep(plan.model, *ends, models.batches, points)}
+        curves = {"aligned": sweep(plan.model, ends[0], ends[1], models.batches, points)}
         del ends
         for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
             if norms not in naive:
-                naive[norms] = sweep(plan.model, *map(form, runs), models.batches, points)
+                naive[norms] = sweep(plan.model, form(runs[0]), form(runs[1]), models.batches, points)
             curves[path] = naive[norms]
         if not all(math.isfinite(loss) for curve in curves.values() for loss in curve):
             raise RunError(f"The loss is not finite somewhere between {names[0]} and {names[1]}.")

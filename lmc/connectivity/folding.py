@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import jax.numpy as jnp
 import numpy as np
 
 from lmc.config import ModelConfig
@@ -42,7 +43,7 @@ def loosen(weights: Weights, old: ModelConfig, new: ModelConfig) -> Weights:
         weights["head.table"] = weights["embed.table"]
     if old.positions != new.positions:
         weights["embed.table"] = weights["embed.table"] * np.float32(math.sqrt(old.width))
-        weights["positions.table"] = np.asarray(sinusoids(np.arange(new.max_positions)[None], old.width))[0]
+        weights["positions.table"] = np.asarray(sinusoids(jnp.arange(new.max_positions or 0)[None], old.width))[0]
     return weights
 
 

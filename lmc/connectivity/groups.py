@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg import null_space
 from scipy.optimize import linear_sum_assignment
 
 Array = Any
@@ -179,9 +178,11 @@ class Orthogonal(Group):
         size = overlap.shape[-1]
         # Directions about which the rows say nothing stay where they are.
         overlap = overlap + np.eye(size) * (1e-6 * np.abs(overlap).max() + TINY)
-        basis = null_space(np.ones((1, size))) if self.keeps_ones else np.eye(size)
-        left, _, right = np.linalg.svd(basis.T @ overlap @ basis)
-        return basis @ left @ right @ basis.T + self.keeps_ones / size
+        if self.keeps_ones:  # make that direction the first singular vector on both sides
+            overlap = overlap - overlap.mean(-1, keepdims=True)
+            overlap = overlap - overlap.mean(-2, keepdims=True) + np.abs(overlap).max() * 4
+        left, _, right = np.linalg.svd(overlap)
+        return left @ right
 
     def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
         return self.nearest(b[0].mT @ a[0] + b[1].mT @ a[1])

@@ -42,7 +42,7 @@ def refine(
     """
     smooth = tuple(symmetry for symmetry in symmetries if symmetry.group.generator_shape(symmetry.size))
     orders = [symmetry for symmetry in symmetries if symmetry.kind == "units"]
-    generators = [np.zeros((s.count, *s.group.generator_shape(s.size)), np.float32) for s in smooth]
+    generators = [np.zeros((s.count, *(s.group.generator_shape(s.size) or ())), np.float32) for s in smooth]
     targets = {slot.name: a[slot.name] for symmetry in orders for slot in symmetry.slots if slot.name in a}
     rates = [RATE] * len(smooth), {name: TARGET_RATE * float(array.std()) for name, array in targets.items()}
     free: Any = (generators, targets)

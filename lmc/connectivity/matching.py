@@ -1,5 +1,7 @@
 """Weight matching, and activation matching, which is the same with captured activations among the weights."""
 
+import logging
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +9,9 @@ import numpy as np
 from lmc.connectivity.groups import Array, Order, Orthogonal, Signs
 from lmc.connectivity.symmetry import Symmetry, Weights
 
+log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 5  # longer sweeps are reported
 MAX_SWEEPS = 12
 ENOUGH = 0.005  # a sweep that shortens the squared distance by a smaller share is the last
 
@@ -21,11 +26,14 @@ def match(symmetries: Sequence[Symmetry], a: Weights, b: Weights) -> Weights:
     repeat = any(symmetry.anchors for symmetry in symmetries) and not _captured(a)
     best, nearest = b, np.inf
     for sweep in range(MAX_SWEEPS if repeat else 1):
+        start = time.monotonic()
         for symmetry in symmetries:
             b = symmetry.apply(
                 b, _shared(symmetry, a, b, sweep == 0, signed) if symmetry.anchors else fit(symmetry, a, b)
             )
         now = distance(a, b)
+        if (seconds := time.monotonic() - start) > SLOW_SECONDS:
+            log.info("Sweep %d took %.0f s. The squared distance is %.6g.", sweep + 1, seconds, now)
         if now < nearest:
             best = b
         if now >= nearest * (1 - ENOUGH):

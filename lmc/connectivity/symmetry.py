@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def gather(weights: Mapping[str, Array], slots: Sequence[Slot], count: int | Non
     """The rows of all `slots`. Where a kernel's input was captured, its outputs stand in for it and its bias."""
     arrays = {slot.name: weights[slot.name] for slot in slots if slot.name in weights}
     for slot in slots:
-        if slot.name in arrays and slot.source in weights:
+        if slot.name in arrays and slot.source and slot.source in weights:
             kernel, seen = arrays[slot.name], weights[slot.source]
             experts = slot.stack == 0  # [experts, inputs, units], where others have their inputs first
             outputs = seen @ kernel if experts else np.tensordot(seen, kernel, 1)
@@ -91,7 +92,6 @@ class Symmetry:
         moved = dict(weights)
         for slot in self.slots:
             if slot.name in moved:
-                moved[slot.name] = slot.changed(
-                    moved[slot.name], self.count, lambda rows, power=slot.power: self.group.act(rows, element, power)
-                )
+                act = partial(self.group.act, element=element, power=slot.power)
+                moved[slot.name] = slot.changed(moved[slot.name], self.count, act)
         return moved

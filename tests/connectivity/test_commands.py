@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -101,10 +103,22 @@ def test_the_experiment_resumes_and_repeats_only_what_is_missing(experiment, tmp
     assert (out / "table.md").read_text() == (experiment[0] / "table.md").read_text()
 
 
+def test_a_signal_just_as_a_run_finishes_stops_the_experiment(tmp_path, monkeypatch):
+    def train(config, trackers, stop):
+        stop()
+        signal.raise_signal(signal.SIGTERM)
+        return SimpleNamespace(signal=0)
+
+    monkeypatch.setattr("lmc.training.run.train", train)
+    with pytest.raises(SystemExit, match="143"):
+        connectivity_experiment.main([f"--out={tmp_path}"])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--seeds=1"], "at least 2"),
+        (["--studies=dense", "--num-routed-experts=2"], "none of the --studies has moe"),
         (["--run-dir=x"], "run.dir does not apply"),
         (["--lmc-layer-indices=7"], "layer 7"),
     ],
