@@ -10,6 +10,8 @@ SMALL = """--num-layers 1 --hidden-size 32 --num-attention-heads 2 --ffn-hidden-
 --image-size 8 --patch-dim 4 --model.image.encoder.layers 1 --model.image.encoder.width 16
 --model.image.encoder.heads 2 --model.image.encoder.ffn_width 16 --total-seq-length 64 --global-batch-size 8
 --mesh.data 1 --lr 0.01 --dropout 0""".split()  # noqa: SIM905
+SMALL_AUDIO = [f"--model.audio.{name}" for name in ("seconds=0.24", "encoder.layers=1", "encoder.width=16")]
+full = pytest.mark.full
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,20 @@ def test_a_full_size_provider_is_planned_with_only_its_projectors_training(comma
     assert plan["trainable_parameters"] == trainable
     assert plan["parameters"] == vicuna + clip + trainable + whisper * (provider == "llava_avlm")
     assert plan["flops_per_token"] > 4 * (vicuna - 32256 * 4096)
+
+
+@pytest.mark.parametrize(
+    ("provider", "flags"),
+    [
+        pytest.param("llava_avlm", SMALL_AUDIO, marks=full),
+    ],
+)
+def test_a_provider_trains_at_a_smaller_size(command, tmp_path, provider, flags):
+    steps = ["--train-iters=20", "--eval-frequency=5"]
+    outcome = command("train", "--model-provider", provider, *SMALL, *flags, *steps, "--save", tmp_path / "run")
+    assert outcome.status == 0, outcome.err
+    losses = [line["eval_loss"] for line in metrics(tmp_path / "run") if "eval_loss" in line]
+    assert losses[-1] < losses[0]
 
 
 def test_the_mock_provider_learns_answers_that_only_its_pictures_give(command, tmp_path, monkeypatch):
