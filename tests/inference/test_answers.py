@@ -1,7 +1,10 @@
 """A tiny model that has learned two shades and two pitches, asked in every way."""
 
 import json
+import struct
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -10,6 +13,7 @@ from PIL import Image
 from lmc.cli.main import main
 from lmc.config import Config
 from lmc.config.answers import MegatronEvaluation
+from lmc.data.media.questions import BRIEFLY
 from lmc.data.media.sound import wav_bytes
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
@@ -40,11 +44,18 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, data):
+def wandb():
+    return Mock()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data, wandb):
     path, senses = tmp_path_factory.mktemp("run"), [f"--{name}={value}" for name, value in SENSES.items()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
-        assert main(["train", *OPTIONS, *senses, f"--data-path={data}", f"--run-dir={path}"]) == 0
+        patch.setitem(sys.modules, "wandb", wandb)
+        trackers = [f"--wandb-run-dir={tmp_path_factory.mktemp('wandb')}"]
+        assert main(["train", *OPTIONS, *senses, *trackers, f"--data-path={data}", f"--run-dir={path}"]) == 0
     return path
 
 
@@ -59,6 +70,12 @@ def test_training_scores_each_kind_and_keeps_each_steps_answers(run, data):
     asked = {"id": "l", "question": "<audio>\n?", "references": ["l"]}
     assert written[2] == asked | {"media": [f"{data}/l.wav"], "answer": "l", "shuffled": False}
     assert written[6] == asked | {"media": [f"{data}/h.wav"], "answer": "h", "shuffled": True}
+
+
+def test_the_scores_go_to_wandb_too(run, wandb):
+    sent = [call.args[0] for call in wandb.init.return_value.log.call_args_list if "eval_wer" in call.args[0]]
+    assert [line["step"] for line in sent] == [75, 150]
+    assert sent[-1].items() >= {name: value for name, value in metrics(run)[-1].items() if "eval" in name}.items()
 
 
 def test_the_score_and_not_the_loss_chooses_the_best_checkpoint(run, command):
@@ -155,3 +172,44 @@ def test_a_limit_spreads_over_the_questions(tmp_path, data):
 def test_faulty_questions_are_refused_before_anything_is_generated(tmp_path, data, file, options, why):
     with pytest.raises(UserError, match=why):
         exam(tmp_path, data, file, **options)
+
+
+@pytest.mark.full
+def test_a_model_answers_megatrons_textvqa_file_in_training_and_from_eval(tmp_path, command):
+    events = pytest.importorskip("tensorboardX.proto.event_pb2")
+    records = [{"image": f"{name}.png", "question": f"?\n{BRIEFLY}", "answer": name} for name in "dw"]
+    data, run = folder(tmp_path / "data", records, **FILES), tmp_path / "run"
+    exam(tmp_path, data, {"top_k": 1, "out_seq_length": 2})
+    senses = [f"--{name}={value}" for name, value in SENSES.items()]
+    flags = [*OPTIONS[: OPTIONS.index("--answers.best")], *senses, "--tgt_len=128", "--answers.best=vqa_official"]
+    online = ["--online-evaluation-config", tmp_path / "eval.yaml"]
+    outcome = command("train", *flags, *online, "--tensorboard", "--data-path", data, "--save", run)
+    assert outcome.status == 0, outcome.err
+
+    wanted = {"questions": 6, "vqa_official": (60 + 100) / 2, "vqa_megatron": (200 / 3 + 100) / 2}
+    assert {name: metrics(run)[-1][f"eval_{name}"] for name in wanted} == pytest.approx(wanted)
+    assert [(line["id"], line["answer"]) for line in lines(run / "answers/step-150.jsonl")] == [(7, "d"), (8, "w")] * 3
+    rest, board = next((run / "tensorboard").iterdir()).read_bytes(), {}
+    while rest:  # a length, its checksum, an event and its checksum
+        [size] = struct.unpack("<Q", rest[:8])
+        event, rest = events.Event.FromString(rest[12 : 12 + size]), rest[16 + size :]
+        board |= {value.tag: value.simple_value for value in event.summary.value}
+    assert {name: board[f"eval_{name}"] for name in wanted} == pytest.approx(wanted)
+    for asked in ([], online, ["--answers.path", tmp_path / "q.json", "--answers.media_root", data]):
+        result = json.loads(command("eval", run, "--mesh.data=1", "--json", *asked).out)
+        assert {name: result[name] for name in wanted} == pytest.approx(wanted)
+        assert ("loss" in result) == (not asked)
+
+
+@pytest.mark.full
+def test_two_hosts_train_and_answer_as_one_does_when_one_or_both_have_no_media(tmp_path, command, children):
+    # In file order, the first host's rows of a step have media and the second's none, and then neither's have.
+    records = [RECORDS[0], RECORDS[2], *(chat(letter, letter) for letter in "abcefg")]
+    data, senses = folder(tmp_path / "data", records, RECORDS, **FILES), [f"--{n}={v}" for n, v in SENSES.items()]
+    words = ["train", *OPTIONS, *senses, f"--data-path={data}", "--data.shuffle=false", "--max_step=6"]
+    assert command(*words, f"--run-dir={tmp_path / 'one'}").status == 0
+    outcomes = children.job(*words, "--mesh.data=2", f"--run-dir={tmp_path / 'two'}")
+    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
+    assert metrics(tmp_path / "two")[-1] == pytest.approx(metrics(tmp_path / "one")[-1], rel=1e-4)
+    assert metrics(tmp_path / "two")[-1]["skipped"] == 0
+    assert lines(tmp_path / "two/answers/step-6.jsonl") == lines(tmp_path / "one/answers/step-6.jsonl")

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from lmc.config.data import DataConfig
+from lmc.data.media.endings import cut_short
 from lmc.data.records import BadRecord
 from lmc.errors import UserError, import_extra
 
 # Left to itself, FFmpeg also reads playlists, which make it open other files and addresses.
 CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,matroska,avi,gif"
+CUT_SHORT = "it is cut short: it ends before its own header says that it does"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def track(stream: IO[bytes], kind: str, limits: DataConfig) -> Iterator[Any]:
         formats = "WAV, FLAC, MP3, OGG or M4A" if kind == "audio" else "MP4, MOV, WebM, MKV, AVI or GIF"
         raise BadRecord(f"it is damaged, or is not {formats}") from None
     with container:
+        if cut_short(stream, container.format.name):
+            raise BadRecord(CUT_SHORT)
         if (chosen := container.streams.best(kind)) is None or chosen.codec_context is None:
             raise BadRecord(f"it has no {kind} track that can be decoded")
         chosen.codec_context.thread_count = 1  # Files are decoded side by side instead.

@@ -89,13 +89,20 @@ def _part_kind(part: Any) -> str | None:
     return kind if kind in KINDS else None
 
 
+def _samples(array: np.ndarray) -> np.ndarray:
+    """[samples] or [samples, channels], whichever way round they were stored. Resampling can overshoot 1 a little."""
+    if array.ndim not in (1, 2) or not (np.abs(array.astype(float)) <= (2**15 if array.dtype.kind == "i" else 2)).all():
+        raise BadRecord("its audio must be an array of signed 16-bit values or of floats within ±1, in 1 or 2 axes")
+    return array.T if array.shape[0] < array.shape[-1] else array
+
+
 def _file(kind: str, value: Any) -> MediaFile:
-    """Arrays, as TFDS and older Hugging Face data hold them, become lossless files."""
+    """Arrays, as TFDS and older Hugging Face data hold them, become PNG, lossless video and 16-bit WAV files."""
     try:
         if kind == "audio" and isinstance(value, dict) and "array" in value:
             if not value.get("sampling_rate"):
                 raise BadRecord("its audio has no sampling rate")
-            value = wav_bytes(np.asarray(value["array"]), int(value["sampling_rate"]))
+            value = wav_bytes(_samples(np.asarray(value["array"])), int(value["sampling_rate"]))
         elif kind == "video" and isinstance(value, np.ndarray):
             value = video_bytes(np.broadcast_to(value, (*value.shape[:3], 3)))
         elif kind == "image" and isinstance(value, np.ndarray):
@@ -208,9 +215,11 @@ def _as_chat(fields: dict[str, Any], kinds: list[str], config: DataConfig) -> tu
                 return chat(None, *(text_of(pair, role) for pair in turns for role in ("user", "assistant"))), []
             return {"system": system, "messages": turns}, []
     questions, answers = _texts(fields, ("context", "question")), _texts(fields, ("answers", "answer"))
-    if questions and isinstance(fields.get("context"), list):
+    if isinstance(fields.get("context"), str) and len(asked := _texts(fields, ("question",))) == 1:
+        questions = ["\n".join(dict.fromkeys(questions + asked))]  # a passage or a hint, and then the question
+    if questions[1:] or (questions and isinstance(fields.get("context"), list)):
         if len(questions) != len(answers):
-            raise BadRecord(f"its context has {len(questions)} turns, but it has {len(answers)} answers")
+            raise BadRecord(f"it has {len(questions)} turns of questions, but {len(answers)} answers")
         return chat(None, *(text for pair in zip(questions, answers, strict=True) for text in pair)), []
     if questions and (choices := _texts(fields, ("choices",))):
         letters = list(string.ascii_uppercase[: len(choices)])

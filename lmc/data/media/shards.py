@@ -183,8 +183,8 @@ def _read_shard(shards: Shards, name: str, root: Path) -> Iterator[Record]:
                         value = error
                     yield Record(f"{path}, sample {key}", value)
             file.seek(archive.offset)
-            if file.read(512).strip(b"\0"):  # tarfile takes a damaged header for the end
-                raise tarfile.ReadError(f"it is damaged after sample {count}")
+            if file.read(512) != bytes(512):  # tarfile takes a damaged or missing header for the end
+                raise tarfile.ReadError(f"it is damaged after sample {count}, or cut short there")
     except (OSError, tarfile.TarError) as error:
         hint = ". Shards must be whole, uncompressed tar files, as media are read from them in place"
         raise BadFile(f"Cannot read the shard {path} ({getattr(error, 'strerror', None) or error}){hint}") from None

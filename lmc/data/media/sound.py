@@ -9,7 +9,7 @@ import numpy as np
 
 from lmc.config.data import DataConfig
 from lmc.config.media import HOP, SAMPLE_RATE, AudioConfig
-from lmc.data.media.files import check_limit, track
+from lmc.data.media.files import CUT_SHORT, check_limit, track
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 
@@ -26,6 +26,8 @@ def sound_length(stream: IO[bytes], limits: DataConfig) -> int:
             check_limit(seconds - SLACK, "seconds", limits)
         if 0 <= seconds - (stated := (audio.duration or 0) * tick) < SLACK and stated:
             seconds = stated
+        if audio.container.format.name == "flac" and stated > seconds + tick:  # It states samples, and not bytes.
+            raise BadRecord(CUT_SHORT)
     if not (samples := round(seconds * SAMPLE_RATE) or len(decode_sound(stream, limits))):
         raise BadRecord("it holds no sound")
     return samples

@@ -9,7 +9,7 @@ from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache
 from lmc.data.files import existing
 from lmc.data.media.mock import mock_parts
-from lmc.data.media.samples import listed_media
+from lmc.data.media.samples import FIELDS, listed_media
 from lmc.data.media.shards import open_shards
 from lmc.data.parts import Part
 from lmc.data.records import BadRecord
@@ -38,9 +38,11 @@ def open_media_sources(config: DataConfig, model: ModelConfig, cache: Cache, who
 
 
 def _has_media(part: Part, config: DataConfig) -> bool:
+    """Whether a table has a media column, which its first rows may leave empty."""
     for record in part.read():
         with suppress(BadRecord):
-            return bool(config.field_map or listed_media(record.fields))
+            columns = record.fields.keys() & {name for names in FIELDS.values() for name in names}
+            return bool(config.field_map or columns or listed_media(record.fields))
     return False
 
 

@@ -205,3 +205,9 @@ def test_mock_answers_follow_from_the_media():
 def test_media_options_need_a_model_that_reads_media(options, why):
     with pytest.raises(UserError, match=why):
         open_data(DataConfig(**{"path": "builtin:pydoc"} | options), 0)
+
+
+def test_a_table_whose_first_row_has_no_picture_is_not_taken_for_plain_text(tmp_path):
+    records = [{"text": "none", "image": None}, {"text": "grey", "image": "a.png"}]
+    data = opened(folder(tmp_path, records, a_png=grey(70)), dataset="hf", skip_bad=1)
+    assert shades(valid_batch(data), 0) == [70]

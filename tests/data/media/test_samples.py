@@ -2,12 +2,14 @@ import base64
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from lmc.config import DataConfig
 from lmc.data.media.samples import KINDS, MARKS, map_fields, read_sample
+from lmc.data.media.sound import wav_bytes
 from lmc.data.records import BadRecord
-from tests.data.media.making import chat
+from tests.data.media.making import chat, tone
 
 SYSTEM = "Answer the questions."
 
@@ -39,6 +41,9 @@ def said(fields, kinds=KINDS, **options):
         ({"image": "a", "question": "Q", "answers": ["A", "B"], "answer_weights": [0, 2]}, [SYSTEM, "{a}\nQ", "B"]),
         ({"image": "a", "context": "Q", "answers": "A", "is_llava_training": True}, ["{a}\n", "A"]),
         ({"image": "a", "context": ["<image>Q", "R"], "answers": ["A", "B"]}, ["{a}Q", "A", "R", "B"]),
+        ({"image": "a", "question": ["Q", "R"], "answers": ["A", "B"]}, ["{a}\nQ", "A", "R", "B"]),
+        ({"image": "a", "context": "C", "question": "Q", "answer": "A"}, [SYSTEM, "{a}\nC\nQ", "A"]),
+        ({"image": "a", "context": "Q", "question": "Q", "answer": "A"}, [SYSTEM, "{a}\nQ", "A"]),
         ({"images": ["a"], "texts": chat("Q", "A")["conversations"]}, [SYSTEM, "{a}\nQ", "A"]),
         ({"images": ["a"], "texts": [{"user": "Q", "assistant": "A"}]}, ["{a}\nQ", "A"]),
         (
@@ -61,6 +66,22 @@ def test_a_data_uri_holds_its_own_bytes():
     assert read_sample(chat("Q", "A", image=uri), DataConfig(), KINDS).files["image"][0].content == b"bytes"
 
 
+def heard(array):
+    record = chat("Q", "A", audio={"array": array, "sampling_rate": 16000})
+    return read_sample(record, DataConfig(), KINDS).files["audio"][0].content
+
+
+def test_an_array_of_sound_may_have_its_channels_first_or_last():
+    stereo = np.stack([tone(0.1), tone(0.1, 880)], axis=1)
+    assert heard(stereo.T) == heard(stereo) == wav_bytes(stereo, 16000)
+
+
+@pytest.mark.parametrize("array", [[0, 2**20], [0.0, 900.0], [0.0, np.nan], np.uint8([128, 200]), [[[0.0]]], None])
+def test_an_array_of_sound_on_another_scale_is_refused_rather_than_clipped(array):
+    with pytest.raises(BadRecord, match="signed 16-bit values or of floats within"):
+        heard(array)
+
+
 def test_a_tag_is_text_to_a_model_without_that_sense():
     assert said(chat("What is <audio>?", "A"), ["image"]) == ["What is <audio>?", "A"]
 
@@ -80,7 +101,8 @@ def test_a_tag_is_text_to_a_model_without_that_sense():
         (chat("Q", [{"type": "image", "image": "a"}]), "an answer holds a medium"),
         ({"image": "a", "context": "Q", "choices": ["x"], "correct_choice_idx": 1}, "correct_choice_idx"),
         ({"image": "a", "context": "Q", "answers": ["A"], "answer_weights": [1, 1]}, "a weight for each answer"),
-        ({"image": "a", "context": ["Q"], "answers": ["A", "B"]}, "1 turns, but it has 2 answers"),
+        ({"image": "a", "context": ["Q"], "answers": ["A", "B"]}, "1 turns of questions, but 2 answers"),
+        ({"image": "a", "question": ["Q", "R"], "answer": "A"}, "2 turns of questions, but 1 answers"),
     ],
 )
 def test_a_fault_in_a_sample_is_explained(record, why):
