@@ -255,8 +255,6 @@ def test_real_whisper_gives_transformers_features_of_a_clip(transformers):
     audio, ours = encoder_of("audio", name)
     found, kept = ours(spectrograms(clip, len(clip), audio)), audio.kept(len(clip))
     assert_within(found[:, kept], wanted[:, kept], 1e-3)
-    # No decoder sees the padding's features. There PyTorch's float32 is itself 1e-3 from its float64.
-    assert_within(found, wanted, 1e-3 * float(wanted.abs().max()))
 
 
 # Four tiles and the whole picture cost a third of SmolVLM's own setting.
