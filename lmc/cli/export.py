@@ -36,7 +36,8 @@ def run(argv: list[str]) -> int:
         library = "PEFT" if adapter else "transformers"
         print(f"Wrote {folder} in lmc's own format, because {library} has no counterpart for: {'; '.join(lacking)}.")
     else:
-        print(f"Wrote {folder}, which {'PeftModel' if adapter else 'AutoModelForCausalLM'}.from_pretrained loads.")
+        loader = "AutoModelForImageTextToText" if source.model.image.on else "AutoModelForCausalLM"
+        print(f"Wrote {folder}, which {'PeftModel' if adapter else loader}.from_pretrained loads.")
     if adapter and source.base:
         needs_export = kind == "peft" and source.base.step is not None
         print(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")

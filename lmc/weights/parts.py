@@ -132,7 +132,8 @@ def _pretrained(name: str, asked: EncoderConfig, part: Part, options: Mapping[st
     if wrong := [
         f"model.{name}.{key} is {fixed[key]}, but {actual[key]}" for key in fixed if fixed[key] != actual[key]
     ]:
-        raise UserError(f"{'; '.join(wrong)} in {part.name}. The encoder comes from there: leave these out.")
+        hint = " If they are a --model-provider's, name that model with --init.image too." * (name == "image")
+        raise UserError(f"{'; '.join(wrong)} in {part.name}. The encoder comes from there: leave these out.{hint}")
     changed: EncoderConfig = stored.replace(given)
     return changed
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lmc.config import Config
+from lmc.config.loading import load_config
 from lmc.config.patterns import matches
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES
@@ -17,6 +18,7 @@ from lmc.training.optimizers import Optimizer
 from lmc.training.state import trainable_names
 from lmc.weights.base import abstract_params, load_model, open_model
 from lmc.weights.huggingface.export import export
+from lmc.weights.parts import find_parts, usable
 from lmc.weights.run_folder import write_run
 from lmc.weights.starting import apply_base, initial_params
 from tests.modalities import media_batch, tower, whisper
@@ -115,6 +117,16 @@ def test_parts_that_do_not_go_together_are_refused(start, options, message):
         start(options)
 
 
+def test_a_provider_takes_a_llava_with_another_tower_as_its_refusal_advises(saved, command, tmp_path):
+    assert "AutoModelForImageTextToText" in command("export", saved[0]["seeing"], tmp_path / "out").out
+    flags = ["--model-provider=video_llava_vlm", f"--init-from={tmp_path / 'out'}"]
+    with pytest.raises(UserError, match=r"patch is 14, but 4 .* with --init.image too"):
+        apply_base(load_config(flags))
+    config, base = apply_base(load_config([*flags, f"--init.image={tmp_path / 'out'}"]))
+    assert config.model.slot_tokens == {"image": 4, "video": 1}
+    assert "image.projector" in usable(config.model, find_parts(config, base))
+
+
 def test_freezing_a_part_that_no_model_supplies_draws_a_warning(caplog):
     with caplog.at_level(logging.WARNING, "lmc"):
         apply_base(tiny_config(SEEING, {"optim.freeze": ["encoders"]}))
@@ -164,7 +176,8 @@ def test_an_adapter_s_save_holds_its_new_tower_projector_and_tokens(saved, comma
     lender, run = shutil.copytree(saved[0]["seeing"], tmp_path / "tower"), tmp_path / "run"
     flags = [
         *f"train --init-from {saved[0]['text']} --init.image {lender} --init.allow_missing_projector".split(),
-        *f"--adapter lora --special-tokens <a> <|endoftext|> --dataset mock --tgt_len 48 --run-dir {run} --mesh.data 1".split(),
+        *f"--adapter lora --special-tokens <a> <|endoftext|> --dataset mock --tgt_len 48 --run-dir {run}".split(),
+        "--mesh.data=1",
         *["--batch-size=8", "--max_step=4", "--learning-rate=0.01", "--keep-every=2", "--logging-frequency=2"],
     ]
     assert (outcome := command(*flags)).status == 0, outcome.err

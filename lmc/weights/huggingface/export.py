@@ -170,7 +170,8 @@ def _prompting(source: Source) -> dict[str, Any]:
         return dict(source.prompting)
     data = source.config.data
     options: dict[str, Any] = {}
-    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format or source.model.slot_tokens:
+    answers_media = source.model.slot_tokens and source.tokenizer.eos_id is not None  # a chat needs an end token
+    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format or answers_media:
         plain = None if source.tokenizer.chat_template else "plain"
         options |= {"dataset": "chat", "prompt_format": data.prompt_format or plain}
     if data.task_templates:
