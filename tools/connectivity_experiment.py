@@ -59,6 +59,7 @@ STUDIES = {
     "rope": Study("Whole RoPE models", ("rope",)),
 }
 DEFAULT_STUDIES = [name for name in STUDIES if name != "rope"]
+FINETUNE_STEPS = 500
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +69,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="for the runs, table.md and figure.png")
     add("--studies", nargs="+", choices=STUDIES, default=DEFAULT_STUDIES, metavar="NAME", help=", ".join(STUDIES))
     add("--seeds", type=count, default=3, metavar="N", help="runs in each study [3]")
-    add("--finetune-steps", type=count, default=500, metavar="N", help="for redrawn layers [500]")
+    add("--finetune-steps", type=count, default=FINETUNE_STEPS, metavar="N", help="of redrawn layers [%(default)s]")
     add("--align", nargs="+", choices=METHODS, default=METHODS, help="[all]")
     add("--refine-steps", type=count, default=Alignment.steps, metavar="N", help=f"[{Alignment.steps}]")
     add("--points", type=points, default=13, metavar="N", help="on each path [13]")
@@ -79,7 +80,7 @@ def run_config(config: Config, args: argparse.Namespace, name: str, number: int)
     """Run `number` of a study. Redrawn layers start from the seeds after the base's, so none repeats its start."""
     study, given = STUDIES[name], config.flat(given=True)
     seed = config.seed + number + bool(study.base)
-    optional = tuple(f"model.{part}." for part in PARTS)
+    optional = tuple(f"model.{part}." for part in PARTS if part != config.model.positions)  # RoPE may be in every study
     options = {key: value for key, value in given.items() if not key.startswith((*optional, "init.layers"))}
     if study.base:
         options = {key: value for key, value in options.items() if not key.startswith("model.")}
@@ -160,6 +161,8 @@ def experiment(argv: Sequence[str]) -> None:
             raise UserError(f"{name} would change nothing: none of the --studies has {part}.")
     if args.refine_steps != Alignment.steps and "learned" not in args.align:
         raise UserError("--refine-steps needs --align learned.")
+    if (config.init.layers or args.finetune_steps != FINETUNE_STEPS) and not any(STUDIES[s].base for s in args.studies):
+        raise UserError("--lmc-layer-indices and --finetune-steps need one of the --studies that redraw layers.")
     if args.seeds < 2:
         raise UserError("--seeds must be at least 2, to make a pair.")
     studies = {name: [run_config(config, args, name, number) for number in range(args.seeds)] for name in args.studies}

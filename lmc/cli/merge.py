@@ -37,6 +37,8 @@ def run(argv: list[str]) -> int:
         raise UserError(f"--method {args.method} needs --base, the model from which the others were fine-tuned.")
     args.align = args.align or ("none" if how.needs_base else "weights")
     options = alignment(args)
+    if os.path.isfile(os.path.expanduser(args.out)):
+        raise UserError(f"{args.out} is a file. Give --out a folder.")
     if os.path.exists(path := os.path.expanduser(overrides.get("data.path") or "")):
         overrides["data.path"] = os.path.abspath(path)  # the new run remembers it
     tune()

@@ -33,6 +33,7 @@ def loosened(config: ModelConfig, untie: bool, length: int) -> ModelConfig:
     changes: dict[str, object] = {"tie_embeddings": False} if untie else {}
     if config.positions == "sinusoidal":
         changes |= {"positions": "learned", "max_positions": max(config.max_positions or 0, length)}
+        changes["tie_embeddings"] = False  # the embeddings take in their factor of sqrt(width), which the head lacks
     return config.replace(changes) if changes else config
 
 

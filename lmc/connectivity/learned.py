@@ -52,7 +52,7 @@ def refine(
         t = np.clip(share + rng.uniform(-SPREAD, SPREAD), 0.05, 0.95)
         decay = (1 + math.cos(math.pi * step / options.steps)) / 2
         free, state = _step(model, smooth, free, state, rates, np.float32(decay), ends, np.float32(t), batch)
-        if orders and (step + 1) % REMATCH_EVERY == 0:
+        if orders and ((step + 1) % REMATCH_EVERY == 0 or step + 1 == options.steps):
             wanted = jax.device_get(free[1])
             for symmetry in orders:
                 b = symmetry.apply(b, fit(symmetry, wanted, b))

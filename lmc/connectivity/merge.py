@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from lmc.config import Config
 from lmc.connectivity import merging
@@ -34,6 +35,7 @@ def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> di
             )
     runs = [models.weights(index) for index in range(len(models.refs))]
     losses = [mean_loss(models.model, run, models.batches) for run in runs]
+    frozen = {name: array for name, array in runs[0].items() if first.names and name not in first.names}
     if how.needs_base:
         runs.insert(0, runs.pop())
     model, facts = models.model, {"parameterisation": "stored", "symmetries": [], "unaligned": []}
@@ -50,7 +52,8 @@ def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> di
     if model.config.positions != first.model.positions:
         log.info("The sinusoids are now a table of %d learned positions.", model.config.max_positions)
 
-    own = {name: array for name, array in merged.items() if first.names is None or name in first.names}
+    # An adapter also keeps what alignment moved in its base, such as the frozen bias of a kernel that it trained.
+    own = {name: x for name, x in merged.items() if name not in frozen or not np.array_equal(x, frozen[name])}
     write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first.base)
     scored = [{"model": ref, "loss": loss} for ref, loss in zip(models.refs, losses, strict=True)]
     base = scored.pop() if how.needs_base else None

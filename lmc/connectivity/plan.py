@@ -77,6 +77,9 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         raise UserError(f"--symmetries {kind} would change nothing: no part that differs has that symmetry.")
     if options.expert_cost and "experts" not in kinds:
         raise UserError("--expert-cost would change nothing: no experts are being paired.")
+    learns = any(symmetry.kind == "units" or symmetry.group.generator_shape(symmetry.size) for symmetry in chosen)
+    if options.method == "learned" and chosen and not learns:
+        raise UserError(f"--align learned cannot refine {' or '.join(sorted(kinds))}. Give --align weights.")
     rotates, loose = "residual-rotation" in kinds, model
     if rotates or "residual-order" in kinds:
         loose = decoder(loosened(config, rotates, length), model.adapter)

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 from lmc.connectivity.alignment import align
 from lmc.connectivity.groups import Order, Scales
-from lmc.connectivity.matching import distance, match
+from lmc.connectivity.matching import distance, fit, match
 from lmc.connectivity.merging import weighted_sum
 from lmc.connectivity.options import EXPERT_COSTS, Alignment
 from lmc.connectivity.paths import barrier
@@ -95,14 +95,16 @@ def test_grouped_assignment_is_the_best_of_all_that_keep_the_groups():
         assert order.tolist() == allowed[matrix[np.arange(6), allowed].sum(1).argmax()].tolist()
 
 
-def test_refinement_lowers_the_loss_between_models_and_keeps_their_function():
-    runs, losses = two_runs("grouped"), {}
+def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monkeypatch):
+    runs, losses, rematched = two_runs("grouped"), {}, []
+    monkeypatch.setattr("lmc.connectivity.learned.fit", lambda *args: rematched.append(1) or fit(*args))
     for method in ("weights", "learned"):
         options = Alignment(method, steps=30)
         plan = make_plan(model_of("grouped"), runs, options)
         a, b = align(plan, runs, options, training, BATCH).weights
         losses[method] = mean_loss(plan.model, weighted_sum([a, b], [1, 1]), [BATCH])
     assert losses["learned"] < losses["weights"] - 0.05
+    assert len(rematched) == 2  # after step 20, and after the last
     assert gap(logits(plan.model, b), logits(model_of("grouped"), runs[1])) < 1e-4
 
 
@@ -150,6 +152,7 @@ def test_options_choose_symmetries_and_layers():
         ({"layers": (2,)}, "numbered 0 to 1"),
         ({"symmetries": ("experts",)}, "experts would change nothing"),
         ({"expert_cost": "gate"}, "no experts are being paired"),
+        ({"method": "learned", "symmetries": ("heads", "residual-order")}, "cannot refine heads or residual-order"),
         ({"without": ("head_map",)}, "Did you mean head-maps"),
     ],
 )

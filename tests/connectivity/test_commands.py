@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 
+from lmc.cli.arguments import parse_run
 from lmc.cli.main import main
 from lmc.connectivity import probe
 from lmc.data.tokenizers import Vocabulary
@@ -73,7 +74,7 @@ def variant(run, folder, changes=None, tokenizer=None, seed=0):
     config = source.config.replace(changes or {})
     params, base = randomized(Decoder(config.model, config.adapter), seed), None
     if config.adapter.kind:
-        params = {name: value for name, value in params.items() if "lora" in name}
+        params = {name: value for name, value in params.items() if "lora" in name or name in config.optim.train}
         base = BaseRef(source.name, source.step, source.fingerprint())
     write_run(folder, config, tokenizer or source.tokenizer, jax.device_put(params), base)
     return folder
@@ -121,11 +122,18 @@ def test_a_signal_just_as_a_run_finishes_stops_the_experiment(tmp_path, monkeypa
         (["--studies=dense", "--num-routed-experts=2"], "none of the --studies has moe"),
         (["--run-dir=x"], "run.dir does not apply"),
         (["--lmc-layer-indices=7"], "layer 7"),
+        (["--studies=dense", "--lmc-layer-indices=1"], "that redraw layers"),
+        (["--studies=dense", "--finetune-steps=9"], "that redraw layers"),
     ],
 )
 def test_the_experiment_refuses_bad_flags_before_training(flags, message, tmp_path, capsys):
     assert connectivity_experiment.main([f"--out={tmp_path / 'out'}", *flags]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_recipe_with_rope_keeps_its_rotary_options_in_every_study():
+    config, args = parse_run(["connectivity", "shakespeare", "--out=x"], "", connectivity_experiment.add_flags)
+    assert connectivity_experiment.run_config(config, args, "dense", 0).model.rope.base == 100
 
 
 def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, result, tmp_path):
@@ -193,6 +201,11 @@ def test_adapters_merge_into_an_adapter_on_their_base(runs, result, command):
     assert merged["symmetries"] == ["lora"] and open_model("merged").names == open_model("lora0").names
     assert result("eval", "merged", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
 
+    kernels = lora | {"optim.train": ("layers.0.ffn.up.kernel", "layers.0.ffn.down.kernel")}
+    merged = result("merge", *(variant(runs[0], f"mlp{seed}", kernels, seed=seed) for seed in (0, 1)), "--out=mlp")
+    assert open_model("mlp").names - open_model("mlp0").names == {"layers.0.ffn.up.bias"}  # frozen, but reordered
+    assert result("eval", "mlp", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
+
     status, _, err = command("merge", adapters[0], variant(runs[1], "elsewhere", lora), "--out=mixed")
     assert status == 2 and "differ in their base" in err
 
@@ -213,7 +226,9 @@ def test_runs_that_differ_in_architecture_or_vocabulary_are_refused_with_the_dif
 def test_merge_leaves_an_existing_run_alone(runs, command):
     before = contents(runs[0])
     status, _, err = command("merge", *runs[:2], f"--out={runs[0]}")
-    assert status == 2 and "already holds a run" in err and contents(runs[0]) == before
+    assert status == 2 and "already holds a run" in err
+    status, _, err = command("merge", *runs[:2], f"--out={runs[0] / 'config.yaml'}")
+    assert status == 2 and "Give --out a folder" in err and contents(runs[0]) == before
 
 
 @pytest.mark.parametrize(

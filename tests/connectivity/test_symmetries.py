@@ -38,6 +38,15 @@ def test_the_residual_stream_is_reordered_as_stored(case):
     assert gap(logits(plan.model, scrambled(plan.symmetries, weights)), logits(plan.model, weights)) < SAME
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_leaving_out_any_kind_of_symmetry_keeps_the_logits(case):
+    """What is left out decides which norms are folded, whether the head is untied, and what becomes of sinusoids."""
+    expected = logits(model_of(case), two_runs(case)[0])
+    for without in [*((kind,) for kind in planned(case)[0].kinds), ("residual-rotation", "residual-order")]:
+        plan, weights = planned(case, without=without)
+        assert gap(logits(plan.model, scrambled(plan.symmetries, weights)), expected) < 5 * SAME, without
+
+
 @pytest.mark.parametrize("case", ["rope", "mla", "lora"])
 def test_every_generator_gives_a_symmetry(case):
     plan, weights = planned(case)
