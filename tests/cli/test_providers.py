@@ -18,6 +18,7 @@ full = pytest.mark.full
     ("provider", "trainable"),
     [
         ("llava_vlm", 1025 * 4096 + 4097 * 4096),
+        pytest.param("video_llava_vlm", 1025 * 4096 + 4097 * 4096, marks=full),
         ("llava_avlm", (1025 + 513) * 4096 + 2 * 4097 * 4096),
     ],
 )
@@ -32,6 +33,8 @@ def test_a_full_size_provider_is_planned_with_only_its_projectors_training(comma
 @pytest.mark.parametrize(
     ("provider", "flags"),
     [
+        pytest.param("llava_vlm", [], marks=full),
+        pytest.param("video_llava_vlm", ["--num-frames=2"], marks=full),
         pytest.param("llava_avlm", SMALL_AUDIO, marks=full),
     ],
 )

@@ -9,12 +9,16 @@ import pytest
 from lmc.parallel.mesh import to_devices
 from tests.modalities import media_batch, tower, whisper
 from tests.parallel.layouts import placed, trainer_on
+from tests.support import MOE
 
 # Context devices can split Whisper's 4 tokens, but not the tower's 5, and so split its tiles.
 BOTH = tower("internvit", dropout=0.1) | whisper(dropout=0.1) | {"compute.scan_layers": True}
 MODELS = {
     "image": tower("internvit", dropout=0.1) | {"compute.scan_layers": True},
     "all": BOTH | {"model.video.pool": True},
+    "recomputed": BOTH | tower("radio", layers=2) | {"compute.remat_image": "full", "compute.remat_projectors": True},
+    "routed": BOTH | MOE,
+    "lora": BOTH | {"init.base": "unused", "adapter.kind": "lora", "adapter.rank": 2, "optim.train": ["projector"]},
 }
 
 
@@ -32,6 +36,10 @@ def one_step(model, layout=""):
 FULL = [
     ("all", "data=8"),
     ("all", "fsdp=4 accumulate"),
+    ("all", "context tensor sequence"),
+    ("recomputed", "data stage fsdp remat"),
+    ("routed", "data expert context accumulate"),
+    ("lora", "fsdp stage tensor"),
 ]
 
 
