@@ -142,7 +142,7 @@ def test_a_full_disk_costs_only_the_save_in_hand(folder, monkeypatch):
         return fail
 
     monkeypatch.setattr(arrays, "start_writing", onto_a_full_disk)
-    with pytest.raises(RunError, match="checkpoints/2: No space left on device. Free some space"):
+    with pytest.raises(RunError, match=r"checkpoints/2: No space left on device. Free some space"):
         save(writer, 2, 1.0)
     assert [path.name for path in folder.iterdir()] == ["1"]
     np.testing.assert_array_equal(load(folder / "1"), VALUES + 1)
