@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from lmc.parallel.axes import ROW_AXES, free_axes
+from lmc.parallel.axes import ROW_AXES, free_axes, on_cpu
 
 
 def run_pipeline(
@@ -32,8 +32,12 @@ def run_pipeline(
     def join(leaf: jax.Array) -> jax.Array:
         return leaf.swapaxes(0, 1).reshape(rows, *leaf.shape[2:])
 
+    # The input's gradient is summed over the stages, and the CPU compiler aborts on that sum in bfloat16.
+    dtypes = jax.tree.map(lambda leaf: leaf.dtype, x)
+    x = jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if on_cpu() and leaf.dtype == jnp.bfloat16 else leaf, x)
+
     def schedule(weights: Any, number: jax.Array, inputs: Any, contexts: Any) -> Any:
-        weights, stage = _at(weights, 0), number[0]
+        weights, stage, inputs = _at(weights, 0), number[0], jax.tree.map(jnp.astype, inputs, dtypes)
 
         def tick(received: Any, time: jax.Array) -> Any:
             current = jnp.clip(time - stage, 0, count - 1)

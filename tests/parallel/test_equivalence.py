@@ -112,6 +112,6 @@ def test_a_whole_step_moves_the_moments_and_the_balancing_bias_as_on_one_device(
 def test_sixteen_bit_types_work_on_a_mesh(layout):
     """Rounding sends some tokens to other experts, so only the direction of the gradient is compared."""
     (grads, metrics), (wanted, wanted_metrics) = outcome("routed", layout), outcome("routed")
-    assert metrics["loss"] == pytest.approx(wanted_metrics["loss"], rel=0.01)
+    np.testing.assert_allclose(metrics["loss"], wanted_metrics["loss"], rtol=0.01)
     ours, theirs = (np.concatenate([tree[name].ravel() for name in wanted]) for tree in (grads, wanted))
     assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
