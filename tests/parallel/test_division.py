@@ -48,12 +48,19 @@ def share_of_flops(model, layout):
         ("dense", "data context tensor sequence", 8),
         ("routed", "fsdp expert=4", 8),
         *(full("dense", f"{axis}=4", 4) for axis in ("data", "fsdp", "context", "tensor")),
-        full("routed", "expert tensor=4", 8),
     ],
 )
 def test_each_device_does_its_share_of_the_flops(model, layout, devices):
     # An axis that divided nothing would double the figure.
     assert 0.9 < share_of_flops(model, layout) * devices < 1.35
+
+
+@pytest.mark.full
+def test_tensor_divides_what_expert_leaves():
+    """Against `expert` alone, which has the same spare room and recomputation in its rounds."""
+    alone, both = (share_of_flops("routed", layout) for layout in ("expert", "expert tensor=4"))
+    print(f"{alone * 2:.2f} and {both * 8:.2f} times an even share")
+    assert 0.9 < both / alone * 4 < 1.35
 
 
 @pytest.mark.full

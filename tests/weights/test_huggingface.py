@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -318,3 +319,9 @@ def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
             paired_in_halves(Weights(load_config(flags.split()).model, None, {}, None)).model
         )
         assert (settings["model_type"], lacking) == (family, [])
+
+
+def test_a_hub_name_without_the_extra_gives_only_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub.utils", None)
+    with pytest.raises(UserError, match=r"^This needs huggingface_hub.* pip install '\.\[hf\]'$"):
+        open_model("owner/model")

@@ -80,6 +80,8 @@ class Folder:
 def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:
     try:
         return Path(fetch())
+    except UserError:
+        raise
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(f"{failure} ({reason.rstrip('.')}). {advice}") from None
