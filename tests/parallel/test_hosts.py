@@ -6,6 +6,7 @@ import socket
 
 import jax
 import pytest
+import tensorstore
 
 from lmc.config import HostsConfig
 from lmc.errors import UserError
@@ -36,8 +37,11 @@ def test_sigterm_to_either_host_saves_all_and_the_run_resumes_on_other_hosts(
     assert checkpoints(folder) == ["4"] and "eval_loss" not in metrics(folder)[-1]
     assert "in 2 processes" in leader.err and "step 2/12" in leader.err and "step " not in other.err
     for host in (0, 1):  # each wrote its own half of the weights and moments
-        written = sum(file.stat().st_size for file in folder.glob(f"checkpoints/4/arrays/ocdbt.process_{host}/d/*"))
-        assert 0.3 < written / (5824 * 4 * 3) < 0.9
+        # The files also hold old index nodes, in a number that depends on timing, so only the chunks are measured.
+        place = f"file://{folder}/checkpoints/4/arrays/ocdbt.process_{host}/"
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": place}).result()
+        chunks = [key for key in store.list().result() if key[-1:].isdigit()]
+        assert 0.3 < sum(len(store[key]) for key in chunks) / (5824 * 4 * 3) < 0.9
 
     leader, other = children.job(*train, *flags, traps=((STEP, 2, signal.SIGTERM), None))
     assert statuses([leader, other]) == [143, 143], leader.err + other.err
