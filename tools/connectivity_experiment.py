@@ -23,7 +23,7 @@ from lmc.connectivity.options import METHODS, Alignment
 from lmc.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from lmc.connectivity.connect import Report
+    from lmc.connectivity.barriers import Report
 
 log = logging.getLogger("lmc.experiment")
 
@@ -106,11 +106,11 @@ def train_all(configs: Sequence[Config]) -> None:
 
 def measure(name: str, configs: Sequence[Config], args: argparse.Namespace) -> dict[str, "Report"]:
     """A study's report for each method. One on disk serves if it came from the same weights and settings."""
-    from lmc.connectivity.connect import connect
-    from lmc.connectivity.models import Models
+    from lmc.connectivity.barriers import connect
+    from lmc.connectivity.compared_models import ComparedModels
     from lmc.weights.storage import locate, write_file, writing
 
-    models = Models([str(config.run.dir) for config in configs], {}, "valid", args.batches)
+    models = ComparedModels([str(config.run.dir) for config in configs], {}, "valid", args.batches)
     inputs = [[source.fingerprint() for source in models.sources], args.points, models.tokens]
     wanted = {method: Alignment(method) for method in args.align}
     if "learned" in wanted:
@@ -135,14 +135,14 @@ def measure(name: str, configs: Sequence[Config], args: argparse.Namespace) -> d
 
 def table(results: dict[str, dict[str, "Report"]]) -> str:
     """Markdown: barriers in nats over all pairs, and in brackets their share of the naive one."""
-    from lmc.connectivity.connect import spread
+    from lmc.connectivity.barriers import spread
 
     methods = list(next(iter(results.values())))
     rows = [["Study", "Loss", "Parameterisation", "Naive", "Naive, folded", *map(str.capitalize, methods)]]
     rows.append(["---"] * len(rows[0]))
     for title, reports in results.items():
         first = reports[methods[0]]
-        loss, form = (first["naive_curve"][0] + first["naive_curve"][-1]) / 2, first["pairs"][0]["parameterisation"]
+        loss, form = (first["naive_curve"][0] + first["naive_curve"][-1]) / 2, first["pairs"][0]["parameterization"]
         row = [title, f"{loss:.2f}", form, spread(first, "naive")]
         row.append("" if form == "stored" else spread(first, "naive_folded"))
         for report in reports.values():

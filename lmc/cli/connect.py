@@ -10,7 +10,7 @@ from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, 
 from lmc.errors import UserError
 
 if TYPE_CHECKING:
-    from lmc.connectivity.connect import Report
+    from lmc.connectivity.barriers import Report
 
 MAX_POINTS = 1001
 
@@ -27,12 +27,12 @@ def run(argv: list[str]) -> int:
     assert options
     tune()
 
-    from lmc.connectivity.connect import connect
+    from lmc.connectivity.barriers import connect
+    from lmc.connectivity.compared_models import ComparedModels
     from lmc.connectivity.figure import draw_paths
-    from lmc.connectivity.models import Models
     from lmc.weights.storage import locate, write_file, writing
 
-    models, out = Models(args.models, overrides, args.split, args.batches), locate(args.out)
+    models, out = ComparedModels(args.models, overrides, args.split, args.batches), locate(args.out)
     with writing(out, UserError):
         out.mkdir(parents=True, exist_ok=True)
     (report,) = connect(models, [options], args.points)
@@ -102,10 +102,10 @@ def points(text: str) -> int:
 
 
 def _table(report: "Report") -> str:
-    from lmc.connectivity.connect import spread
+    from lmc.connectivity.barriers import spread
 
     pairs = report["pairs"]
-    forms = list(dict.fromkeys(pair["parameterisation"] for pair in pairs))
+    forms = list(dict.fromkeys(pair["parameterization"] for pair in pairs))
     paths = ["naive", *["naive_folded"] * (forms != ["stored"]), "aligned"]
     rows = [[*(path.replace("_", ", ") for path in paths), "ratio", "models"]]
     for line in pairs + [report] * (len(pairs) > 1):

@@ -43,14 +43,14 @@ def run(argv: list[str]) -> int:
         overrides["data.path"] = os.path.abspath(path)  # the new run remembers it
     tune()
 
+    from lmc.connectivity.compared_models import ComparedModels
     from lmc.connectivity.merge import merge
-    from lmc.connectivity.models import Models
     from lmc.weights.run_folder import RunFolder
 
     with RunFolder(args.out) as folder:  # refuses now what `write_run` would refuse after the work
         if folder.config_file.exists():
             raise UserError(f"{folder.path} already holds a run. Give --out another folder.")
-    models = Models([*args.models, *filter(None, [args.base])], overrides, args.split, args.batches)
+    models = ComparedModels([*args.models, *filter(None, [args.base])], overrides, args.split, args.batches)
     result = merge(models, how, options, args.out)
     if args.json:
         print(json.dumps(result | ({} if math.isfinite(result["loss"]) else {"loss": None})))

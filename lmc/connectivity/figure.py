@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lmc.connectivity.connect import Report
+from lmc.connectivity.barriers import Report
 
 
 def draw_paths(panels: Mapping[str, Mapping[str, Report]]) -> bytes:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from lmc.config import Config
-from lmc.connectivity import merging
-from lmc.connectivity.alignment import align
-from lmc.connectivity.models import Models
+from lmc.connectivity import merge_methods
+from lmc.connectivity.alignment.align import align
+from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.compared_models import ComparedModels
+from lmc.connectivity.measurement import mean_loss
 from lmc.connectivity.options import Alignment, Merge
-from lmc.connectivity.plan import make_plan
-from lmc.connectivity.probe import mean_loss
-from lmc.connectivity.symmetry import Weights
+from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.weights.run_folder import write_run
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 KEPT = ("seed", "data.", "answers.", "compute.dtype", "compute.frozen_dtype")
 
 
-def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> dict[str, Any]:
+def merge(models: ComparedModels, how: Merge, options: Alignment | None, out: str) -> dict[str, Any]:
     """Write the run `out`, and return its loss and its parents'. A method's base is the last of `models`."""
     first = models.sources[0]
     for ref, source in zip(models.refs, models.sources, strict=True):
@@ -38,13 +38,13 @@ def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> di
     frozen = {name: array for name, array in runs[0].items() if first.names and name not in first.names}
     if how.needs_base:
         runs.insert(0, runs.pop())
-    model, facts = models.model, {"parameterisation": "stored", "symmetries": [], "unaligned": []}
+    model, facts = models.model, {"parameterization": "stored", "symmetries": [], "unaligned": []}
     if options:
         plan = make_plan(model, runs, options, models.config.data.eval_row_length)
         shares = None if how.needs_base else how.weights
         runs = align(plan, runs, options, models.training, models.batches[0], shares).weights
         model = plan.model
-        facts = {"parameterisation": plan.parameterisation, "symmetries": plan.kinds, "unaligned": plan.unaligned}
+        facts = {"parameterization": plan.parameterization, "symmetries": plan.kinds, "unaligned": plan.unaligned}
     merged = _combine(runs, how)
     loss = mean_loss(model, merged, models.batches)
     if not loss <= max(losses):
@@ -58,21 +58,21 @@ def merge(models: Models, how: Merge, options: Alignment | None, out: str) -> di
     scored = [{"model": ref, "loss": loss} for ref, loss in zip(models.refs, losses, strict=True)]
     base = scored.pop() if how.needs_base else None
     parents = [parent | {"weight": weight} for parent, weight in zip(scored, how.weights, strict=True)]
-    result = {"out": out, "method": how.method, "loss": loss, "parents": parents, "base": base}
-    return result | {"split": models.split, "tokens": models.tokens} | facts
+    result = {"out": out, "method": how.method, "align": options.method if options else "none", "loss": loss}
+    return result | {"parents": parents, "base": base, "split": models.split, "tokens": models.tokens} | facts
 
 
 def _combine(runs: Sequence[Weights], how: Merge) -> Weights:
     if how.method == "average":
-        return merging.weighted_sum(runs, how.weights)
+        return merge_methods.weighted_sum(runs, how.weights)
     if how.method == "slerp":
-        return merging.slerp(runs[0], runs[1], how.weights[1] / sum(how.weights))
+        return merge_methods.slerp(runs[0], runs[1], how.weights[1] / sum(how.weights))
     if how.method == "task":
-        return merging.task_arithmetic(runs[0], runs[1:], [how.scale * weight for weight in how.weights])
-    return merging.ties(runs[0], runs[1:], how.weights, how.density, how.scale)
+        return merge_methods.task_arithmetic(runs[0], runs[1:], [how.scale * weight for weight in how.weights])
+    return merge_methods.ties(runs[0], runs[1:], how.weights, how.density, how.scale)
 
 
-def _config(models: Models, model: Decoder) -> Config:
+def _config(models: ComparedModels, model: Decoder) -> Config:
     """The first parent's data, for `lmc eval`, and nothing of how it was trained or where it started."""
     first = models.sources[0]
     run = first.config or models.config

@@ -5,8 +5,8 @@ import functools
 import jax
 import numpy as np
 
+from lmc.connectivity.alignment.plan import decoder, make_plan
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.plan import decoder, make_plan
 from lmc.model.parameters import bind
 from tests.support import LLAMA, MLA, MOE, random_batch, randomized, tiny_config
 

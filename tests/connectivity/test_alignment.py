@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from lmc.connectivity.alignment import align
-from lmc.connectivity.groups import Order, Scales
-from lmc.connectivity.matching import distance, fit, match
-from lmc.connectivity.merging import weighted_sum
+from lmc.connectivity.alignment.align import align
+from lmc.connectivity.alignment.matching import distance, fit, match
+from lmc.connectivity.alignment.plan import decoder, make_plan
+from lmc.connectivity.barriers import barrier
+from lmc.connectivity.measurement import capture, mean_loss
+from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import EXPERT_COSTS, Alignment
-from lmc.connectivity.paths import barrier
-from lmc.connectivity.plan import decoder, make_plan
-from lmc.connectivity.probe import capture, mean_loss
+from lmc.connectivity.symmetries.groups import Order, Scales
 from lmc.errors import RunError, UserError
 from tests.connectivity.cases import ADAPTED, BATCH, CASES, gap, logits, model_of, planned, scrambled, two_runs
 from tests.support import random_batch, randomized, tiny_config
@@ -97,7 +97,7 @@ def test_grouped_assignment_is_the_best_of_all_that_keep_the_groups():
 
 def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monkeypatch):
     runs, losses, rematched = two_runs("grouped"), {}, []
-    monkeypatch.setattr("lmc.connectivity.learned.fit", lambda *args: rematched.append(1) or fit(*args))
+    monkeypatch.setattr("lmc.connectivity.alignment.refinement.fit", lambda *args: rematched.append(1) or fit(*args))
     for method in ("weights", "learned"):
         options = Alignment(method, steps=30)
         plan = make_plan(model_of("grouped"), runs, options)
@@ -131,7 +131,7 @@ def test_only_parts_that_differ_are_aligned_and_the_rest_stays_bit_for_bit():
     b = a | {name: other[name] for name in a if name.startswith("layers.1.attention.")}
     plan = make_plan(model_of("dense"), [a, b], Alignment())
     assert parts(plan) == {("heads", "layers.1.attention"), ("head-maps", "layers.1.attention")}
-    assert plan.parameterisation == "stored" and plan.model is model_of("dense")
+    assert plan.parameterization == "stored" and plan.model is model_of("dense")
     matched = match(plan.symmetries, a, plan.fold(b))
     assert all(matched[name] is a[name] for name in a if not name.startswith("layers.1.attention."))
 
@@ -143,7 +143,7 @@ def test_options_choose_symmetries_and_layers():
     }
     plan, _ = planned("dense", layers=(0,), symmetries=("units", "residual-rotation"))
     assert parts(plan) == {("residual-rotation", "residual"), ("units", "layers.0.ffn")}
-    assert plan.parameterisation == "folded"
+    assert plan.parameterization == "folded"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from lmc.cli.arguments import parse_run
 from lmc.cli.main import main
-from lmc.connectivity import probe
+from lmc.connectivity import measurement
 from lmc.data.tokenizers import Vocabulary
 from lmc.model.decoder import Decoder
 from lmc.weights.base import load_model, open_model
@@ -141,7 +141,7 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
     assert report == json.loads((tmp_path / "connectivity.json").read_text())
     assert (tmp_path / "connectivity.png").read_bytes().startswith(b"\x89PNG")
     assert 0 <= report["aligned_barrier"] < 0.5 * report["naive_barrier"]
-    assert report["t"] == [0, 0.25, 0.5, 0.75, 1] and report["pairs"][0]["parameterisation"] == "folded"
+    assert report["t"] == [0, 0.25, 0.5, 0.75, 1] and report["pairs"][0]["parameterization"] == "folded"
     for run, end in zip(runs[:2], (0, -1), strict=True):
         scored = result("eval", run, "--mesh.data=1")
         assert report["tokens"] == scored["tokens"]
@@ -150,8 +150,8 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
 
 
 def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_path, monkeypatch):
-    traces, real = [], probe.token_losses
-    monkeypatch.setattr(probe, "token_losses", lambda *arrays: traces.append(1) or real(*arrays))
+    traces, real = [], measurement.token_losses
+    monkeypatch.setattr(measurement, "token_losses", lambda *arrays: traces.append(1) or real(*arrays))
     status, out, _ = command("connect", runs[0], *runs[2:], "--points=3", "--data.eval_batch_size=3")
     assert status == 0 and len(traces) == 1
     report = json.loads((tmp_path / "connectivity.json").read_text())

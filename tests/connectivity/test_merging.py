@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from lmc.connectivity.merging import slerp, task_arithmetic, ties, weighted_sum
-from lmc.connectivity.paths import barrier
+from lmc.connectivity.barriers import barrier
+from lmc.connectivity.merge_methods import slerp, task_arithmetic, ties, weighted_sum
 
 
 def model(*values):

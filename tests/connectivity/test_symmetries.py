@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lmc.connectivity.catalogue import symmetries
-from lmc.connectivity.folding import fold
-from lmc.connectivity.groups import General, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.options import KINDS, Alignment
-from lmc.connectivity.plan import make_plan
-from lmc.connectivity.symmetry import Slot, Symmetry
+from lmc.connectivity.symmetries.catalogue import symmetries
+from lmc.connectivity.symmetries.folding import fold
+from lmc.connectivity.symmetries.groups import Continuous, General, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.connectivity.symmetries.symmetry import Slot, Symmetry
 from lmc.errors import UserError
 from tests.connectivity.cases import CASES, gap, logits, model_of, planned, scrambled, two_runs
 
@@ -33,7 +33,7 @@ def test_folding_and_a_random_element_of_each_symmetry_keep_the_logits(case):
 @pytest.mark.parametrize("case", ["dense", "grouped"])
 def test_the_residual_stream_is_reordered_as_stored(case):
     plan, weights = planned(case, symmetries=("residual-order",))
-    assert plan.model is model_of(case) and plan.parameterisation == "stored"
+    assert plan.model is model_of(case) and plan.parameterization == "stored"
     assert [type(symmetry.group) for symmetry in plan.symmetries] == [Order, Signs][: 1 + (case == "grouped")]
     assert gap(logits(plan.model, scrambled(plan.symmetries, weights)), logits(plan.model, weights)) < SAME
 
@@ -52,7 +52,8 @@ def test_every_generator_gives_a_symmetry(case):
     plan, weights = planned(case)
     moved, rng = weights, np.random.default_rng(0)
     for symmetry in plan.symmetries:
-        if shape := symmetry.group.generator_shape(symmetry.size):
+        if isinstance(symmetry.group, Continuous):
+            shape = symmetry.group.generator_shape(symmetry.size)
             moved = symmetry.apply(moved, symmetry.group.near_identity(rng.normal(0, 0.5, (symmetry.count, *shape))))
     assert max(gap(moved[name], weights[name] + 1e-9) for name in weights) > 0.1
     assert gap(logits(plan.model, moved), logits(plan.model, weights)) < SAME

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from lmc.config import MoeConfig
-from lmc.connectivity.groups import TINY, Array, Rotary, Scales, assign
-from lmc.connectivity.symmetry import Slot, Symmetry, Weights, gather
+from lmc.connectivity.symmetries.groups import TINY, Array, Rotary, Scales, assign
+from lmc.connectivity.symmetries.symmetry import Slot, Symmetry, Weights, gather
 from lmc.ops.activations import ACTIVATIONS
 
 

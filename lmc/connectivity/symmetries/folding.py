@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lmc.config import ModelConfig
-from lmc.connectivity.symmetry import Weights
+from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.errors import UserError
 from lmc.model.positions import sinusoids
 

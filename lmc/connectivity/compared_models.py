@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.connectivity.plan import decoder
-from lmc.connectivity.symmetry import Weights
+from lmc.connectivity.alignment.plan import decoder
+from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.data.loader import open_data
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
@@ -32,7 +32,7 @@ SHAPING |= {"model.attention_out_bias", "model.moe.expert_width", "model.moe.lay
 SHAPING |= {"adapter.layers", "adapter.targets", "adapter.rank"}
 
 
-class Models:
+class ComparedModels:
     """All are scored on the first `batches` held-out batches of the first one's data, under `overrides`."""
 
     def __init__(self, refs: Sequence[str], overrides: Mapping[str, Any], split: str, batches: int | None) -> None:
@@ -49,11 +49,10 @@ class Models:
         data = open_data(self.config.data, 0, first.tokenizer, [split], model=first.model)
         every = data.eval_batches(split, rows, range(rows))
         self.batches = list(itertools.islice(every, batches))
-        self.whole = next(every, None) is None
         self.tokens = int(sum((batch.weights > 0).sum() for batch in self.batches))
         if not self.tokens:
             raise UserError(f"The first batches of the {split} split have no targets. Raise --batches.")
-        amount = "all" if self.whole else "the first"
+        amount = "all" if next(every, None) is None else "the first"
         log.info("Scoring %s %s targets of the %s split.", amount, f"{self.tokens:,}", split)
 
         self._training_rows = self.config.data.batch_size

@@ -5,6 +5,7 @@ vectors in it. Writers produce a space's values and have a positive `power`; rea
 `act` and `near_identity` take NumPy or traced JAX arrays.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,24 +17,30 @@ TINY = 1e-20
 RIDGE = 1e-6  # keeps the maps that balance rank-deficient factors invertible, and their condition number bounded
 
 
-class Group:
+class Group(ABC):
+    @abstractmethod
     def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        raise NotImplementedError
+        """An element, for `count` spaces of `size` dimensions."""
 
+    @abstractmethod
     def act(self, rows: Array, element: Array, power: int) -> Array:
-        raise NotImplementedError
+        """The rows, moved by the element."""
 
+    @abstractmethod
     def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
         """The element that brings B's writers and readers close to A's."""
-        raise NotImplementedError
 
-    def generator_shape(self, size: int) -> tuple[int, ...] | None:
-        """The shape of `near_identity`'s argument for one space, or None if the group is discrete."""
-        return None
 
+class Continuous(Group):
+    """A group whose elements can be learned by gradient descent."""
+
+    @abstractmethod
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        """The shape of `near_identity`'s argument for one space."""
+
+    @abstractmethod
     def near_identity(self, generator: Array) -> Array:
         """An element for any generator, smoothly, and the identity for zero."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class Order(Group):
     def act(self, rows: Array, element: Array, power: int) -> Array:
         block = element.shape[-1] // rows.shape[-1]
         return np.stack([part[:, order[::block] // block] for part, order in zip(rows, element, strict=True)])
+
+    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        return self.best(_overlap(b, a))
 
     def best(self, similarity: Array) -> Array:
         """For each of A's entries, B's partner. `similarity` is [S, A's entries, B's entries]."""
@@ -92,7 +102,7 @@ class Signs(Group):
 
 
 @dataclass(frozen=True)
-class Scales(Group):
+class Scales(Continuous):
     """A factor for each unit whose output is homogeneous, of this `degree`, in its writers."""
 
     degree: int = 1
@@ -125,7 +135,7 @@ class Scales(Group):
 
 
 @dataclass(frozen=True)
-class Rotary(Group):
+class Rotary(Continuous):
     """What commutes with RoPE: one complex factor for each pair of values, of length 1 if `rigid`."""
 
     pairing: str
@@ -162,7 +172,7 @@ class Rotary(Group):
 
 
 @dataclass(frozen=True)
-class Orthogonal(Group):
+class Orthogonal(Continuous):
     """Rotations and reflections. Under LayerNorm they must keep the all-ones direction, which it removes."""
 
     keeps_ones: bool = False
@@ -185,7 +195,7 @@ class Orthogonal(Group):
         return left @ right
 
     def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
-        return self.nearest(b[0].mT @ a[0] + b[1].mT @ a[1])
+        return self.nearest(_overlap(a, b))
 
     def generator_shape(self, size: int) -> tuple[int, ...]:
         return (size, size)
@@ -200,7 +210,7 @@ class Orthogonal(Group):
 
 
 @dataclass(frozen=True)
-class General(Group):
+class General(Continuous):
     """Any invertible map between two factors of which only the product matters."""
 
     def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
@@ -231,6 +241,11 @@ class General(Group):
         size = generator.shape[-1]
         step = generator.__array_namespace__().eye(size) + generator / (4 * size**0.5)
         return (step @ step) @ (step @ step)
+
+
+def _overlap(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    """[S, B's dimensions, A's dimensions], over writers and readers."""
+    return b[0].mT @ a[0] + b[1].mT @ a[1]
 
 
 def _lengths(rows: Array) -> Array:

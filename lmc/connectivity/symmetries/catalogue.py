@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache, partial
 
 from lmc.config import ModelConfig
-from lmc.connectivity.groups import General, Group, Order, Orthogonal, Rotary, Scales, Signs
 from lmc.connectivity.options import FEW_EXPERTS
-from lmc.connectivity.similarity import Router, Units, expert_similarity, head_similarity
-from lmc.connectivity.symmetry import WHOLE, Slot, Symmetry
+from lmc.connectivity.symmetries.groups import General, Group, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.connectivity.symmetries.similarity import Router, Units, expert_similarity, head_similarity
+from lmc.connectivity.symmetries.symmetry import WHOLE, Slot, Symmetry
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Spec, specs
 

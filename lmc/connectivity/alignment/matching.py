@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmc.connectivity.groups import Array, Order, Orthogonal, Signs
-from lmc.connectivity.symmetry import Symmetry, Weights
+from lmc.connectivity.symmetries.groups import Array, Order, Orthogonal, Signs
+from lmc.connectivity.symmetries.symmetry import Symmetry, Weights, is_activation
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,13 @@ def fit(symmetry: Symmetry, a: Weights, b: Weights) -> Array:
 
 def distance(a: Weights, b: Weights) -> float:
     """Squared, over all parameters."""
-    return sum(float(np.square(a[name] - b[name]).sum()) for name in a if not _is_activation(name))
+    return sum(float(np.square(a[name] - b[name]).sum()) for name in a if not is_activation(name))
 
 
 def _shared(symmetry: Symmetry, a: Weights, b: Weights, first: bool, signed: bool) -> Array:
     slots = [slot for slot in symmetry.slots if slot.name in a and slot.power]
     if _captured(a):
-        slots = [slot for slot in slots if _is_activation(slot.name)]
+        slots = [slot for slot in slots if is_activation(slot.name)]
     elif first:
         slots = [slot for slot in slots if slot.name in symmetry.anchors]
     overlap = np.zeros((1, symmetry.size, symmetry.size))
@@ -70,9 +70,5 @@ def _shared(symmetry: Symmetry, a: Weights, b: Weights, first: bool, signed: boo
     return np.where(overlap.diagonal(0, 1, 2) < 0, -1.0, 1.0)
 
 
-def _is_activation(name: str) -> bool:
-    return name.endswith((".input", ".output"))
-
-
 def _captured(weights: Weights) -> bool:
-    return any(map(_is_activation, weights))
+    return any(map(is_activation, weights))

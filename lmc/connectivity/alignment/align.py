@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from lmc.batch import Batch
-from lmc.connectivity.learned import refine
-from lmc.connectivity.matching import match
-from lmc.connectivity.merging import weighted_sum
+from lmc.connectivity.alignment.matching import match
+from lmc.connectivity.alignment.plan import Plan
+from lmc.connectivity.alignment.refinement import refine
+from lmc.connectivity.measurement import capture, check_unchanged
+from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.plan import Plan
-from lmc.connectivity.probe import capture, check_unchanged
-from lmc.connectivity.symmetry import Weights
+from lmc.connectivity.symmetries.symmetry import Weights
 
 log = logging.getLogger(__name__)
 

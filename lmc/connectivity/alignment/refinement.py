@@ -11,14 +11,15 @@ import numpy as np
 import optax
 
 from lmc.batch import Batch
-from lmc.connectivity.groups import Array
-from lmc.connectivity.matching import fit
+from lmc.connectivity.alignment.matching import fit
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetry import Symmetry, Weights
+from lmc.connectivity.symmetries.groups import Array, Continuous
+from lmc.connectivity.symmetries.symmetry import Symmetry, Weights
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.ops.loss import cross_entropy
 
+Smooth = tuple[tuple[Symmetry, Continuous], ...]  # the symmetries that take gradient steps, with their groups
 RATE = 0.1  # Adam's first, for generators
 TARGET_RATE = 0.05  # and for the targets of units, as a share of each array's deviation
 REMATCH_EVERY = 20
@@ -40,9 +41,9 @@ def refine(
     A continuous symmetry is a function of a generator, which takes gradient steps. The order of units has no gradient,
     so it learns straight through: the gradient of B's weights moves a free target, to which B is matched again.
     """
-    smooth = tuple(symmetry for symmetry in symmetries if symmetry.group.generator_shape(symmetry.size))
+    smooth = tuple((s, s.group) for s in symmetries if isinstance(s.group, Continuous))
     orders = [symmetry for symmetry in symmetries if symmetry.kind == "units"]
-    generators = [np.zeros((s.count, *(s.group.generator_shape(s.size) or ())), np.float32) for s in smooth]
+    generators = [np.zeros((s.count, *group.generator_shape(s.size)), np.float32) for s, group in smooth]
     targets = {slot.name: a[slot.name] for symmetry in orders for slot in symmetry.slots if slot.name in a}
     rates = [RATE] * len(smooth), {name: TARGET_RATE * float(array.std()) for name, array in targets.items()}
     free: Any = (generators, targets)
@@ -60,16 +61,16 @@ def refine(
     return _moved(smooth, [np.asarray(generator, np.float64) for generator in free[0]], b)
 
 
-def _moved(smooth: Sequence[Symmetry], generators: Sequence[Array], weights: Weights) -> Weights:
-    for symmetry, generator in zip(smooth, generators, strict=True):
-        weights = symmetry.apply(weights, symmetry.group.near_identity(generator))
+def _moved(smooth: Smooth, generators: Sequence[Array], weights: Weights) -> Weights:
+    for (symmetry, group), generator in zip(smooth, generators, strict=True):
+        weights = symmetry.apply(weights, group.near_identity(generator))
     return weights
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(
     model: Decoder,
-    smooth: tuple[Symmetry, ...],
+    smooth: Smooth,
     free: Any,
     state: Any,
     rates: Any,

@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmc.connectivity.groups import Array, Group, Order
+from lmc.connectivity.symmetries.groups import Array, Group, Order
 
 # Parameters by name, on the host. For activation matching it also holds what modules received or returned, as
 # [tokens, values] under MODULE.input or MODULE.output, and these move with the weights.
 Weights = dict[str, Array]
 WHOLE = slice(None)
+
+
+def is_activation(name: str) -> bool:
+    return name.endswith((".input", ".output"))
 
 
 class Slot(NamedTuple):

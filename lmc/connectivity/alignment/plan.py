@@ -7,10 +7,11 @@ from functools import cache
 import numpy as np
 
 from lmc.config import AdapterConfig, ModelConfig
-from lmc.connectivity.catalogue import DECODER, residual_norms, symmetries
-from lmc.connectivity.folding import fold, loosen, loosened
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetry import Symmetry, Weights
+from lmc.connectivity.symmetries.catalogue import DECODER, residual_norms, symmetries
+from lmc.connectivity.symmetries.folding import fold, loosen, loosened
+from lmc.connectivity.symmetries.groups import Continuous
+from lmc.connectivity.symmetries.symmetry import Symmetry, Weights
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
@@ -35,7 +36,7 @@ class Plan:
         return list(dict.fromkeys(symmetry.kind for symmetry in self.symmetries))
 
     @property
-    def parameterisation(self) -> str:
+    def parameterization(self) -> str:
         return "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
 
     def loosen(self, weights: Weights) -> Weights:
@@ -73,11 +74,11 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
 
     chosen = list(filter(usable, symmetries(model, options.expert_cost, even_gains)))
     kinds = {symmetry.kind for symmetry in chosen}
-    for kind in sorted(set(options.symmetries or ()) - kinds - set(options.without)):
-        raise UserError(f"--symmetries {kind} would change nothing: no part that differs has that symmetry.")
+    if idle := set(options.symmetries or ()) - kinds - set(options.without):
+        raise UserError(f"--symmetries {min(idle)} would change nothing: no part that differs has that symmetry.")
     if options.expert_cost and "experts" not in kinds:
         raise UserError("--expert-cost would change nothing: no experts are being paired.")
-    learns = any(symmetry.kind == "units" or symmetry.group.generator_shape(symmetry.size) for symmetry in chosen)
+    learns = any(symmetry.kind == "units" or isinstance(symmetry.group, Continuous) for symmetry in chosen)
     if options.method == "learned" and chosen and not learns:
         raise UserError(f"--align learned cannot refine {' or '.join(sorted(kinds))}. Give --align weights.")
     rotates, loose = "residual-rotation" in kinds, model

@@ -1,4 +1,4 @@
-"""What `lmc connect` reports: the naive and the aligned path of every pair of models."""
+"""What `lmc connect` reports: the losses along the naive and the aligned path of each pair, and their barriers."""
 
 import itertools
 import logging
@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from lmc.connectivity.alignment import align
-from lmc.connectivity.models import Models
+from lmc.batch import Batch
+from lmc.connectivity.alignment.align import align
+from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.compared_models import ComparedModels
+from lmc.connectivity.measurement import mean_loss
+from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.paths import barrier, sweep
-from lmc.connectivity.plan import make_plan
+from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.errors import RunError
+from lmc.model.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +26,17 @@ PATHS = ("naive", "naive_folded", "aligned")
 FLAT = 1e-4  # nats; a ratio to a smaller barrier would be one of rounding errors
 
 
-def connect(models: Models, alignments: Sequence[Alignment], points: int) -> list[Report]:
+def connect(models: ComparedModels, alignments: Sequence[Alignment], points: int) -> list[Report]:
     """A report for each alignment. At its top are means over the pairs, and their standard deviations."""
     by_pair = [_pair(models, pair, alignments, points) for pair in itertools.combinations(range(len(models.refs)), 2)]
     facts = {"t": np.linspace(0, 1, points).tolist(), "split": models.split, "tokens": models.tokens}
     return [
-        _summary(pairs) | facts | {"method": options.method, "pairs": list(pairs)}
+        _summary(pairs) | facts | {"align": options.method, "pairs": list(pairs)}
         for options, pairs in zip(alignments, zip(*by_pair, strict=True), strict=True)
     ]
 
 
-def _pair(models: Models, pair: tuple[int, int], alignments: Sequence[Alignment], points: int) -> list[Report]:
+def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Alignment], points: int) -> list[Report]:
     names = [models.refs[index] for index in pair]
     log.info("Connecting %s and %s.", *names)
     runs, reports = [models.weights(index) for index in pair], []
@@ -40,20 +44,30 @@ def _pair(models: Models, pair: tuple[int, int], alignments: Sequence[Alignment]
     for options in alignments:
         plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
         ends, change, seconds = align(plan, runs, options, models.training, models.batches[0])
-        curves = {"aligned": sweep(plan.model, ends[0], ends[1], models.batches, points)}
+        curves = {"aligned": _curve(plan.model, ends[0], ends[1], models.batches, points)}
         del ends
         for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
             if norms not in naive:
-                naive[norms] = sweep(plan.model, form(runs[0]), form(runs[1]), models.batches, points)
+                naive[norms] = _curve(plan.model, form(runs[0]), form(runs[1]), models.batches, points)
             curves[path] = naive[norms]
         if not all(math.isfinite(loss) for curve in curves.values() for loss in curve):
             raise RunError(f"The loss is not finite somewhere between {names[0]} and {names[1]}.")
         report: Report = {"a": names[0], "b": names[1]} | {f"{path}_barrier": barrier(curves[path]) for path in PATHS}
         report["ratio"] = _ratio(report)
         report |= {f"{path}_curve": curves[path] for path in PATHS}
-        report |= {"parameterisation": plan.parameterisation, "symmetries": plan.kinds, "unaligned": plan.unaligned}
+        report |= {"parameterization": plan.parameterization, "symmetries": plan.kinds, "unaligned": plan.unaligned}
         reports.append(report | {"output_change": change, "align_seconds": seconds})
     return reports
+
+
+def _curve(model: Decoder, a: Weights, b: Weights, batches: Sequence[Batch], points: int) -> list[float]:
+    """The loss at evenly spaced points from A to B. All share one compiled function."""
+    return [mean_loss(model, weighted_sum([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
+
+
+def barrier(curve: Sequence[float]) -> float:
+    """The most by which the losses rise above the chord between their ends. The ends count, so it is never negative."""
+    return float(np.max(curve - np.linspace(curve[0], curve[-1], len(curve))))
 
 
 def _summary(pairs: Sequence[Report]) -> Report:

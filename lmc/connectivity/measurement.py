@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.connectivity.symmetry import Symmetry, Weights
+from lmc.connectivity.symmetries.symmetry import Symmetry, Weights, is_activation
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
@@ -53,7 +53,7 @@ def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weigh
 def capture(model: Decoder, weights: Weights, symmetries: Sequence[Symmetry], batches: Sequence[Batch]) -> Weights:
     """The activations by which `symmetries` are matched, at every real token of `batches`."""
     names = {name for symmetry in symmetries for slot in symmetry.slots for name in (slot.name, slot.source)}
-    wanted = tuple(sorted(name for name in names if name and name.endswith((".input", ".output"))))
+    wanted = tuple(sorted(name for name in names if name and is_activation(name)))
     weights = jax.device_put(weights)
     seen = [(jax.device_get(_activations(model, wanted, weights, batch)), batch.segments > 0) for batch in batches]
     return {name: np.concatenate([values[name][real] for values, real in seen]) for name in wanted}

@@ -1,0 +1,1 @@
+"""Choosing and fitting the symmetries that bring one model close to another."""
