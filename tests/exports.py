@@ -8,9 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 from lmc.data.tokenizers import END, Vocabulary
 from lmc.model.adapters import is_adapter
-from lmc.weights.base import load_model, open_model
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.tables import place
+from lmc.weights.loading import load_model, open_model
 from lmc.weights.source import BaseRef, Source
 from tests.support import LLAMA, MLA, build, randomized, tiny_config
 

@@ -31,9 +31,9 @@ def run(argv: list[str]) -> int:
 
 
 def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any]:
-    from lmc.inference.scoring import score_model
+    from lmc.inference.evaluation import score_model
     from lmc.parallel.hosts import leader_first
-    from lmc.weights.base import open_model
+    from lmc.weights.loading import open_model
     from lmc.weights.run_source import is_run, parse_ref
 
     ref = args.model

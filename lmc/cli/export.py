@@ -24,8 +24,8 @@ def run(argv: list[str]) -> int:
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)
     tune()
-    from lmc.weights.base import open_model
     from lmc.weights.huggingface.export import check_destination, export
+    from lmc.weights.loading import open_model
 
     check_destination(args.out, args.overwrite)
     source = open_model(args.model, args.base)

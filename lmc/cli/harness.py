@@ -33,7 +33,7 @@ def run(argv: list[str]) -> int:
     tune()
     from lmc.inference.harness import HarnessModel
     from lmc.inference.serving import Served
-    from lmc.weights.base import open_model
+    from lmc.weights.loading import open_model
 
     model = HarnessModel(Served(open_model(args.model, args.base, not args.no_adapter), options), args.batch_size)
     names, tasks = (

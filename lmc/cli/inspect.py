@@ -39,7 +39,7 @@ def run(argv: list[str]) -> int:
 
     tokenizer = None
     if config.init.base:
-        from lmc.weights.starting import apply_base
+        from lmc.weights.init_base import apply_base
 
         config, base = apply_base(config)
         tokenizer = base.tokenizer if base else None

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmc.config import Config
-from lmc.data.media.prompts import Prompter
-from lmc.data.prompts import Prompt
+from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, Show, checked, generate
@@ -16,7 +15,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
-from lmc.weights.base import load_model
+from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
 SECTIONS = ("mesh", "compute", "hosts", "data")

@@ -16,8 +16,8 @@ from lmc.parallel import hosts
 from lmc.training.loop import Loop
 from lmc.training.resume import saved_arrays
 from lmc.weights.arrays import Damaged
-from lmc.weights.base import open_model
 from lmc.weights.checkpoints import PARAMS
+from lmc.weights.loading import open_model
 from lmc.weights.storage import locate
 
 log = logging.getLogger(__name__)

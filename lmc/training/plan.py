@@ -24,8 +24,8 @@ from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
 from lmc.training import memory
 from lmc.training.step import Trainer
+from lmc.weights.init_base import apply_base
 from lmc.weights.source import Source
-from lmc.weights.starting import apply_base
 
 log = logging.getLogger(__name__)
 

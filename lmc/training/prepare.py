@@ -13,10 +13,10 @@ from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
 from lmc.training.resume import restorable
 from lmc.weights.checkpoints import saved_steps
+from lmc.weights.init_base import apply_base
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import BaseRef, Source
-from lmc.weights.starting import apply_base
 from lmc.weights.storage import locate
 
 

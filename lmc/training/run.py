@@ -27,9 +27,9 @@ from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
+from lmc.weights.init_base import initial_params
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Source
-from lmc.weights.starting import initial_params
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from lmc.config.patterns import select
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.parameters import Params, Spec
-from lmc.weights.starting import redrawn
+from lmc.weights.init_base import redrawn
 
 Metrics = dict[str, tuple[jax.Array, jax.Array]]  # name -> (sum, count)
 

@@ -18,7 +18,7 @@ from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.axes import free_axes
 from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import Metrics, TrainState, trainable_names
-from lmc.weights.base import abstract_params
+from lmc.weights.loading import abstract_params
 
 INITIAL_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**15, 2.0**24
 LOSS_SCALE_GROWS_EVERY = 2000

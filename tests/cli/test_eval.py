@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.weights.base import load_model, open_model
+from lmc.weights.loading import load_model, open_model
 from tests.runs import metrics, write_text
 from tests.support import as_batch, logits
 

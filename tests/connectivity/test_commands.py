@@ -16,7 +16,7 @@ from lmc.cli.main import main
 from lmc.connectivity import measurement
 from lmc.data.tokenizers import Vocabulary
 from lmc.model.decoder import Decoder
-from lmc.weights.base import load_model, open_model
+from lmc.weights.loading import load_model, open_model
 from lmc.weights.run_folder import write_run
 from lmc.weights.source import BaseRef
 from tests.runs import TINY, checksums, contents

@@ -17,7 +17,7 @@ from lmc.inference.sampling import Sampling, choose
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.base import load_model
+from lmc.weights.loading import load_model
 from tests.exports import FAMILIES, GPT2, LETTERS, in_memory
 from tests.support import as_batch
 

@@ -10,8 +10,8 @@ from lmc.data.tokenizers import BYTES, END
 from lmc.inference.generation import Decoding, generate
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
-from lmc.weights.base import open_model
 from lmc.weights.huggingface.export import export
+from lmc.weights.loading import open_model
 from lmc.weights.source import Source
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, in_memory, loaded
 from tests.parity.reference import CASES, IDS, assert_match, our_logits, reloaded, save, saved, their_logits

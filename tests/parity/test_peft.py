@@ -3,8 +3,8 @@
 import pytest
 
 from lmc.model.decoder import Decoder
-from lmc.weights.base import open_model
 from lmc.weights.huggingface.export import export
+from lmc.weights.loading import open_model
 from tests.exports import FAMILIES, GPT2, adapted
 from tests.parity.reference import IDS, assert_match, our_logits, randomize, reloaded, saved, their_logits
 from tests.support import LLAMA, as_batch, logits

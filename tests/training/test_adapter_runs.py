@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from lmc.cli.main import main
-from lmc.inference.scoring import score_model
-from lmc.weights.base import _alone, open_model
+from lmc.inference.evaluation import score_model
+from lmc.weights.loading import _alone, open_model
 from tests.runs import STEP, TINY, checkpoints, checksums, metrics, signal_at
 
 LORA = ["--adapter=lora", "--adapter.rank=2", "--optim.train", "final_norm"]

@@ -9,12 +9,12 @@ import pytest
 
 from lmc.config import Config
 from lmc.errors import UserError
-from lmc.inference.scoring import scoring_config
+from lmc.inference.evaluation import scoring_config
 from lmc.model.decoder import Decoder
-from lmc.weights.base import open_model
 from lmc.weights.huggingface.export import export
+from lmc.weights.init_base import apply_base
+from lmc.weights.loading import open_model
 from lmc.weights.source import BaseRef
-from lmc.weights.starting import apply_base
 from tests.exports import FAMILIES, GPT2, adapted, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, assert_close, logits, random_batch
 
@@ -107,7 +107,7 @@ def test_a_peft_folder_comes_back_onto_a_run_with_adjacent_pairs_and_refuses_ano
     run = replace(in_memory(model)[0], name="run@7", step=7)
     export(replace(source, base=BaseRef(run.name, run.step, run.fingerprint())), tmp_path / "peft")
     runs = {"run@7": run, "other@7": replace(run, name="other@7", fingerprint=lambda: "1")}
-    monkeypatch.setattr("lmc.weights.base._is_local_run", runs.__contains__)
+    monkeypatch.setattr("lmc.weights.loading._is_local_run", runs.__contains__)
     monkeypatch.setattr("lmc.weights.run_source.open_run", runs.__getitem__)
     found, weights = loaded(tmp_path / "peft")
     assert found.config.rope.pairing == "adjacent"

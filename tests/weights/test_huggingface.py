@@ -12,18 +12,19 @@ from safetensors.numpy import load_file
 
 from lmc.config import MeshConfig
 from lmc.config.loading import load_config
-from lmc.data.pretrained import is_hub_name, load_pretrained
+from lmc.data.hf_tokenizer import load_pretrained
+from lmc.data.hub import is_hub_name
 from lmc.data.records import Record
 from lmc.data.tokenizers import BYTES, END, Vocabulary
 from lmc.errors import RunError, UserError
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.base import load_model, open_model
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.families import read_config
 from lmc.weights.huggingface.rewriting import Weights, paired_in_halves
+from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, MOE, assert_close, logits, random_batch
 

@@ -17,11 +17,11 @@ from lmc.inference.generation import Decoding
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
-from lmc.weights.base import abstract_params, load_model, open_model
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.tokenizer import tokenizer_files
+from lmc.weights.init_base import apply_base, initial_params
+from lmc.weights.loading import abstract_params, load_model, open_model
 from lmc.weights.source import Source
-from lmc.weights.starting import apply_base, initial_params
 from tests.modalities import tower
 from tests.support import LLAMA, TINY, as_batch, build, logits, randomized, tiny_config
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lmc.batch import Media
-from lmc.weights.base import load_model, open_model
+from lmc.weights.loading import load_model, open_model
 from tests.support import as_batch, assert_close, logits
 
 FOLDER = Path(__file__).parent.parent / "fixtures/media-run"

@@ -31,7 +31,7 @@ def _ours(clock: Clock, ids: list[list[int]]) -> None:
     from lmc.data.prompts import Prompt
     from lmc.inference.generation import Decoding
     from lmc.inference.serving import Served
-    from lmc.weights.base import open_model
+    from lmc.weights.loading import open_model
 
     served = Served(open_model(MODEL), {"mesh.data": 1})
     prompts, _ = [Prompt(row, stop_ids=[]) for row in ids], served.loaded

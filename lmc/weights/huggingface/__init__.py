@@ -12,15 +12,15 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
-from lmc.weights.base import open_model
 from lmc.weights.huggingface import llava
+from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.encoders import read_preprocessor
 from lmc.weights.huggingface.families import Family, read_config
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, CONFIG, GENERATION, NOTES, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft import open_peft
-from lmc.weights.huggingface.settings import Settings
 from lmc.weights.huggingface.tables import counterpart, links, reader, renamed
+from lmc.weights.loading import open_model
 from lmc.weights.source import Abstract, Source
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from lmc.config import ModelConfig
 from lmc.errors import UserError
+from lmc.weights.huggingface.config_json import Settings, amplitude
 from lmc.weights.huggingface.families import FAMILIES, read_config
-from lmc.weights.huggingface.settings import Settings, amplitude
 
 # Options that change no logit, or that only say in another way what `behaviour` spells out.
 IRRELEVANT = (

@@ -12,8 +12,8 @@ from lmc.errors import UserError
 from lmc.model.audio import WhisperEncoder
 from lmc.model.parameters import Params, Spec, specs
 from lmc.model.vision import VisionTower
+from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require
 from lmc.weights.huggingface.files import CONFIG, Folder, Tensors
-from lmc.weights.huggingface.settings import Options, Settings, read_activation, require
 from lmc.weights.huggingface.tables import Entry, Table, links, place, reader, renamed
 from lmc.weights.source import Abstract
 

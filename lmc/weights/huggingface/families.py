@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lmc.config import ModelConfig
 from lmc.errors import UserError
-from lmc.weights.huggingface.settings import (
+from lmc.weights.huggingface.config_json import (
     Options,
     Settings,
     read_activation,

@@ -11,11 +11,11 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require, write_activation
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.encoders import FILTERS, SIZES, UNUSED, read_llava_features, read_tower, tower_table
 from lmc.weights.huggingface.families import FAMILIES, Family, read_config
 from lmc.weights.huggingface.rewriting import Arrays, Weights
-from lmc.weights.huggingface.settings import Options, Settings, read_activation, require, write_activation
 from lmc.weights.huggingface.tables import Table, counterpart, renamed
 
 MODEL_TYPES = ("llava", "idefics3", "smolvlm")
@@ -201,7 +201,7 @@ def _behaviour(model: ModelConfig) -> dict[str, Any]:
         "encoder.feature_layer": None if tower.feature_layer is None and tower.final_norm else tower.depth,
         "projector.width": image.projector.width or model.width,
     }
-    training = ("encoder.dropout", "encoder.position_jitter", "tile_tokens")
+    training = ("encoder.dropout", "encoder.position_jitter")
     return {name: value for name, value in values.items() if name not in training}
 
 

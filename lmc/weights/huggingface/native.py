@@ -11,8 +11,8 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors
-from lmc.weights.huggingface.settings import Settings
 from lmc.weights.huggingface.tables import check_tensors, place
 from lmc.weights.source import BaseRef, Source
 

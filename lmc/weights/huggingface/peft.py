@@ -16,11 +16,11 @@ from lmc.errors import UserError
 from lmc.model.adapters import FUSED_TARGETS, is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Spec, specs
+from lmc.weights.huggingface.config_json import Settings, require
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.families import FAMILIES
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.rewriting import Arrays, Weights, in_halves, with_pairing
-from lmc.weights.huggingface.settings import Settings, require
 from lmc.weights.huggingface.tables import Link, Table, check_tensors, links, place
 from lmc.weights.source import BaseRef, Source
 

@@ -15,7 +15,7 @@ from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.layers import Linear, Table
 from lmc.model.parameters import Spec, bind, dotted, specs
-from lmc.weights.base import abstract_params
+from lmc.weights.loading import abstract_params
 from lmc.weights.source import Source
 
 Arrays = dict[str, np.ndarray]

@@ -15,12 +15,12 @@ from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
 from lmc.parallel.mesh import build_mesh, check_mesh
-from lmc.weights.base import load_model
+from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
 
-DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path", "answers.megatron_config"}
+DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path"}
 POINTLESS = {
     "data.tokenizer": "a model is scored with its own tokenizer",
     "data.special_tokens": "a model is scored with its own tokenizer",
@@ -64,7 +64,7 @@ def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in run.answers.flat(given=True).items() if name not in ("best", "dir", "limit")}
     if overrides.keys() & QUESTIONS or overrides.get("answers.scores") in ([], ()):
         return {}
-    if overrides.keys() & DATA and (run.answers.path or run.answers.megatron_config):
+    if overrides.keys() & DATA and run.answers.path:
         return {}
     own["scores"] = run.answers.chosen
     return {f"answers.{name}": value for name, value in own.items()}

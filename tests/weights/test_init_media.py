@@ -16,11 +16,11 @@ from lmc.errors import UserError
 from lmc.model.parameters import specs
 from lmc.training.optimizers import Optimizer
 from lmc.training.state import trainable_names
-from lmc.weights.base import abstract_params, load_model, open_model
 from lmc.weights.huggingface.export import export
-from lmc.weights.parts import find_parts, usable
+from lmc.weights.init_base import apply_base, initial_params
+from lmc.weights.init_media import find_parts, usable
+from lmc.weights.loading import abstract_params, load_model, open_model
 from lmc.weights.run_folder import write_run
-from lmc.weights.starting import apply_base, initial_params
 from tests.modalities import media_batch, tower, whisper
 from tests.runs import checksums, metrics
 from tests.support import LLAMA, assert_close, build, logits, randomized, tiny_config

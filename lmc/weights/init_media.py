@@ -10,7 +10,7 @@ from lmc.config.media import EncoderConfig, ImageConfig, Modality
 from lmc.config.patterns import matches
 from lmc.errors import UserError
 from lmc.model.parameters import Params
-from lmc.weights.base import open_model
+from lmc.weights.loading import open_model
 from lmc.weights.run_source import is_run
 from lmc.weights.source import Abstract, Source
 
@@ -100,7 +100,6 @@ def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str,
         options |= {key: value for key, value in stored.items() if key.startswith(("projector.", "pixel_shuffle"))}
     if first := parts.get(f"{name}.encoders.0"):
         options |= {key: value for key, value in first.modality.flat().items() if key in INPUT}
-    options.pop("tile_tokens", None)
     if "height" in given:
         options["width"] = None
     if given.get("tiling") == "none":

@@ -12,8 +12,8 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, initialize, specs
-from lmc.weights.base import open_model, read_resized
-from lmc.weights.parts import account_for_parts, find_parts, media_options, read_parts
+from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts
+from lmc.weights.loading import open_model, read_resized
 from lmc.weights.source import Abstract, Source
 
 # Options that change how a model trains but not what its weights compute, and so may differ from the base's.
@@ -55,7 +55,7 @@ def _check_tokenizer(config: Config, source: Source) -> None:
 def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str | None]:
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
-    media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.parts`
+    media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.init_media`
     model, given = ({k: v for k, v in options.items() if not k.startswith(media)} for options in (base.flat(), given))
     try:
         check_layers("init.layers", studied, base.layers)
