@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from lmc.data.corpora import LM1B, LM1B_HELD_OUT, LM1B_TRAIN, LM1B_VOCABULARY, ORIGINALS, raw_split
-from lmc.data.files import SPLIT_NAMES
+from lmc.data.splits import SPLIT_NAMES
 from lmc.errors import UserError
 
 ADDRESSES = {

@@ -16,8 +16,8 @@ from lmc.config.data import DataConfig
 from lmc.data.cache import Build
 from lmc.data.chat import chat_format, end_token, is_chat, read_turns
 from lmc.data.files import BadFile
-from lmc.data.parts import Part
 from lmc.data.records import BadRecord, Record, text_of
+from lmc.data.splits import Part
 from lmc.data.tasks import encode_task, template_of
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError, suggestion

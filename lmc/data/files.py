@@ -7,14 +7,12 @@ import json
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import combinations
 from pathlib import Path
 
 from lmc.errors import UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
-SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev", "eval"), "test": ("test",)}
 # Endings that people give in place of text. Some would pass for it: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
     "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
@@ -63,33 +61,6 @@ def files_under(path: Path) -> list[Path]:
         raise BadFile(f"{path} links to a folder that holds it: remove the link")
     shown = [existing(str(child)) for child in children if not child.name.startswith(".")]
     return [file for child in shown for file in files_under(child)]
-
-
-def find_splits(folder: Path) -> dict[str, list[Path]]:
-    """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
-
-    Failing that, names such as my_train.csv and my_test.csv count, so that held-out files are never trained on.
-    Of a split's names, only the first that is present counts.
-    """
-    children = [child for child in sorted(folder.glob("*")) if not child.name.startswith(".")]
-
-    def named(pattern: str) -> dict[str, list[Path]]:
-        found = {}
-        for split, names in SPLIT_NAMES.items():
-            for name in names:
-                matches = re.compile(pattern.format(name), re.IGNORECASE).fullmatch
-                if files := [file for child in children if matches(child.name) for file in files_under(child)]:
-                    found[split] = files
-                    break
-        return found
-
-    exact = named(r"({})([-_]?\d.*|\..*)?")
-    if "train" not in exact and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
-        for (one, files), (other, more) in combinations(loose.items(), 2):
-            if both := set(files) & set(more):
-                raise UserError(f"{min(both)} is named like both the {one} and the {other} split: rename it")
-        return loose
-    return exact
 
 
 def read_bytes(path: Path) -> Iterator[bytes]:

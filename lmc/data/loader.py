@@ -14,18 +14,17 @@ from lmc.config.model import ModelConfig
 from lmc.data.cache import Build, Cache, Entry, hash_of, in_memory
 from lmc.data.corpora import RULES
 from lmc.data.encoding import SKIPPED, TOO_LONG, TRUNCATED, check_skipped, encoder, settings_of
-from lmc.data.files import SPLIT_NAMES
 from lmc.data.media.rows import Decoded, MediaData, MediaPacks, most_slots, slot_needs
 from lmc.data.media.samples import KINDS
-from lmc.data.media.sources import open_media_sources
 from lmc.data.order import Chain, Draws, Epochs, Mixture, Rows
 from lmc.data.packing import Packs, planner
-from lmc.data.parts import Part
 from lmc.data.prefetch import TrainBatches
 from lmc.data.records import Record
 from lmc.data.report import Report
-from lmc.data.sources import Source, choose_tokenizer, open_source
+from lmc.data.sources import Source, open_sources
+from lmc.data.splits import SPLIT_NAMES, Part
 from lmc.data.streams import Stream
+from lmc.data.tokenizer_choice import choose_tokenizer
 from lmc.data.tokenizers import Tokenizer
 from lmc.data.windows import Lanes, Shuffled, Sliding, Text
 from lmc.errors import UserError
@@ -59,10 +58,8 @@ def open_data(
     Records may have the kinds of media that `model` reads.
     """
     cache = Cache(config.cache_dir)
-    if model := model if model and model.slot_tokens else None:
-        sources = open_media_sources(config, model, cache, whole_file)
-    else:
-        sources = [open_source(*source, config, cache, whole_file) for source in config.sources]
+    model = model if model and model.slot_tokens else None
+    sources = open_sources(config, model, cache, whole_file)
     present = [split for split in SPLIT_NAMES if any(split in source.parts for source in sources)]
     wanted = list(splits or (present if whole_file else dict.fromkeys(["train", *present])))
     for split in wanted:

@@ -1,25 +1,25 @@
-"""From a kind of data and a path to its splits, and the tokenizer that goes with them."""
+"""From a kind of data and a path to its splits."""
 
-import logging
-import string
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, hash_of
-from lmc.data.corpora import RULES, corpus_parts, corpus_tokenizer
-from lmc.data.files import existing, extension, files_under, find_splits, read_joined
-from lmc.data.libraries import hugging_face_parts, kind_of, looks_local, streamed_files, tfds_parts
-from lmc.data.parts import Part, hold_out
-from lmc.data.records import EXTENSIONS, read_records
-from lmc.data.tokenizers import BYTES, END, Tokenizer, Vocabulary, count_symbols, load_tokenizer
+from lmc.data.corpora import RULES, corpus_parts
+from lmc.data.files import existing, extension, read_joined
+from lmc.data.hf_and_tfds import hugging_face_parts, looks_local, streamed_files, tfds_parts
+from lmc.data.media.mock import mock_parts
+from lmc.data.media.samples import FIELDS, listed_media
+from lmc.data.media.shards import open_shards
+from lmc.data.records import EXTENSIONS, BadRecord, read_records
+from lmc.data.splits import Part, find_splits, kind_of, split_files, with_validation
 from lmc.errors import UserError
-
-log = logging.getLogger(__name__)
 
 PYDOC = "builtin:pydoc"
 
@@ -31,10 +31,34 @@ class Source(NamedTuple):
     parts: dict[str, Part]
 
 
-def open_source(dataset: str, path: str, weight: float, config: DataConfig, cache: Cache, whole_file: bool) -> Source:
-    """Find the splits. Where none validates, the last tenth of the training data does, or with `whole_file` all."""
-    if dataset in ("webdataset", "mock"):
-        raise UserError(f"data.dataset {dataset} holds media: set model.image.encoder.kind or model.audio.encoder.kind")
+def open_sources(config: DataConfig, model: ModelConfig | None, cache: Cache, whole_file: bool) -> list[Source]:
+    """Find the splits. Where none validates, the last tenth of the training data does, or with `whole_file` all.
+
+    For a `model` that reads media, a table with a media column holds chats. A blend of shards gives several sources.
+    """
+    sources = []
+    for dataset, path, weight in config.sources:
+        if dataset not in ("webdataset", "mock"):
+            parts = _parts(dataset, path, config, cache, whole_file)
+            if model and any(part.kind == "documents" and _has_media(part, config) for part in parts.values()):
+                parts = {split: replace(part, kind="chat") for split, part in parts.items()}
+            sources.append(Source(dataset, path, weight, parts))
+        elif model is None:
+            raise UserError(
+                f"data.dataset {dataset} holds media: set model.image.encoder.kind or model.audio.encoder.kind"
+            )
+        elif dataset == "mock":
+            sources.append(Source(dataset, path, weight, mock_parts(_mock_kinds(path, model))))
+        else:
+            sets = open_shards(existing(path))
+            validates = "valid" in sets[0][1] and not whole_file
+            for share, parts in sets:
+                parts = parts if validates else with_validation(parts, cache, whole_file)
+                sources.append(Source(dataset, path, weight * share, parts))
+    return sources
+
+
+def _parts(dataset: str, path: str, config: DataConfig, cache: Cache, whole_file: bool) -> dict[str, Part]:
     option, streaming = "data.path" if config.path or not config.mixture else "data.mixture", config.streaming
     if dataset == "tfds":
         parts = tfds_parts(path, cache)
@@ -48,43 +72,13 @@ def open_source(dataset: str, path: str, weight: float, config: DataConfig, cach
     elif dataset in RULES:
         parts = corpus_parts(dataset, existing(path, option), cache, whole_file)
     else:
-        splits = _split_files(existing(path, option), records=dataset in ("chat", "tasks"))
+        splits = split_files(existing(path, option), records=dataset in ("chat", "tasks"))
         if dataset == "hf" and streaming:
             parts = streamed_files(splits, path, config, cache, whole_file)
         else:
             parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
     words = dataset in RULES and RULES[dataset].unit == "word"
-    return Source(dataset, path, weight, with_validation(parts, cache, whole_file, at_space=words))
-
-
-def with_validation(parts: dict[str, Part], cache: Cache, whole: bool, *, at_space: bool = False) -> dict[str, Part]:
-    if whole and len(parts) == 1:
-        return {"valid": next(iter(parts.values()))}
-    if "train" in parts and "valid" not in parts:
-        return parts | hold_out(parts["train"], cache, at_space=at_space)
-    return parts
-
-
-def _split_files(place: Path, *, records: bool) -> dict[str, list[Path]]:
-    """The files of each split. Where `records` are wanted, a folder's other files, such as media, are passed over."""
-    if not place.is_dir():
-        return {"train": [place]}
-
-    def kept(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
-        chosen = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
-        return {split: paths for split, paths in chosen.items() if paths}
-
-    if splits := kept(find_splits(place)):
-        used = {path for paths in splits.values() for path in paths}
-        endings = set(map(extension, used))
-        unread = [p.name for p in sorted(place.glob("[!.]*")) if p not in used and extension(p) in endings - {""}]
-        if unread:
-            names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
-            log.warning("Not read in %s, where the splits go by their names: %s", place, names)
-        return splits
-    if splits := kept({"train": files_under(place)}):
-        return splits
-    raise UserError(f"The folder {place} has no {'.jsonl or .json ' * records}files")
+    return with_validation(parts, cache, whole_file, at_space=words)
 
 
 def _plain_files(path: str, endings: Sequence[str]) -> bool:
@@ -117,40 +111,19 @@ def _file_part(dataset: str, paths: Sequence[Path], cache: Cache) -> Part:
     return Part.of_files(paths, how, cache, records, kind_of(records()) if dataset == "hf" else "documents")
 
 
-def choose_tokenizer(config: DataConfig, sources: Sequence[Source], given: Tokenizer | None, cache: Cache) -> Tokenizer:
-    """The given tokenizer, or the one named, or a corpus's own, or else bytes; with `data.special_tokens` added."""
-    name, parts = config.tokenizer, [part for source in sources for part in source.parts.values()]
-    end = [END] if any(part.kind != "text" for part in parts) else []
-    if given is not None:
-        if name in ("char", "byte") and name != given.unit:
-            raise UserError(f"data.tokenizer is {name}, but the model has its own tokenizer: leave the option out")
-        tokenizer = given
-    elif name is None and len(sources) == 1 and sources[0].dataset in RULES:
-        tokenizer = corpus_tokenizer(sources[0].dataset, existing(sources[0].path), sources[0].parts, cache)
-    elif name in (None, "byte"):
-        tokenizer = BYTES.with_tokens(end)
-    elif name == "char":
-        if any(part.stream for part in parts):
-            raise UserError("data.tokenizer char must read all the text first, so it cannot stream: use byte")
-        found = [cache.value(["characters", part.key, part.kind], partial(_characters, part)) for part in parts]
-        frames = [ord(character) for task in config.task_templates for character in task.prompt_template]
-        tokenizer = Vocabulary("char", sorted(set(chain(frames, *found)))).with_tokens(end)
-    else:
-        tokenizer = load_tokenizer(name)
-    return tokenizer.with_tokens(config.special_tokens)
-
-
-def _characters(part: Part) -> list[int]:
-    if part.kind == "text":
-        return list(count_symbols(Vocabulary("char", ()), part.read()))
-    found = set(string.printable if part.kind == "chat" else "")  # for the prompt formats
+def _has_media(part: Part, config: DataConfig) -> bool:
+    """Whether a table has a media column, which its first rows may leave empty."""
     for record in part.read():
-        values = [record.value]
-        while values:
-            value = values.pop()
-            if isinstance(value, dict | list):
-                values += value.values() if isinstance(value, dict) else value
-            elif isinstance(value, str | bytes):
-                with suppress(UnicodeError):  # Other bytes are media.
-                    found.update(value if isinstance(value, str) else value.decode())
-    return sorted(map(ord, found))
+        with suppress(BadRecord):
+            columns = record.fields.keys() & {name for names in FIELDS.values() for name in names}
+            return bool(config.field_map or columns or listed_media(record.fields))
+    return False
+
+
+def _mock_kinds(path: str, model: ModelConfig) -> list[str]:
+    kinds = re.split(r"[,+ ]+", path) if path else [kind for kind in model.slot_tokens if kind != "video"]
+    if not set(kinds) <= set(model.slot_tokens):
+        raise UserError(
+            f"For mock data, data.path lists the media to make, from {','.join(model.slot_tokens)}: not {path}"
+        )
+    return kinds

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.libraries import Feed
+from lmc.data.hf_and_tfds import Feed
 from lmc.data.order import Draws, Rows, gather, shuffled
 from lmc.data.records import Record
 from lmc.errors import RunError

@@ -269,7 +269,7 @@ def load_tokenizer(folder: Any) -> Tokenizer:
     if (path / "tokenizer").is_dir() and (path / "config.yaml").exists():
         path = path / "tokenizer"
     if not (path / VOCABULARY_FILE).exists():
-        from lmc.data.pretrained import load_pretrained
+        from lmc.data.hf_tokenizer import load_pretrained
 
         return load_pretrained(path if path.exists() else str(folder))
     try:

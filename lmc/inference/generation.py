@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from lmc.batch import Batch
 from lmc.config import AdapterConfig, ComputeConfig, MeshConfig, ModelConfig
-from lmc.data.media.prompts import with_equal_slots, with_media
-from lmc.data.prompts import Prompt
+from lmc.data.prompts import Prompt, with_equal_slots, with_media
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.inference.replies import Completion, Reply

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data.pretrained import Pretrained
+from lmc.data.hf_tokenizer import Pretrained
 from lmc.data.prompts import record_prompt
 from lmc.data.tokenizers import BYTES, END, load_tokenizer
 from lmc.errors import UserError

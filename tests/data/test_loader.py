@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data import sources
+from lmc.data import splits
 from lmc.data.loader import open_data
 from lmc.data.order import Draws, shuffled
 from lmc.data.prefetch import TrainBatches
@@ -72,7 +72,7 @@ def test_a_folder_names_its_splits(tmp_path, names):
 
 
 def test_the_files_that_are_read_and_those_passed_over_are_named(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(sources.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(splits.log, "handlers", [caplog.handler])
     for name in ("train.txt", "train.txt.bak", "valid.txt", "dev.txt", "more.txt", "README.md"):
         write(tmp_path / "data" / name, f"the text of {name}")
     data = opened(tmp_path / "data")

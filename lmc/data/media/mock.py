@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lmc.config.media import SAMPLE_RATE
-from lmc.data.parts import Part
 from lmc.data.records import Record
+from lmc.data.splits import Part
 
 SIZES = {"train": 240, "valid": 48}
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (220, 220, 30)}

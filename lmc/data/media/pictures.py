@@ -8,7 +8,7 @@ import numpy as np
 
 from lmc.config.data import DataConfig
 from lmc.config.media import ImageConfig
-from lmc.data.media.files import check_limit
+from lmc.data.media.opening import check_limit
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 

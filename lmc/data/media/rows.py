@@ -20,15 +20,15 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, Entry, hash_of, read
 from lmc.data.encoding import TRUNCATED, Example, Renderer, Tally
-from lmc.data.media.expansion import Expander, Item, slots_used
-from lmc.data.media.files import MediaFile, media_file
+from lmc.data.media.opening import MediaFile, media_file
+from lmc.data.media.placeholders import Expander, Item, slots_used
 from lmc.data.media.samples import CAPTIONS, KINDS, caption_prompts, listed_media, map_fields, read_sample
 from lmc.data.media.slots import SlotFiller
 from lmc.data.order import Draws
 from lmc.data.packing import Packs
-from lmc.data.parts import Part
 from lmc.data.records import BadRecord
 from lmc.data.sources import Source
+from lmc.data.splits import Part
 from lmc.data.tokenizers import Tokenizer
 
 

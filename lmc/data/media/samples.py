@@ -15,7 +15,7 @@ import numpy as np
 from lmc.config.data import DataConfig
 from lmc.data.chat import TURN_FIELDS, Turn, is_chat, read_turns
 from lmc.data.files import existing, read_text
-from lmc.data.media.files import MediaFile, media_file
+from lmc.data.media.opening import MediaFile, media_file
 from lmc.data.media.sound import wav_bytes
 from lmc.data.media.video import video_bytes
 from lmc.data.records import BadRecord, text_of

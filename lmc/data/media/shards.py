@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmc.config.files import read_yaml
-from lmc.data.files import SPLIT_NAMES, BadFile, files_under, find_splits
-from lmc.data.media.files import MediaFile
+from lmc.data.files import BadFile, files_under
+from lmc.data.media.opening import MediaFile
 from lmc.data.media.samples import FIELDS, map_fields
-from lmc.data.parts import Part
 from lmc.data.records import MAX_RECORD, BadRecord, Record
+from lmc.data.splits import SPLIT_NAMES, Part, find_splits
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)

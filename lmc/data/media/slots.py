@@ -12,9 +12,9 @@ import numpy as np
 from lmc.batch import Batch, Media
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.media.expansion import Item, slot_features
-from lmc.data.media.files import reading
+from lmc.data.media.opening import reading
 from lmc.data.media.pictures import cut_tiles, decode_picture, fit
+from lmc.data.media.placeholders import Item, slot_features
 from lmc.data.media.sound import decode_sound, spectrograms
 from lmc.data.media.video import decode_frames
 from lmc.data.records import BadRecord

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmc.config.data import DataConfig
 from lmc.config.media import HOP, SAMPLE_RATE, AudioConfig
-from lmc.data.media.files import CUT_SHORT, check_limit, track
+from lmc.data.media.opening import CUT_SHORT, check_limit, track
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from lmc.config.data import DataConfig
-from lmc.data.media.files import check_limit, track
+from lmc.data.media.opening import check_limit, track
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 

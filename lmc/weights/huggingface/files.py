@@ -14,8 +14,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from lmc.data.pretrained import FILES as TOKENIZER_FILES
-from lmc.data.pretrained import is_hub_name, small_files
+from lmc.data.hf_tokenizer import FILES as TOKENIZER_FILES
+from lmc.data.hub import is_hub_name, small_files
 from lmc.errors import UserError, import_extra, suggestion
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"

@@ -3,7 +3,7 @@
 import json
 
 from lmc.data.chat import NamedFormat
-from lmc.data.pretrained import Pretrained
+from lmc.data.hf_tokenizer import Pretrained
 from lmc.data.tokenizers import Tokenizer, Vocabulary
 from lmc.errors import import_extra
 

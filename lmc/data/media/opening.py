@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lmc.config.data import DataConfig
-from lmc.data.media.endings import cut_short
+from lmc.data.media.cut_short import cut_short
 from lmc.data.records import BadRecord
 from lmc.errors import UserError, import_extra
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from lmc.config import Config
 from lmc.config.media import CLIP_COLOURS, AudioConfig
-from lmc.data.media.prompts import Prompter
 from lmc.data.media.sound import spectrograms
+from lmc.data.prompts import Prompter
 from lmc.data.records import Record
 from lmc.data.tokenizers import load_tokenizer
 from lmc.inference.generation import prefill_batch

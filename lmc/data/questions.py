@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmc.data.files import existing
-from lmc.data.media.prompts import Prompter, TooLong
 from lmc.data.media.samples import KINDS, MARKS, Sample, listed_media, read_sample
 from lmc.data.order import shuffled
-from lmc.data.prompts import Prompt
+from lmc.data.prompts import Prompt, Prompter, TooLong
 from lmc.data.records import BadRecord, Record, read_records, text_of
 from lmc.data.tasks import template_of
 from lmc.errors import UserError

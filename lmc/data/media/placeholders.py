@@ -10,11 +10,11 @@ import numpy as np
 
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.media.files import MediaFile, reading
+from lmc.data.media.chat_templates import media_format
+from lmc.data.media.opening import MediaFile, reading
 from lmc.data.media.pictures import Size, choose_grid, picture_size, tile_count
 from lmc.data.media.samples import MARKS, Sample
 from lmc.data.media.sound import sound_length, window_lengths
-from lmc.data.media.templates import media_format
 from lmc.data.media.video import timeline
 from lmc.data.records import BadRecord
 from lmc.data.tokenizers import Piece, Tokenizer

@@ -14,19 +14,12 @@ from typing import Any
 
 from lmc.config.data import DataConfig
 from lmc.data.cache import Cache, hash_of
-from lmc.data.chat import is_chat
-from lmc.data.files import SPLIT_NAMES, existing, extension, files_under
-from lmc.data.parts import Kind, Part
+from lmc.data.files import existing, extension, files_under
 from lmc.data.records import EXTENSIONS, Record, read_records
+from lmc.data.splits import SPLIT_NAMES, Part, kind_of
 from lmc.errors import RunError, UserError, import_extra
 
 STREAM_EVAL_RECORDS = 10_000
-
-
-def kind_of(records: Iterable[Record]) -> Kind:
-    """What a data set holds, to judge by its first sound record."""
-    fields = next((record.value for record in records if isinstance(record.value, dict)), {})
-    return "chat" if is_chat(fields) else "tasks" if "taskname" in fields else "documents"
 
 
 @contextmanager

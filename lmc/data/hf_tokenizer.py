@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lmc.data.hub import is_hub_name, small_files
 from lmc.data.tokenizers import END, Piece, Tokenizer
 from lmc.errors import UserError, import_extra
 
@@ -219,31 +220,6 @@ def _download(name: str) -> Path:
     if not is_hub_name(name):
         raise ValueError("there is no such folder")
     return Path(small_files(name, FILES))
-
-
-def is_hub_name(name: str) -> bool:
-    """Whether to ask the hub for a name that is no folder. One that leads into a local folder is a mistyped path."""
-    if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name):
-        return False
-    owner, _, model = name.partition("/")
-    if not (model and (owner == "runs" or Path(owner).is_dir())):
-        return True
-    try:
-        cache = import_extra("huggingface_hub.constants", "hf").HF_HUB_CACHE
-    except UserError:
-        return False
-    return Path(cache, f"models--{owner}--{model}").is_dir()
-
-
-def small_files(name: str, files: Sequence[str]) -> str:
-    """The local folder with those of `files` that a hub repository has, fetched without a progress bar."""
-
-    class Silent(import_extra("huggingface_hub.utils", "hf").tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    hub = import_extra("huggingface_hub", "hf")
-    return str(hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=Silent))
 
 
 def _read(folder: Any, complete: bool = False) -> Pretrained | None:
