@@ -33,7 +33,7 @@ def _flat(options: Options | None) -> dict[str, Any]:
 
 def load_config(*layers: Location | Options) -> Config:
     """The defaults, then each recipe, YAML file or mapping of options in turn."""
-    return merge(_flat(layer) if isinstance(layer, Mapping) else read_options(os.fspath(layer)) for layer in layers)
+    return merge([_flat(layer) if isinstance(layer, Mapping) else read_options(os.fspath(layer)) for layer in layers])
 
 
 def train(config: Config) -> "Result":
@@ -69,7 +69,7 @@ def load_model(
     """Open a run, a Hugging Face or PEFT folder, or a hub name. `options` choose the mesh and the types."""
     from lmc.inference.serving import Served
     from lmc.parallel import hosts
-    from lmc.weights.base import open_model
+    from lmc.weights.loading import open_model
 
     flat = _flat(options)
     hosts.join(Config().replace({name: value for name, value in flat.items() if name.startswith("hosts.")}).hosts)
@@ -79,7 +79,7 @@ def load_model(
 
 def evaluate(model: Model, options: Options | None = None, *, split: str | None = None) -> dict[str, Any]:
     """What `lmc eval --json` prints. `options`, such as data.path, go on top of the run's own."""
-    from lmc.inference.scoring import score_model
+    from lmc.inference.evaluation import score_model
 
     flat = _flat(options)
     if foreign := [name for name in flat if not name.startswith(("data.", "answers.", "mesh.", "compute."))]:

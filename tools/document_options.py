@@ -1,12 +1,15 @@
 """Rewrite the tables in docs/configuration.md and docs/reference-flags.md from the schema. Run by `make docs`."""
 
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-from lmc.config.aliases import ALIASES, REFUSED, spellings
+from pydantic.fields import FieldInfo
+
+from lmc.config.aliases import ALIASES, HARMLESS, REFUSED, spellings
 from lmc.config.loading import OPTIONS
+from lmc.config.megatron import FLAGS
+from lmc.config.section import choices, role
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- Everything below is written by `make docs`. -->"
@@ -22,29 +25,29 @@ def default(value: Any) -> str:
     return f"`{str(value).lower() if isinstance(value, bool) else list(value) if isinstance(value, tuple) else value}`"
 
 
+def meaning(field: FieldInfo) -> str:
+    words = ", ".join(f"`{word}`" for word in choices(field))
+    return cell(str(field.description)) + (f". One of {words}" if words else "")
+
+
 def options() -> Iterator[str]:
-    by_group = sorted(OPTIONS.items(), key=lambda item: first_of_group(item[0]))
-    for group, members in groupby(by_group, lambda item: item[0].rpartition(".")[0]):
-        yield from ("", f"### {group or 'Top level'}", "", "| Option | Default | Meaning |", "|---|---|---|")
-        for name, field in members:
-            kinds = (field.annotation, *get_args(field.annotation))
-            choices = [f"`{value}`" for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
-            meaning = cell(str(field.description)) + (f". One of {', '.join(choices)}" if choices else "")
-            changeable = isinstance(field.json_schema_extra, dict) and field.json_schema_extra["changeable"]
-            names = f"`{name}`{' †' if changeable else ''}" + "".join(f"<br>`--{x}`" for x in spellings(name))
-            yield f"| {names} | {default(field.default)} | {meaning} |"
-
-
-def first_of_group(name: str) -> int:
-    group = name.rpartition(".")[0]
-    return next(index for index, other in enumerate(OPTIONS) if other.rpartition(".")[0] == group)
+    groups: dict[str, list[str]] = {}
+    for name, field in OPTIONS.items():
+        names = f"`{name}`{' †' * (role(field) == 'setting')}" + "".join(f"<br>`--{x}`" for x in spellings(name))
+        rows = groups.setdefault(name.rpartition(".")[0] or "Top level", [])
+        rows.append(f"| {names} | {default(field.default)} | {meaning(field)} |")
+    for group, rows in groups.items():
+        yield from ("", f"### {group}", "", "| Option | Default | Meaning |", "|---|---|---|", *rows)
 
 
 def flags() -> Iterator[str]:
     yield from ("", "## Other spellings", "", "| Flag or key | Option |", "|---|---|")
     yield from (f"| `{alias}` | `{name}` |" for alias, name in ALIASES.items())
-    yield from ("", "## Refused", "", "| Flag | Accepted value | Instead |", "|---|---|---|")
-    yield from (f"| `{flag}` | {default(harmless)} | {cell(why)} |" for flag, (harmless, why) in REFUSED.items())
+    yield from ("", "## Translated", "", "| Flag | Meaning |", "|---|---|")
+    yield from (f"| `{name.replace('_', '-')}` | {meaning(field)} |" for name, field in FLAGS.items())
+    yield from ("", "## Refused", "", "| Flag | Accepted values | Instead |", "|---|---|---|")
+    for flag, why in REFUSED.items():
+        yield f"| `{flag}` | {', '.join(map(default, HARMLESS.get(flag, ())))} | {cell(why)} |"
 
 
 def pages() -> dict[Path, str]:

@@ -3,13 +3,17 @@
 import argparse
 import shutil
 import textwrap
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
 
 from lmc.config import Config
 from lmc.config.aliases import canonical, spellings
 from lmc.config.files import recipes
-from lmc.config.loading import OPTIONS, merge, read_options, split_flags
+from lmc.config.loading import FIELDS, merge, read_options, split_flags
+from lmc.config.megatron import FLAGS
+from lmc.config.section import choices
 from lmc.errors import UserError
 
 HELP_FLAGS = ("-h", "--help", "--help-all")
@@ -27,27 +31,28 @@ def parse_run(
     parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(recipes())}")
     if extra:
         extra(parser)
-    args, flags = parse_with_options(parser, argv, sorted({name.partition(".")[0] for name in OPTIONS}))
+    args, flags = parse_with_options(parser, argv, list(FIELDS))
     return merge([*map(read_options, args.files), flags]), args
 
 
 def parse_with_options(
     parser: argparse.ArgumentParser, argv: Sequence[str], sections: Sequence[str] = ()
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """A command's own arguments, and the values that it was given for the options in `sections`."""
+    """A command's own arguments, and the values that it was given for the options or groups that `sections` names."""
+    fields = {name: field for name, field in FIELDS.items() if name in sections or name.partition(".")[0] in sections}
 
     def fail(message: str) -> NoReturn:
         raise UserError(f"{message}. See {parser.prog} --help.")
 
     if any(word in HELP_FLAGS for word in argv):
         parser.print_help()
-        print(options_help(sections, everything="--help-all" in argv), end="")
+        print(_options_help(fields, everything="--help-all" in argv), end="")
         parser.exit()
     parser.error = fail  # type: ignore[method-assign]
     own = {canonical(flag[2:]): flag for flag in parser._option_string_actions if flag.startswith("--")}
     values, rest = split_flags(argv, own)
     for name in values:
-        if name.partition(".")[0] not in sections:
+        if name not in fields:
             fail(f"--{(spellings(name) or [name])[0]} does not apply to this command")
     for index, word in enumerate(rest):
         flag, equals, value = word[2:].partition("=")
@@ -56,19 +61,19 @@ def parse_with_options(
     return parser.parse_intermixed_args(rest), values
 
 
-def options_help(sections: Sequence[str], everything: bool) -> str:
+def _options_help(fields: Mapping[str, FieldInfo], everything: bool) -> str:
     """The options by section: all of them, or those that most runs need."""
     width, lines, heading = shutil.get_terminal_size((120, 0)).columns - 1, [], None
-    for name, field in OPTIONS.items():
-        section, short = name.partition(".")[0], spellings(name)
-        if section not in sections or not (everything or short or section in ("seed", "mesh")):
+    for name, field in fields.items():
+        section, short = "Megatron's flags" if name in FLAGS else name.partition(".")[0], spellings(name)
+        if not (everything or short or section in ("seed", "mesh")):
             continue
         if section != heading:
             heading = section
             lines += ["", f"{section}:"]
         flags = [name, *short] if everything or section == "mesh" else short[:1] or [name]
-        label = "  " + ", ".join(f"--{flag}" for flag in flags)
-        text = textwrap.wrap(describe_option(field), max(width - 30, 30))
+        label = "  " + ", ".join(f"--{flag.replace('_', '-') if flag in FLAGS else flag}" for flag in flags)
+        text = textwrap.wrap(_describe(field), max(width - 30, 30))
         lines += [label.ljust(30) + text.pop(0)] if len(label) < 29 else [label]
         lines += [" " * 30 + line for line in text]
     if lines and not everything:
@@ -76,8 +81,6 @@ def options_help(sections: Sequence[str], everything: bool) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def describe_option(field: Any) -> str:
-    kinds = (field.annotation, *get_args(field.annotation))
-    choices = [str(value) for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
-    text = field.description + (f" ({', '.join(choices)})" if choices else "")
+def _describe(field: FieldInfo) -> str:
+    text = str(field.description) + (f" ({', '.join(words)})" if (words := choices(field)) else "")
     return text if field.default is False or field.default in (None, "", ()) else f"{text} [{field.default}]"

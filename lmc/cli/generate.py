@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MEDIA, LIMITS = ("image", "video", "audio"), ("pixels", "seconds", "frames")
+MEDIA = ("image", "video", "audio")
+DATA_OPTIONS = ("data.prompt_format", "data.max_pixels", "data.max_seconds", "data.max_frames")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -35,8 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     for kind in MEDIA:
         add(f"--{kind}", action="append", metavar="FILE", help=f"shown at <{kind}> in the prompt, or first; repeatable")
     add("--media-root", metavar="DIR", help="where the paths in --input start; default that file's folder")
-    for unit in LIMITS:
-        add(f"--max-{unit}", f"--data.max_{unit}", metavar="N", help=f"refuse media with more {unit} than this")
     add("--chat", action=argparse.BooleanOptionalAction, help="default on for a run that trained on chats")
     add("--system", metavar="TEXT", help="the chat's system message")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default 128")
@@ -50,25 +49,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-adapter", action="store_true", help="use an adapter's base alone")
     add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
     add("--json", action="store_true", help="print a line for each prompt: text, tokens, finish, prompt_tokens")
-    add("--tokenizer-prompt-format", metavar="NAME", help="lay chats out in this format instead of the model's own")
     return parser
 
 
 def run(argv: list[str]) -> int:
-    args, options = parse_with_options(_parser(), argv, ("mesh", "compute", "hosts"))
+    args, options = parse_with_options(_parser(), argv, ("mesh", "compute", "hosts", *DATA_OPTIONS))
     if (args.prompt is None) == (args.input is None):
         raise UserError("Give either --prompt TEXT or --input FILE.jsonl.")
     if args.input is not None and (args.chat is not None or args.system):
         raise UserError("--chat and --system go with --prompt. Each record of --input says what it is.")
     if (args.input is not None or args.chat is False) and any(getattr(args, kind) for kind in MEDIA):
         raise UserError("--image, --video and --audio go with --prompt, in a chat. Records name their own media.")
-    if args.tokenizer_prompt_format and args.chat is False:
+    if options.get("data.prompt_format") and args.chat is False:
         raise UserError("--tokenizer-prompt-format lays out a chat, so it cannot go with --no-chat.")
     if args.media_root and args.input is None:
         raise UserError("--media-root goes with --input.")
-    options |= {f"data.max_{unit}": limit for unit in LIMITS if (limit := getattr(args, f"max_{unit}"))}
-    if args.tokenizer_prompt_format:
-        options["data.prompt_format"] = args.tokenizer_prompt_format
     records = None if args.input is None else list(read_records(args.input))
     if records == []:
         raise UserError(f"{args.input} has no records.")
@@ -84,7 +79,7 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     from lmc.inference.sampling import Sampling
     from lmc.inference.serving import Served
     from lmc.parallel.hosts import leader_first
-    from lmc.weights.base import open_model
+    from lmc.weights.loading import open_model
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
     decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)

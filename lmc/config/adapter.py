@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from lmc.config.section import Section, option, setting
+from lmc.config.section import Section, option, setting, worked_out
 
 Init = Literal["xavier", "normal", "zero"]
 DEFAULT_RANK = {"houlsby": 32, "lora": 8}
@@ -14,7 +14,7 @@ KINDS = {
     "dropout": ("houlsby", "lora"),
     "targets": ("ia3", "lora"),
     "alpha": ("lora",),
-    **dict.fromkeys(("type", "norm_position", "norm_type", "column_init", "row_init"), ("houlsby",)),
+    **dict.fromkeys(("type", "norm_position", "column_init", "row_init"), ("houlsby",)),
 }
 
 
@@ -27,12 +27,11 @@ class AdapterConfig(Section):
     targets: tuple[str, ...] | None = option(None, "Patterns naming the projections that LoRA or IA3 adapts")
     type: Literal["linear_adapter", "parallel_adapter"] = option("parallel_adapter", "NeMo's kind of Houlsby adapter")
     norm_position: Literal["pre", "post", "none"] = option("pre", "Where a Houlsby adapter's LayerNorm stands")
-    norm_type: Literal["mixedfusedlayernorm", "layernorm"] = option("mixedfusedlayernorm", "Two names for LayerNorm")
     column_init: Init = option("xavier", "Initialisation of a parallel_adapter's down-projection")
     row_init: Init = option("zero", "Initialisation of a parallel_adapter's up-projection")
-    new_tokens: int = option(0, "Embedding rows that the adapter adds; worked out from the tokenizer", ge=0)
-    new_parts: tuple[str, ...] = option((), "Encoders and projectors that the adapter adds; worked out from its base")
     output: str | None = setting(None, "Folder to which the final adapter is also exported")
+    new_tokens: int = worked_out(0, "Embedding rows that the adapter adds to its base", ge=0)
+    new_parts: tuple[str, ...] = worked_out((), "Encoders and projectors that it adds")
 
     @property
     def size(self) -> int:

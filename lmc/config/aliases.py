@@ -93,7 +93,6 @@ ALIASES = {
     "use-thumbnail": "model.image.thumbnail",
     "use-tile-tags": "model.image.tile_tags",
     "image-tag-type": "model.image.wrapper",
-    "image-seq-length": "model.image.tile_tokens",
     "num-frames": "model.video.frames",
     "language-huggingface-model-name-or-path": "init.base",
     "vision-huggingface-model-name-or-path": "init.image",
@@ -103,18 +102,6 @@ ALIASES = {
     "total-seq-length": "data.length",
     "num-workers": "data.workers",
     "prompt-path": "data.caption_prompts",
-    "online-evaluation-config": "answers.megatron_config",
-    **{
-        flag: f"megatron.{flag.replace('-', '_').lower()}"
-        for flag in (
-            *("model-provider", "dataset-provider", "language-model-checkpoint", "hf-assign-unused-tokens"),
-            *("language-model-type", "vision-model-type", "pixel-shuffle", "use-tiling"),
-            *("use-area-weighted-aspect-ratio", "freeze-LM", "freeze-ViT", "recompute-granularity", "recompute-vision"),
-            *("position-embedding-type", "rotary-percent", "use-rope-scaling", "untie-embeddings-and-output-weights"),
-            *("seq-length", "max-position-embeddings"),
-            *("encoder-tensor-model-parallel-size", "encoder-pipeline-model-parallel-size"),
-        )
-    },
     # NeMo, whose files put these at the top or under `model`
     "language_model_path": "init.base",
     "nemo_path": "adapter.output",
@@ -123,32 +110,39 @@ ALIASES = {
     "adapter_tuning.adapter_dim": "adapter.rank",
     "adapter_tuning.adapter_dropout": "adapter.dropout",
     "adapter_tuning.norm_position": "adapter.norm_position",
-    "adapter_tuning.norm_type": "adapter.norm_type",
     "adapter_tuning.column_init_method": "adapter.column_init",
     "adapter_tuning.row_init_method": "adapter.row_init",
 }
 NEMO_KEYS = ("language_model_path", "nemo_path", "task_templates", "adapter_tuning")
 
-# Flags with no option behind them: the one value that is accepted, if any, and what to do otherwise.
-REFUSED: dict[str, tuple[str | None, str]] = {
-    "mem_len": ("0", "there is no recurrent memory; --ext_len adds unscored context to each window"),
-    "image-token-id": ("32000", "media are placed by position, so a placeholder has no id; leave it out"),
-    "pad-token-id": ("0", "padding is masked by position, so it has no id; leave it out"),
+# Flags with no option behind them: what to do instead.
+REFUSED = {
+    "mem_len": "there is no recurrent memory; --ext_len adds unscored context to each window",
+    "image-token-id": "media are placed by position, so a placeholder has no id; leave it out",
+    "pad-token-id": "padding is masked by position, so it has no id; leave it out",
     **dict.fromkeys(
         ("use-te", "transformer-impl", "use-flash-attn", "attention-backend"),
-        (None, "XLA fuses the layers on every device, and --compute.attention chooses cudnn or splash attention"),
+        "XLA fuses the layers on every device, and --compute.attention chooses cudnn or splash attention",
     ),
-    "use-distributed-optimizer": (None, "--mesh.fsdp slices the optimiser's state along with the weights"),
-    "bf16": (None, "use --dtype bfloat16"),
-    "fp16": (None, "use --dtype float16"),
-    "micro-batch-size": (None, "give --global-batch-size, and --optim.accumulate to cut it into microbatches"),
-    "recompute-method": (None, "--recompute-granularity applies to every layer"),
-    "recompute-num-layers": (None, "--recompute-granularity applies to every layer"),
-    "load": (None, "a run resumes from --save by itself, and --init-from starts from another model's safetensors"),
-    "dataloader-save": (None, "a checkpoint already holds the run's place in its data"),
-    "dataloader-seq-length": (None, "rows always have --decoder-seq-length tokens, media included"),
-    "packing-seq-length": (None, "--packing-buffer-size fills rows of --decoder-seq-length tokens"),
-    "use-loss-scaling": (None, "every target weighs the same"),
+    "use-distributed-optimizer": "--mesh.fsdp slices the optimiser's state along with the weights",
+    "bf16": "use --dtype bfloat16",
+    "fp16": "use --dtype float16",
+    "micro-batch-size": "give --global-batch-size, and --optim.accumulate to cut it into microbatches",
+    "recompute-method": "--recompute-granularity applies to every layer",
+    "recompute-num-layers": "--recompute-granularity applies to every layer",
+    "load": "a run resumes from --save by itself, and --init-from starts from another model's safetensors",
+    "dataloader-save": "a checkpoint already holds the run's place in its data",
+    "dataloader-seq-length": "rows always have --decoder-seq-length tokens, media included",
+    "packing-seq-length": "--packing-buffer-size fills rows of --decoder-seq-length tokens",
+    "use-loss-scaling": "every target weighs the same",
+    "adapter_tuning.norm_type": "both are LayerNorm, which adapter.norm_position places or removes",
+}
+# The values at which they ask for what lmc does anyway, and so are accepted.
+HARMLESS = {
+    "mem_len": ("0",),
+    "image-token-id": ("32000",),
+    "pad-token-id": ("0",),
+    "adapter_tuning.norm_type": ("mixedfusedlayernorm", "layernorm"),
 }
 
 

@@ -5,42 +5,50 @@ import json
 import re
 from typing import Any
 
+from lmc.config.media import PRESETS, EncoderConfig
 from lmc.config.schema import Config
+from lmc.config.section import Section, role
 
 Differences = dict[str, tuple[Any, Any]]  # option -> (old, new)
 
-FIXED = {
-    name
-    for name, field in Config.options()
-    if not (isinstance(field.json_schema_extra, dict) and field.json_schema_extra["changeable"])
-}
+FIXED = {name for name, field in Config.options() if role(field) != "setting"}
 
 
 def identity(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.flat().items() if name in FIXED}
+    """The fixed options that are off their default, as JSON's types. So a later version's options add nothing to it."""
+    return {name: value for name, value in _chosen(config).items() if name in FIXED}
+
+
+def _chosen(section: Section) -> dict[str, Any]:
+    preset = PRESETS.get(section.kind or "", {}) if isinstance(section, EncoderConfig) else {}
+    chosen: dict[str, Any] = {}
+    for name, value in section:
+        if isinstance(value, Section):
+            chosen |= {f"{name}.{key}": inner for key, inner in _chosen(value).items()}
+        elif value not in (default := type(section).model_fields[name].default, preset.get(name, default)):
+            is_list = isinstance(value, tuple)
+            chosen[name] = [_chosen(x) if isinstance(x, Section) else x for x in value] if is_list else value
+    return chosen
 
 
 def differences(old: Config, new: Config) -> tuple[Differences, Differences]:
     """How two resolved configs differ: in identity, and otherwise."""
     before, after = (config.flat() | {"wandb.enabled": config.wandb.on, "run.fresh": None} for config in (old, new))
     changed = {name: (before[name], value) for name, value in after.items() if before[name] != value}
+    was, now = identity(old), identity(new)
     return (
-        {name: pair for name, pair in changed.items() if name in FIXED},
+        {name: pair for name, pair in changed.items() if was.get(name) != now.get(name)},
         {name: pair for name, pair in changed.items() if name not in FIXED},
     )
 
 
 def run_name(config: Config, *fingerprints: str | None) -> str:
-    """A readable name for a resolved config, ending in a hash of all its identity.
+    """A readable name for a resolved config, ending in a hash of its identity.
 
-    `fingerprints` stand for the data and the base, whose paths may change. Options at their default stay out of the
-    hash, so that a new option does not rename old runs.
+    `fingerprints` stand for the data and the base, whose paths may change.
     """
-    model, defaults = config.model, identity(Config())
-    chosen = {name: value for name, value in identity(config).items() if value != defaults[name]}
-    text = json.dumps(
-        [chosen, [item for item in fingerprints if item]], sort_keys=True, default=lambda x: x.model_dump()
-    )
+    model = config.model
+    text = json.dumps([identity(config), [item for item in fingerprints if item]], sort_keys=True)
     parts = [
         config.data.dataset,
         config.adapter.kind,

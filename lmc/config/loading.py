@@ -1,22 +1,25 @@
 """From recipes, files and flags to a config: defaults, then files left to right, then flags."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, get_args, get_origin
 
 from lmc.config import megatron
-from lmc.config.aliases import ALIASES, NEMO_KEYS, REFUSED, canonical
+from lmc.config.aliases import ALIASES, HARMLESS, NEMO_KEYS, REFUSED, canonical
 from lmc.config.files import check_version, find_config, parse_yaml, read_yaml
 from lmc.config.schema import Config
+from lmc.config.section import role
 from lmc.config.validation import validated
 from lmc.errors import UserError, suggestion
 
-OPTIONS = dict(Config.options()) | megatron.FLAGS
-NAMES = {name: name for name in OPTIONS} | {canonical(alias): name for alias, name in ALIASES.items()}
+OPTIONS = {name: field for name, field in Config.options() if role(field) != "worked out"}
+WORKED_OUT = dict(Config.options()).keys() - OPTIONS.keys()
+FIELDS = OPTIONS | megatron.FLAGS
+# Every spelling, in canonical form, with the field or the refused flag that it stands for.
+NAMES = {canonical(name): name for name in (*FIELDS, *REFUSED)} | {canonical(k): name for k, name in ALIASES.items()}
 NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
 GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
-REFUSALS = {canonical(flag): refusal for flag, refusal in REFUSED.items()}
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
 # An option, the values at which it does away with what earlier layers gave (None for any), and the names' starts.
 SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
@@ -36,13 +39,13 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
 
 def accepts(option: str, kind: type | None) -> bool:
     """Whether an option's type is, or includes, `kind`."""
-    annotation = OPTIONS[option].annotation
+    annotation = FIELDS[option].annotation
     choices = (annotation,) if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
     return any((get_origin(choice) or choice) is (kind or type(None)) for choice in choices)
 
 
 def unknown(name: str, prefix: str = "") -> UserError:
-    known = [*OPTIONS, *ALIASES]
+    known = [*FIELDS, *ALIASES]
     same_leaf = [option for option in OPTIONS if option.endswith("." + canonical(name).rpartition(".")[2])]
     hint = suggestion(prefix + name, [prefix + option for option in known])
     if same_leaf and not (hint and "." in name):
@@ -62,13 +65,14 @@ def split_flags(argv: Sequence[str], own: Collection[str] = ()) -> tuple[dict[st
             rest.append(word)
             continue
         ahead = next((i for i, later in enumerate(words) if later.startswith("--")), len(words))
-        if name in REFUSALS:
-            _refuse(name, attached if equals else words.pop(0) if ahead else None)
-        elif name.startswith("no_") and name[3:] in NAMES and accepts(NAMES[name[3:]], bool) and not equals:
-            values[NAMES[name[3:]]] = False
+        negated = NAMES.get(name[3:], "") if name.startswith("no_") and not equals else ""
+        if negated in FIELDS and accepts(negated, bool):
+            values[negated] = False
         elif name not in NAMES:
             raise unknown(flag, "--")
-        elif accepts(option := NAMES[name], tuple):
+        elif (option := NAMES[name]) in REFUSED:
+            _refuse(option, attached if equals else words.pop(0) if ahead else None, "--")
+        elif accepts(option, tuple):
             values[option] = [attached] if equals else [words.pop(0) for _ in range(ahead)]
         elif equals:
             values[option] = attached
@@ -77,24 +81,26 @@ def split_flags(argv: Sequence[str], own: Collection[str] = ()) -> tuple[dict[st
         elif ahead:
             values[option] = words.pop(0)
         else:
-            raise UserError(f"--{flag} needs a value: {OPTIONS[option].description}.")
-    return {option: _convert(option, value) for option, value in values.items()}, rest
+            raise UserError(f"--{flag} needs a value: {FIELDS[option].description}.")
+    return megatron.with_online_evaluation({option: _convert(option, value) for option, value in values.items()}), rest
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[Any, Any], prefix: str = "", skip: Collection[str] = ()) -> dict[str, Any]:
     """Nested or dotted keys, in any spelling, as values by option."""
     values: dict[str, Any] = {}
     for key, value in tree.items():
         name = prefix + canonical(str(key))
         found = {}
+        if name in skip:
+            continue
         if name in GROUPS and (isinstance(value, Mapping) or value is None):
-            found = flatten(value or {}, f"{name}.")
+            found = flatten(value or {}, f"{name}.", skip)
             if name.endswith("adapter_tuning"):
                 values.setdefault("adapter.kind", "houlsby")
+        elif NAMES.get(name) in REFUSED:
+            _refuse(NAMES[name], str(value))
         elif name in NAMES:
             found = {NAMES[name]: _convert(NAMES[name], value)}
-        elif name in REFUSALS:
-            _refuse(name, str(value))
         elif name in GROUPS:
             raise UserError(f"{name} is a group of options, and cannot be set to one value.")
         else:
@@ -102,13 +108,13 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         for option in found.keys() & values.keys() - {"adapter.kind"}:
             raise UserError(f"{option} is given twice, in different spellings.")
         values |= found
-    return values
+    return megatron.with_online_evaluation(values)
 
 
-def _refuse(name: str, value: str | None) -> None:
-    harmless, instead = REFUSALS[name]
-    if harmless is None or value != harmless:
-        raise UserError(f"--{name} {f'must be {harmless}' if harmless else 'is not supported'}: {instead}.")
+def _refuse(name: str, value: str | None, prefix: str = "") -> None:
+    if value not in (harmless := HARMLESS.get(name, ())):
+        problem = f"must be {' or '.join(harmless)}" if harmless else "is not supported"
+        raise UserError(f"{prefix}{name} {problem}: {REFUSED[name]}.")
 
 
 def _convert(option: str, value: Any) -> Any:
@@ -119,7 +125,7 @@ def _convert(option: str, value: Any) -> Any:
     if accepts(option, None) and value in ("null", ["null"]) + (() if text else ("none", "None", ["none"])):
         return None
     if accepts(option, tuple) and isinstance(value, list) and all(isinstance(item, str) for item in value):
-        annotation = str(OPTIONS[option].annotation)
+        annotation = str(FIELDS[option].annotation)
         if "tuple[int" in annotation:
             return re.findall(r"[^\s,\[\]]+", " ".join(value))
         if "tuple[str" not in annotation:  # a list of groups, written on the command line as YAML
@@ -133,9 +139,10 @@ def _convert(option: str, value: Any) -> Any:
 def read_options(name: str) -> dict[str, Any]:
     """The options in a file or a recipe. A run's own config.yaml names the folder where the run is now."""
     path = find_config(name)
-    tree = check_version(read_yaml(path), name)
+    tree = read_yaml(path)
+    options = check_version(tree, name)
     try:
-        values = flatten(tree)
+        values = flatten(options, skip=WORKED_OUT if "format_version" in tree else ())
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     if path.name == "config.yaml" and values.get("run.dir") and (path.parent / "checkpoints").is_dir():
@@ -143,13 +150,16 @@ def read_options(name: str) -> dict[str, Any]:
     return values
 
 
-def merge(layers: Iterable[Mapping[str, Any]]) -> Config:
+def merge(layers: Sequence[Mapping[str, Any]]) -> Config:
     """Later layers win, also over the options that they leave no room for, such as a warm-up that outlasts the run."""
     values: dict[str, Any] = {}
-    for layer in megatron.expand(list(layers)):
+    flags = megatron.given_flags(layers)
+    for layer in megatron.expand(flags, layers):
         gone = _superseded(layer, values)
         values = {name: value for name, value in values.items() if not name.startswith(gone)} | layer
-    return validated(Config, values)
+    config = validated(Config, values)
+    megatron.check(flags, config)
+    return config
 
 
 def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[str, ...]:

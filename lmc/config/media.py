@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from lmc.config.section import Section, option, setting
+from lmc.config.section import Section, option
 
 Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "silu", "relu", "relu2"]
 SAMPLE_RATE, HOP = 16_000, 160  # Whisper's: samples a second, and between the frames of a spectrogram
@@ -182,7 +182,6 @@ class ImageConfig(Modality):
         "none", "Text around a picture: <Image></Image>, <img></img>, or SmolVLM's marks for rows and columns"
     )
     pixel_shuffle: int = option(1, "Join each square of this many patches a side into one token", gt=0, le=16)
-    tile_tokens: int | None = setting(None, "Refuse to run unless a tile takes this many tokens", gt=0)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -213,8 +212,6 @@ class ImageConfig(Modality):
             raise ValueError(f"tiles cover the whole picture: with {name}.tiling, set {name}.resize to stretch")
         for encoder in self.encoders:
             self._check_tower(name, encoder)
-        if self.on and self.tile_tokens not in (None, self.tokens()):
-            raise ValueError(f"{name}.tile_tokens is {self.tile_tokens}, but these tiles take {self.tokens()} tokens")
 
     def _check_tower(self, name: str, encoder: VisionConfig) -> None:
         rows, columns = self.patches(encoder)

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from lmc.config.files import read_yaml
 from lmc.config.model import ModelConfig
-from lmc.config.section import Section, option, setting
+from lmc.config.schema import Config
+from lmc.config.section import Section, option
 from lmc.config.validation import validated
 from lmc.errors import UserError
 
@@ -13,7 +15,6 @@ log = logging.getLogger(__name__)
 
 Options = dict[str, Any]
 Provider = Literal["mock", "llava_vlm", "video_llava_vlm", "llava_avlm"]
-PREFIX = "megatron."
 PLACEHOLDERS = ("<image>", "<video>", "<audio>")
 
 
@@ -64,7 +65,7 @@ PROVIDERS = {
 }
 
 
-class Megatron(Section):
+class Flags(Section):
     """`expand` turns these into ordinary options, which are all that a run's config holds."""
 
     model_provider: Provider | None = option(None, "MIMO's model, with its frozen parts and its schedule")
@@ -74,40 +75,75 @@ class Megatron(Section):
     language_model_type: str | None = option(None, "A decoder and its projector, such as mistral_7b or qwen2.5_7B")
     vision_model_type: str | None = option(None, "clip, siglip, internvit, radio, dinov2 or huggingface")
     pixel_shuffle: bool = option(False, "Join each 2 x 2 patches into one token")
+    image_seq_length: int | None = option(None, "Tokens of a tile, which are checked against the tower's", gt=0)
     use_tiling: bool = option(False, "Cut pictures into tiles")
     use_area_weighted_aspect_ratio: bool = option(False, "Choose the tiles by area as well as shape")
     freeze_lm: bool | None = option(None, "Freeze the decoder")
     freeze_vit: bool | None = option(None, "Freeze the vision towers")
-    recompute_granularity: Literal["full", "selective"] | None = setting(None, "compute.remat full or matmuls")
-    recompute_vision: bool = setting(False, "Recompute the towers as the decoder is, or else fully")
+    recompute_granularity: Literal["full", "selective"] | None = option(None, "compute.remat full or matmuls")
+    recompute_vision: bool = option(False, "Recompute the towers as the decoder is, or else fully")
     position_embedding_type: Literal["learned_absolute", "rope"] | None = option(None, "The decoder's positions")
     rotary_percent: float = option(1.0, "Share of each head that rotates", gt=0, le=1)
     use_rope_scaling: bool = option(False, "Llama 3.1's scaling, by 8 from 8,192 tokens")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output head a table of its own")
     seq_length: int | None = option(None, "Tokens in a row, unless --decoder-seq-length gives them", gt=0)
     max_position_embeddings: int | None = option(None, "Context length; raised to that of a row", gt=0)
-    encoder_tensor_model_parallel_size: int = setting(0, "Encoders always use all of mesh.tensor", ge=0)
-    encoder_pipeline_model_parallel_size: int = setting(0, "Encoders always run on every stage's devices", ge=0, le=1)
+    encoder_tensor_model_parallel_size: int = option(0, "Encoders always use all of mesh.tensor", ge=0)
+    encoder_pipeline_model_parallel_size: int = option(0, "Encoders always run on every stage's devices", ge=0, le=1)
+    online_evaluation_config: str | None = option(None, "A YAML file of TextVQA questions and sampling, as answers.*")
 
 
-class _Flags(Section):
-    megatron: Megatron = Megatron()
+class OnlineEvaluation(Section):
+    """The file of `--online-evaluation-config`. As in Megatron, its defaults sample and `output_path` is not used."""
+
+    task: Literal["TextVQA"]
+    gt_path: str
+    input_image_path: str
+    output_path: str | None = None
+    out_seq_length: int = 32
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 0.0
+    num_partitions: int = 1
+    partition_id: int = 0
+    num_samples_per_partition: int = 0
 
 
-FLAGS = dict(_Flags.options())
+FLAGS = dict(Flags.options())
 
 
-def expand(layers: Sequence[Mapping[str, Any]]) -> list[Options]:
+def with_online_evaluation(layer: Options) -> Options:
+    """The layer with that file's `answers` options in the place of its name. Unlike other flags, it serves eval too."""
+    rest = dict(layer)
+    if not (path := rest.pop("online_evaluation_config", None)):
+        return rest
+    keys = {str(key): value for key, value in read_yaml(str(path)).items()}
+    try:
+        file = validated(OnlineEvaluation, keys)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    if file.num_partitions > 1 or file.partition_id or file.num_samples_per_partition:
+        raise UserError(f"{path}: there are no partitions, as all devices share the questions. See --answers.limit.")
+    if file.output_path:
+        log.info("As in Megatron, output_path is not used: answers.dir says where answers go.")
+    sampling = _under("answers", temperature=file.temperature, top_k=file.top_k or None, top_p=file.top_p or None)
+    own = _under("answers", path=file.gt_path, media_root=file.input_image_path, max_new_tokens=file.out_seq_length)
+    return own | (dict.fromkeys(sampling) if file.top_k == 1 or not file.temperature else sampling) | rest
+
+
+def given_flags(layers: Sequence[Mapping[str, Any]]) -> Flags:
+    return validated(Flags, {name: value for layer in layers for name, value in layer.items() if name in FLAGS})
+
+
+def expand(flags: Flags, layers: Sequence[Mapping[str, Any]]) -> list[Options]:
     """The same layers of options, with each flag replaced by what it means where it was last given.
 
     Presets go beneath all else, and an option outranks a flag in the same file or command line.
     """
-    values = {name: value for layer in layers for name, value in layer.items()}
-    given = {name: value for name, value in values.items() if name.startswith(PREFIX)}
-    plain = [{name: value for name, value in layer.items() if name not in given} for layer in layers]
-    if not given:
+    plain = [{name: value for name, value in layer.items() if name not in FLAGS} for layer in layers]
+    if not flags.model_fields_set:
         return plain
-    flags = validated(_Flags, given).megatron
+    values = {name: value for layer in plain for name, value in layer.items()}
     if flags.language_model_checkpoint:
         if values.get("init.base"):
             raise UserError("--language-model-checkpoint and --init-from both name the decoder: give one.")
@@ -115,18 +151,33 @@ def expand(layers: Sequence[Mapping[str, Any]]) -> list[Options]:
     presets = _presets(flags, values)
     values = presets | values
     for name, meaning in _meanings(flags, values).items():
-        if PREFIX + name in given:
-            last = max(number for number, layer in enumerate(layers) if PREFIX + name in layer)
+        if name in flags.model_fields_set:
+            last = max(number for number, layer in enumerate(layers) if name in layer)
             if name == "seq_length" and "data.length" in plain[last]:
-                log.info(
-                    "The decoder's length sets the rows. --seq-length, Megatron's length of a tile, is worked out."
-                )
+                log.info("The decoder's length sets the rows; --seq-length, a tile's length, is worked out.")
             plain[last] = meaning | plain[last]
-    _check_encoder_sizes(flags, values)
     return [presets, *plain, _freezing(flags, values), _placeholders(flags, values)]
 
 
-def _presets(flags: Megatron, values: Options) -> Options:
+def check(flags: Flags, config: Config) -> None:
+    """Hold the flags that set nothing against the finished config."""
+    if wanted := flags.image_seq_length:
+        if config.init.base or config.init.image or config.init.projector:
+            log.info("The pretrained parts decide how many tokens a tile takes, and not --image-seq-length.")
+        elif wanted != (tokens := config.model.image.tokens()):
+            raise UserError(f"--image-seq-length is {wanted}, but these tiles take {tokens} tokens: leave it out.")
+    tensor, own = config.mesh.tensor, flags.encoder_tensor_model_parallel_size
+    if own > tensor:
+        raise UserError(
+            f"--encoder-tensor-model-parallel-size ({own}) exceeds --tensor-model-parallel-size ({tensor})."
+        )
+    if 0 < own < tensor:
+        log.info("The encoders use all %d devices of mesh.tensor, not %d.", tensor, own)
+    if flags.encoder_pipeline_model_parallel_size:
+        log.info("The encoders get no stage of their own: every stage's devices encode a share of the media.")
+
+
+def _presets(flags: Flags, values: Options) -> Options:
     """Defaults for the model and the data, less those that a pretrained part decides."""
     presets: Options = {}
     described = any(values.get(name) for name in ("init.base", "init.image", "model.image.encoder.kind"))
@@ -163,7 +214,7 @@ def _presets(flags: Megatron, values: Options) -> Options:
     return presets
 
 
-def _meanings(flags: Megatron, values: Options) -> dict[str, Options]:
+def _meanings(flags: Flags, values: Options) -> dict[str, Options]:
     """For each flag, the options that it would set."""
     tower = flags.vision_model_type or ""
     if tower.startswith("huggingface") and not values.get("init.image"):
@@ -205,7 +256,7 @@ def _rotated(share: float, values: Options) -> int:
     return rotated
 
 
-def _positions(flags: Megatron, values: Options) -> int | None:
+def _positions(flags: Flags, values: Options) -> int | None:
     length = str(values.get("data.length") or flags.seq_length)
     if flags.max_position_embeddings and length.isdecimal() and int(length) > flags.max_position_embeddings:
         log.warning("--max-position-embeddings is raised to %s, the length of a row.", length)
@@ -213,7 +264,7 @@ def _positions(flags: Megatron, values: Options) -> int | None:
     return flags.max_position_embeddings
 
 
-def _placeholders(flags: Megatron, values: Options) -> Options:
+def _placeholders(flags: Flags, values: Options) -> Options:
     tokens = []
     for item in flags.hf_assign_unused_tokens:
         token, _, number = item.rpartition(",")
@@ -227,7 +278,7 @@ def _placeholders(flags: Megatron, values: Options) -> Options:
     return {"data.special_tokens": [*(values.get("data.special_tokens") or ()), *tokens]} if tokens else {}
 
 
-def _freezing(flags: Megatron, values: Options) -> Options:
+def _freezing(flags: Flags, values: Options) -> Options:
     """The two flags add to `optim.freeze`, or take from it."""
     # Under an adapter the decoder is frozen already, and its pattern would also match the adapter.
     asked = {"decoder": False if values.get("adapter.kind") else flags.freeze_lm, "image.encoders": flags.freeze_vit}
@@ -235,15 +286,3 @@ def _freezing(flags: Megatron, values: Options) -> Options:
         return {}
     patterns = dict.fromkeys(values.get("optim.freeze") or (), True) | asked
     return {"optim.freeze": [pattern for pattern, frozen in patterns.items() if frozen]}
-
-
-def _check_encoder_sizes(flags: Megatron, values: Options) -> None:
-    tensor, own = str(values.get("mesh.tensor", 1)), flags.encoder_tensor_model_parallel_size
-    if tensor.isdecimal() and own > int(tensor):
-        raise UserError(
-            f"--encoder-tensor-model-parallel-size ({own}) exceeds --tensor-model-parallel-size ({tensor})."
-        )
-    if own and str(own) != tensor:
-        log.info("The encoders use all %s devices of mesh.tensor, not %d.", tensor, own)
-    if flags.encoder_pipeline_model_parallel_size:
-        log.info("The encoders get no stage of their own: every stage's devices encode a share of the media.")

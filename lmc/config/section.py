@@ -1,20 +1,39 @@
 """What every group of options shares."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 
-def option(default: Any, description: str, *, changeable: bool = False, **bounds: Any) -> Any:
-    """Declare an option. Unless `changeable`, it is part of a run's identity and is fixed when the run resumes."""
-    return Field(default, description=description, json_schema_extra={"changeable": changeable}, **bounds)
+def option(default: Any, description: str, *, role: str = "identity", **bounds: Any) -> Any:
+    """Declare an option that is part of a run's identity, and so is fixed when the run resumes.
+
+    A run saved before the option existed gets its default, which must therefore mean what lmc did until then.
+    """
+    return Field(default, description=description, json_schema_extra={"role": role}, **bounds)
 
 
 def setting(default: Any, description: str, **bounds: Any) -> Any:
     """Declare an option that may change when a run resumes."""
-    return option(default, description, changeable=True, **bounds)
+    return option(default, description, role="setting", **bounds)
+
+
+def worked_out(default: Any, description: str, **bounds: Any) -> Any:
+    """Declare a part of a run's identity that lmc works out and saves, and that no user can give."""
+    return option(default, description, role="worked out", **bounds)
+
+
+def role(field: FieldInfo) -> str:
+    assert isinstance(field.json_schema_extra, dict)
+    return str(field.json_schema_extra["role"])
+
+
+def choices(field: FieldInfo) -> list[str]:
+    """The words that an option takes, if it takes only some."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return [str(value) for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
 
 
 class Section(BaseModel):

@@ -15,17 +15,17 @@ from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.data.loader import open_data
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
-from lmc.inference.scoring import scoring_config
+from lmc.inference.evaluation import scoring_config
 from lmc.model.parameters import specs
-from lmc.weights.base import load_model, open_model
+from lmc.weights.init_base import TRAINING_ONLY, TRAINING_ONLY_MOE
+from lmc.weights.loading import load_model, open_model
 from lmc.weights.source import Source
-from lmc.weights.starting import TRAINING_ONLY, TRAINING_ONLY_MOE
 
 log = logging.getLogger(__name__)
 
 # The last parts of the names of options that do not change what given weights compute.
 IMMATERIAL = {name.rpartition(".")[2] for name in TRAINING_ONLY + TRAINING_ONLY_MOE}
-IMMATERIAL |= {"output", "column_init", "row_init", "type", "norm_type"}
+IMMATERIAL |= {"output", "column_init", "row_init", "type"}
 # Options with several spellings of one value. A real difference in them shows in the shapes of the parameters.
 SHAPING = {"model.max_positions", "model.kv_heads", "model.head_size", "model.attention_bias", "model.mla.layers"}
 SHAPING |= {"model.attention_out_bias", "model.moe.expert_width", "model.moe.layers"}

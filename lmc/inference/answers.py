@@ -9,12 +9,11 @@ from etils import epath
 from jax.sharding import Mesh
 
 from lmc.config import Config
-from lmc.config.answers import MegatronEvaluation
 from lmc.data.loader import Data
-from lmc.data.media.prompts import Prompter
-from lmc.data.media.questions import Located, Question, prepare, read_questions, shuffle_media
 from lmc.data.media.rows import media_root
 from lmc.data.media.samples import map_fields
+from lmc.data.prompts import Prompter
+from lmc.data.questions import Located, Question, prepare, read_questions, shuffle_media
 from lmc.data.records import BadRecord
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
@@ -33,18 +32,12 @@ class Exam:
     """The questions that `config.answers` names, or else those of a split. Every fault in them is raised here."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, data: Data | None, split: str = "valid") -> None:
-        options, megatron = config.answers, None
-        if options.megatron_config:
-            megatron = MegatronEvaluation.read(options.megatron_config)
-            options = options.replace(megatron.as_answers())
-            if megatron.output_path:
-                log.info("As in Megatron, output_path is not used: answers.dir says where answers go.")
+        options = config.answers
         if options.path:
             records = list(read_questions(options.path, options.media_root))
         else:
             assert data is not None
             records = list(_records(data, split))
-        records = records[megatron.partition(len(records))] if megatron else records
         if options.limit and options.limit < len(records):
             records = [records[number * len(records) // options.limit] for number in range(options.limit)]
         self.config, self.options, self.tokenizer = config, options, tokenizer

@@ -4,10 +4,9 @@ import logging
 
 import pytest
 
-from lmc.config.aliases import ALIASES
 from lmc.config.files import dump_config, parse_saved_config
 from lmc.config.loading import load_config
-from lmc.config.megatron import FLAGS, LANGUAGE_MODELS
+from lmc.config.megatron import LANGUAGE_MODELS
 from lmc.config.resolve import resolve
 from lmc.errors import UserError
 
@@ -16,10 +15,6 @@ INTERN = "--vision-model-type internvit --img-h 448 --img-w 448 --patch-dim 14 -
 
 def load(line):
     return load_config(line.split())
-
-
-def test_every_translated_flag_has_megatron_s_spelling():
-    assert FLAGS.keys() <= set(ALIASES.values())
 
 
 @pytest.mark.parametrize(
@@ -50,7 +45,7 @@ def test_the_flags_of_a_llava_script_set_their_options():
         "--rotary-base 600000 --rotary-percent 0.5 --use-rope-scaling --untie-embeddings-and-output-weights "
         "--special-tokens <image> --save out --allow-missing-vision-projection-checkpoint --image-tag-type nvlm "
         "--tensor-model-parallel-size 4 --encoder-tensor-model-parallel-size 2 "
-        "--encoder-pipeline-model-parallel-size 1 --online-evaluation-config questions.yaml"
+        "--encoder-pipeline-model-parallel-size 1"
     )
     wanted = {
         "model.ffn_width": 14336,
@@ -69,7 +64,6 @@ def test_the_flags_of_a_llava_script_set_their_options():
         "compute.remat": "matmuls",
         "compute.remat_image": "matmuls",
         "run.dir": "out",
-        "answers.megatron_config": "questions.yaml",
     }
     assert {name: config.flat()[name] for name in wanted} == wanted
 
@@ -103,6 +97,36 @@ def test_a_flag_outranks_an_earlier_file_and_yields_to_a_later_option(tmp_path):
     (tmp_path / "a.yaml").write_text("vision-model-type: siglip\nuse-tiling: true\nmodel.image.pixel_shuffle: 7\n")
     image = load(f"{tmp_path}/a.yaml --pixel-shuffle --model.image.tiling area").model.image
     assert (image.encoder.kind, image.tiling, image.pixel_shuffle) == ("siglip", "area", 2)
+
+
+@pytest.fixture
+def online(tmp_path):
+    def load_with(keys, flags=""):
+        (tmp_path / "a.yaml").write_text(f"{{gt_path: q.json, input_image_path: pictures, {keys}}}")
+        return load(f"--online-evaluation-config {tmp_path}/a.yaml {flags}").answers
+
+    return load_with
+
+
+def test_an_online_evaluation_file_becomes_options_that_flags_outrank(online):
+    answers = online("task: TextVQA, top_p: 0.5, out_seq_length: 9", "--answers.max_new_tokens 5")
+    assert (answers.path, answers.media_root, answers.max_new_tokens) == ("q.json", "pictures", 5)
+    assert (answers.temperature, answers.top_k, answers.top_p) == (1, None, 0.5)
+    greedy = online("task: TextVQA, top_k: 1, num_partitions: 1")
+    assert (greedy.temperature, greedy.top_k, greedy.max_new_tokens) == (None, None, 32)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("task: MMMU", "task: input should be 'TextVQA'"),
+        ("task: TextVQA, top_kk: 1", "top_kk: no such key"),
+        ("task: TextVQA, num_partitions: 2", "--answers.limit"),
+    ],
+)
+def test_a_faulty_online_evaluation_file_is_named(online, keys, message):
+    with pytest.raises(UserError, match=rf"a\.yaml: .*{message}"):
+        online(keys)
 
 
 def test_an_assigned_token_is_added_with_a_note_about_its_id(caplog):

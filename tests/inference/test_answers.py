@@ -12,9 +12,9 @@ from PIL import Image
 
 from lmc.cli.main import main
 from lmc.config import Config
-from lmc.config.answers import MegatronEvaluation
-from lmc.data.media.questions import BRIEFLY
+from lmc.config.loading import flatten
 from lmc.data.media.sound import wav_bytes
+from lmc.data.questions import BRIEFLY
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
 from lmc.inference.answers import Exam
@@ -104,7 +104,7 @@ def test_generate_takes_media_from_records_and_from_flags(run, data, command):
     ("flags", "why"),
     [
         (["--prompt=?", "--image=gone.png"], "The prompt: the image gone.png does not exist"),
-        (["--prompt=?", "--image=d.png", "--max-pixels=63"], "more than 63 pixels"),
+        (["--prompt=?", "--image=d.png", "--data.max_pixels=63"], "more than 63 pixels"),
         (["--prompt=<image>"], "1 <image> tag(s) but 0"),
         (["--prompt=?", *["--image=d.png"] * 3], "the model reads 32 at most"),
         (["--input=valid.jsonl", "--image=d.png"], "go with --prompt"),
@@ -131,25 +131,20 @@ def exam(tmp_path, data, file=None, **options):
         (tmp_path / "q.json").write_text(json.dumps({"dataset_name": "textvqa", "data": TEXTVQA * 3}, indent=1))
         file = {"task": "TextVQA", "gt_path": str(tmp_path / "q.json"), "input_image_path": str(data)} | file
         (tmp_path / "eval.yaml").write_text(yaml.safe_dump(file))
-        options["megatron_config"] = str(tmp_path / "eval.yaml")
-    config = Config().replace(SENSES | {f"answers.{name}": value for name, value in options.items()})
+    online = flatten({"online-evaluation-config": file and tmp_path / "eval.yaml"})
+    config = Config().replace(SENSES | online | {f"answers.{name}": value for name, value in options.items()})
     return Exam(config, BYTES.with_tokens([END]), None if file else opened(data))
 
 
 def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):
-    asked = exam(tmp_path, data, {"num_partitions": 2, "partition_id": 1, "out_seq_length": 12, "top_k": 1})
-    assert [(each.id, Path(each.files[0]).name) for each in asked.questions] == [
-        (8, "w.png"),
-        (7, "d.png"),
-        (8, "w.png"),
-    ]
-    assert BYTES.decode(asked.questions[0].prompt.ids) == (
+    asked = exam(tmp_path, data, {"out_seq_length": 12, "top_k": 1})
+    assert [(each.id, Path(each.files[0]).name) for each in asked.questions] == [(7, "d.png"), (8, "w.png")] * 3
+    assert BYTES.decode(asked.questions[1].prompt.ids) == (
         "System:\nAnswer the questions.\nUser:\n\0\0\0\0\n?\nAnswer the question using a single word or phrase.\n"
         "Assistant:\n"
     )
     assert list(asked.scores) == ["vqa_official", "vqa_megatron"]
     assert (asked.options.max_new_tokens, asked.options.temperature, asked.options.top_k) == (12, None, None)
-    assert MegatronEvaluation(task="TextVQA", gt_path="", input_image_path="").as_answers()["temperature"] == 1
 
 
 def test_a_limit_spreads_over_the_questions(tmp_path, data):
@@ -159,11 +154,7 @@ def test_a_limit_spreads_over_the_questions(tmp_path, data):
 @pytest.mark.parametrize(
     ("file", "options", "why"),
     [
-        ({"task": "MMMU"}, {}, "task: Input should be 'TextVQA'"),
-        ({"top_kk": 1}, {}, "top_kk: there is no such key"),
-        ({"partition_id": 1}, {}, "must be below num_partitions"),
         ({"input_image_path": "/"}, {}, r"question 1: the image /d.jpg does not exist"),
-        ({}, {"top_k": 2}, "give only one of them"),
         (None, {"scores": ["vqa"]}, "several people's answers"),
         (None, {"limit": 3}, "answers.limit.* needs answers.scores"),
         (None, {"shuffle_media": True, "limit": 2}, "two or more questions"),
