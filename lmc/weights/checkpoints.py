@@ -18,6 +18,7 @@ from typing import Any
 from etils import epath
 from jax import Array, process_count
 
+from lmc.config.files import FORMAT_VERSION, check_version
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
@@ -26,7 +27,6 @@ from lmc.weights.storage import free_name, write_file, writing
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 MANIFEST = "checkpoint.json"
 PARAMS = "params."  # the prefix of the model's own arrays
 
@@ -44,18 +44,18 @@ class Checkpoint:
     def open(cls, path: epath.Path) -> "Checkpoint":
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            if manifest.pop("digest") != _digest(manifest):
+            digest = manifest.pop("digest", None)
+            if digest != _digest(manifest | {"format_version": FORMAT_VERSION}):
+                check_version(manifest, f"Checkpoint {path}")  # a newer one must not be set aside as damaged
                 raise ValueError("it does not match its checksum")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"Checkpoint {path} is damaged: {MANIFEST} cannot be read ({error}).") from None
-        if manifest.pop("format") > FORMAT:
-            raise UserError(f"Checkpoint {path} was written by a newer version of lmc. Upgrade to read it.")
-        entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest.pop("entries").items()}
-        return cls(path, entries=entries, **manifest)
+        entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest["entries"].items()}
+        return cls(path, manifest["step"], entries, manifest["notes"], manifest["score"], manifest["measure"])
 
     def write_manifest(self) -> None:
-        manifest = {"format": FORMAT} | {name: value for name, value in vars(self).items() if name != "path"}
-        manifest = json.loads(json.dumps(manifest))  # the digest is of what a reader will see
+        manifest = {name: value for name, value in vars(self).items() if name != "path"}
+        manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION} | manifest))  # as a reader will see it
         write_file(self.path / MANIFEST, json.dumps({"digest": _digest(manifest)} | manifest))
 
     def read(self, wanted: Mapping[str, Any]) -> dict[str, Array]:

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.errors import RunError, UserError
-from lmc.weights import arrays, checkpoints
+from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, checksum
 from lmc.weights.checkpoints import Checkpoint, CheckpointWriter, saved_steps
 from lmc.weights.storage import locate
@@ -107,14 +107,18 @@ def test_every_kind_of_damage_is_noticed_and_named(folder, tmp_path):
         assert (copy / "7").exists()
 
 
-def test_a_checkpoint_of_another_shape_or_a_newer_format_is_refused(folder, monkeypatch):
+def test_a_checkpoint_of_another_shape_is_refused(folder):
     save(CheckpointWriter(folder), 1)
     assert json.loads((folder / "1/checkpoint.json").read_text())["entries"]["params.w"][:2] == [[64, 32], "float32"]
     with pytest.raises(UserError, match="another model"):
         Checkpoint.open(folder / "1").read({"params.w": jax.ShapeDtypeStruct((3,), jnp.float32)})
-    monkeypatch.setattr(checkpoints, "FORMAT", 0)
-    with pytest.raises(UserError, match="newer version"):
-        Checkpoint.open(folder / "1")
+
+
+def test_a_newer_checkpoint_is_refused_and_not_taken_for_a_damaged_one(folder):
+    (folder / "1").mkdir(parents=True)
+    (folder / "1/checkpoint.json").write_text('{"format_version": 2, "of": "another layout"}')
+    with pytest.raises(UserError, match=r"format version 2.*upgrade"):
+        CheckpointWriter(folder)
 
 
 def test_what_a_kill_left_unfinished_is_ignored_and_then_removed(folder):
