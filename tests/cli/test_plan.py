@@ -77,7 +77,7 @@ def test_the_need_is_read_from_the_tpu_compilers_refusals():
     [
         ("--topology v5e", "such as v5e:8x8"),
         ("--topology v5e:999x999", "at most"),
-        ("--topology v5e:4x4", "pip install '.[tpu]'"),
+        ("--topology v5e:4x4", "pip install 'jax[tpu]"),
         ("--slices 2", "needs --topology"),
         ("--devices 0", "1 or more"),
         ("--devices 4 --compile", "not allowed with"),
