@@ -15,23 +15,7 @@ from lmc.config import Config, MeshConfig
 from lmc.errors import UserError
 from lmc.parallel.axes import MESH_AXES, ROW_AXES, SEQUENCE_PARALLEL, batch_sharding
 
-logger = logging.getLogger(__name__)
-
-# Published dense 16-bit TFLOP/s of one JAX device, by the start of its `device_kind`; the longest match counts.
-PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v4 lite": None,
-    "TPU v5": 459,
-    "TPU v5 lite": 197,
-    "TPU v5e": 197,
-    "TPU v6 lite": 918,
-    "TPU v6e": 918,
-    "NVIDIA A100": 312,
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H100 PCIe": 756,
-    "NVIDIA H200": 989,
-    "NVIDIA H200 NVL": 835,
-}
+log = logging.getLogger(__name__)
 
 
 def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
@@ -65,7 +49,7 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh
     if used < len(devices):
         if devices[0].process_index != devices[-1].process_index:
             raise UserError(f"The mesh has {used} of the job's {len(devices)} devices: leave mesh.data unset")
-        logger.info("The mesh uses %d of %d devices, because mesh.data is given", used, len(devices))
+        log.info("The mesh uses %d of %d devices, because mesh.data is given", used, len(devices))
     return Mesh(arrange(devices[:used], tuple(shape.values())), tuple(shape))
 
 
@@ -164,13 +148,6 @@ def to_devices(batch: Batch, mesh: Mesh) -> Batch:
     if sharding.is_fully_addressable:
         return jax.device_put(batch, sharding)
     return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), batch)
-
-
-def peak_flops(device: Any, dtype: Any) -> float | None:
-    """The device's peak FLOP/s, or None where that is not known, as it is not for float32."""
-    kinds = [kind for kind in PEAK_TFLOPS if device.device_kind.startswith(kind)]
-    peak = PEAK_TFLOPS[max(kinds, key=len)] if kinds else None
-    return peak * 1e12 if peak and jax.numpy.dtype(dtype).itemsize == 2 else None
 
 
 def _product(shape: dict[str, int]) -> str:

@@ -10,7 +10,8 @@ from lmc.cli.arguments import parse_run
 from lmc.config import MeshConfig
 from lmc.errors import UserError
 from lmc.parallel.axes import param_sharding
-from lmc.parallel.mesh import arrange, build_mesh, check_mesh, describe_mesh, peak_flops
+from lmc.parallel.mesh import arrange, build_mesh, check_mesh, describe_mesh
+from lmc.parallel.peak_flops import peak_flops
 from tests.parallel.layouts import options
 from tests.support import MOE, tiny_config
 
