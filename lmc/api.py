@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lmc.training.run import Result
     from lmc.weights.huggingface.export import Exported
 
-__all__ = ["Config", "RunError", "UserError"]
+__all__ = ["Config", "RunError", "UserError"]  # only passed on; lmc.__all__ is the whole list
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any]  # dotted or nested, in any spelling that YAML takes
@@ -108,10 +108,8 @@ def generate(
     from lmc.inference.sampling import Sampling
 
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
-    served, decoding = (
-        model._served,
-        Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed, stops, batch_size),
-    )
+    decoding = Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed, stops, batch_size)
+    served = model._served
     records = (
         Record(f"Prompt {number}", dict(prompt) if isinstance(prompt, Mapping) else served.text_record(prompt, chat))
         for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from lmc.config.aliases import ALIASES, HARMLESS, REFUSED, spellings
+from lmc.config.aliases import COMMON, HARMLESS, MEGATRON, NEMO, REFUSED, spellings
 from lmc.config.loading import OPTIONS
 from lmc.config.megatron import FLAGS
 from lmc.config.section import choices, role
@@ -41,8 +41,9 @@ def options() -> Iterator[str]:
 
 
 def flags() -> Iterator[str]:
-    yield from ("", "## Other spellings", "", "| Flag or key | Option |", "|---|---|")
-    yield from (f"| `{alias}` | `{name}` |" for alias, name in ALIASES.items())
+    for title, aliases in {"Ours and the GPT-2 trainer's": COMMON, "Megatron's": MEGATRON, "NeMo's": NEMO}.items():
+        yield from ("", f"## {title}", "", "| Flag or key | Option |", "|---|---|")
+        yield from (f"| `{alias}` | `{name}` |" for alias, name in aliases.items())
     yield from ("", "## Translated", "", "| Flag | Meaning |", "|---|---|")
     yield from (f"| `{name.replace('_', '-')}` | {meaning(field)} |" for name, field in FLAGS.items())
     yield from ("", "## Refused", "", "| Flag | Accepted values | Instead |", "|---|---|---|")

@@ -8,8 +8,7 @@ import shlex
 import subprocess
 import sys
 
-from lmc.cli.arguments import parse_run
-from lmc.errors import UserError
+from lmc.cli.arguments import parse_launch
 
 # Slurm requeues a preempted job by itself, and signals this shell when it does, as it also does on scancel. The
 # warning before the time limit reaches only the tasks. The trap keeps the shell alive while they save.
@@ -36,8 +35,7 @@ def script(args: argparse.Namespace) -> str:
         "--open-mode=append",
         *args.sbatch,
     ]
-    lmc = [sys.executable, "-c", "from lmc.cli.main import run; run()"]
-    command = shlex.join([*lmc, "train", *args.train, "--distributed"])
+    command = shlex.join([sys.executable, "-m", "lmc", "train", *args.train, "--distributed"])
     header = "".join(f"#SBATCH {option}\n" for option in options)
     return "#!/bin/bash\n" + header + BODY.format(command=command, restarts=args.max_restarts)
 
@@ -49,17 +47,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--gpus-per-node", type=int, default=0, help="0 runs one CPU process on each node")
     parser.add_argument("--time", default="24:00:00", help="limit of each attempt")
     parser.add_argument("--grace", type=int, default=300, help="seconds before the limit at which to save")
-    parser.add_argument("--max-restarts", type=int, default=100)
     parser.add_argument("--sbatch", action="append", default=[], metavar="OPTION", help="as --sbatch=--partition=gpu")
-    parser.add_argument("--dry-run", action="store_true", help="print the script instead of submitting it")
-    parser.add_argument("train", nargs="+", help="after --, the arguments of lmc train")
-    args = parser.parse_args(argv)
-    try:
-        config, _ = parse_run(args.train, "train")
-    except UserError as error:
-        parser.error(str(error))
-    if config.run.fresh:
-        parser.error("--fresh would start again after every preemption. Use a new --run-dir.")
+    _, args = parse_launch(parser, argv)
     if args.dry_run:
         print(script(args), end="")
         return 0

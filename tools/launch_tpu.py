@@ -15,19 +15,18 @@ import time
 from base64 import b64encode
 from pathlib import Path
 
-from lmc.cli.arguments import parse_run
-from lmc.errors import UserError
+from lmc.cli.arguments import parse_launch
 
 GONE = ("SUSPENDED", "FAILED")  # states of a queued resource from which it does not return
 
 
-def commands(args: argparse.Namespace, files: list[str]) -> dict[str, list[str]]:
-    """The gcloud commands, by name. Local YAML `files` are copied to the hosts."""
+def commands(args: argparse.Namespace) -> dict[str, list[str]]:
+    """The gcloud commands, by name. Local YAML files are copied to the hosts."""
     place = [args.pod, f"--zone={args.zone}", *([f"--project={args.project}"] if args.project else [])]
     queue = ["gcloud", "compute", "tpus", "queued-resources"]
     ssh = ["gcloud", "compute", "tpus", "tpu-vm", "ssh", *place, "--worker=all", "--command"]
     kind = [f"--node-id={args.pod}", f"--accelerator-type={args.type}", f"--runtime-version={args.runtime}"]
-    copies = {name: f"lmc-{number}.yaml" for number, name in enumerate(files)}
+    copies = {name: f"lmc-{number}.yaml" for number, name in enumerate(args.files)}
     train = [f"echo {b64encode(Path(name).read_bytes()).decode()} | base64 -d > {to}" for name, to in copies.items()]
     # After a dropped connection the last attempt may still hold the chips, so wait for it.
     words = ["flock", "lmc.lock", "lmc", "train", *(copies.get(word, word) for word in args.train), "--distributed"]
@@ -85,20 +84,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--runtime", required=True, help="runtime version, such as v2-alpha-tpuv5-lite")
     parser.add_argument("--spot", action="store_true", help="ask for preemptible capacity")
     parser.add_argument("--setup", required=True, help="shell command that puts lmc and the data on a host")
-    parser.add_argument("--max-restarts", type=int, default=100)
     parser.add_argument("--pause", type=float, default=30, help="seconds between looks at the pod's state")
-    parser.add_argument("--dry-run", action="store_true", help="print the gcloud commands instead of running them")
-    parser.add_argument("train", nargs="+", help="after --, the arguments of lmc train")
-    args = parser.parse_args(argv)
-    try:
-        config, given = parse_run(args.train, "train")
-    except UserError as error:
-        parser.error(str(error))
-    if config.run.fresh:
-        parser.error("--fresh would start again after every preemption. Use a new --run-dir.")
+    config, args = parse_launch(parser, argv)
     if not (config.run.dir or config.run.save_dir).startswith("gs://"):
         parser.error("a pod's disks vanish with it, and its hosts do not share them. Give --run-dir a gs:// path.")
-    gcloud = commands(args, [name for name in given.files if Path(name).is_file()])
+    gcloud = commands(args)
     if args.dry_run:
         for name, command in gcloud.items():
             print(f"# {name}\n{shlex.join(command)}")

@@ -1,6 +1,7 @@
 """Command lines that take the config's options, and their help."""
 
 import argparse
+import os
 import shutil
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from lmc.config import Config
-from lmc.config.aliases import canonical, spellings
+from lmc.config.aliases import COMMON, canonical, spellings
 from lmc.config.files import recipes
 from lmc.config.loading import FIELDS, merge, read_options, split_flags
 from lmc.config.megatron import FLAGS
@@ -28,11 +29,35 @@ def parse_run(
         usage="%(prog)s [RECIPE or FILE.yaml ...] [flags]",
         description="Options come from the defaults, then files from left to right, then flags.",
     )
-    parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(recipes())}")
+    parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(recipes())}")
     if extra:
         extra(parser)
     args, flags = parse_with_options(parser, argv, list(FIELDS))
     return merge([*map(read_options, args.files), flags]), args
+
+
+def parse_launch(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[Config, argparse.Namespace]:
+    """A launcher's arguments, whose `train` is checked before any machine is asked for. `files` are the YAML in it."""
+    parser.add_argument("--max-restarts", type=int, default=100)
+    parser.add_argument("--dry-run", action="store_true", help="print what would run, and run nothing")
+    parser.add_argument("train", nargs="+", help="after --, the arguments of lmc train")
+    args = parser.parse_args(argv)
+    try:
+        config, given = parse_run(args.train, "train")
+    except UserError as error:
+        parser.error(str(error))
+    if config.run.fresh:
+        parser.error("--fresh would start again after every preemption. Use a new --run-dir.")
+    args.files = [name for name in given.files if os.path.isfile(name)]
+    return config, args
+
+
+def model_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """The start of a parser for a command that opens one model."""
+    parser = argparse.ArgumentParser(f"lmc {command}", description=description)
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
+    parser.add_argument("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
+    return parser
 
 
 def parse_with_options(
@@ -66,18 +91,21 @@ def _options_help(fields: Mapping[str, FieldInfo], everything: bool) -> str:
     width, lines, heading = shutil.get_terminal_size((120, 0)).columns - 1, [], None
     for name, field in fields.items():
         section, short = "Megatron's flags" if name in FLAGS else name.partition(".")[0], spellings(name)
-        if not (everything or short or section in ("seed", "mesh")):
+        common = [flag for flag in short if flag in COMMON] or [name] * (section in ("seed", "mesh"))
+        if not (flags := [name, *short] if everything else common):
             continue
         if section != heading:
             heading = section
             lines += ["", f"{section}:"]
-        flags = [name, *short] if everything or section == "mesh" else short[:1] or [name]
         label = "  " + ", ".join(f"--{flag.replace('_', '-') if flag in FLAGS else flag}" for flag in flags)
         text = textwrap.wrap(_describe(field), max(width - 30, 30))
         lines += [label.ljust(30) + text.pop(0)] if len(label) < 29 else [label]
         lines += [" " * 30 + line for line in text]
     if lines and not everything:
-        lines += ["", "--help-all lists every option by its dotted name, which is also its YAML path."]
+        lines += [
+            "",
+            "--help-all lists every option, such as those for media, by the dotted name that is its YAML path.",
+        ]
     return "".join(f"{line}\n" for line in lines)
 
 

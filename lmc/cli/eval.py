@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from lmc.cli.arguments import parse_with_options
+from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -13,12 +13,10 @@ from lmc.errors import UserError
 
 
 def run(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("lmc eval", description="Score a model. Data options go on top of the run's own.")
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name")
+    parser = model_parser("eval", "Score a model. Data options go on top of the run's own.")
     parser.add_argument("--checkpoint", metavar="best|last|STEP", help="the same as MODEL@best, @last or @STEP")
     parser.add_argument("--split", choices=["valid", "test"], help="default valid, or all of a new file")
     parser.add_argument("--no-adapter", action="store_true", help="score an adapter's base alone")
-    parser.add_argument("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args, overrides = parse_with_options(parser, argv, ("data", "answers", "mesh", "compute", "hosts"))
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts

@@ -1,26 +1,20 @@
 """lmc export: write a model as a folder for transformers or PEFT."""
 
-import argparse
-
-from lmc.cli.arguments import parse_with_options
+from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.cli.signals import stop_requests
 
 
 def run(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "lmc export",
-        description="Write a model for transformers, or a LoRA or IA3 adapter for PEFT. What they cannot express is "
+    parser = model_parser(
+        "export",
+        "Write a model for transformers, or a LoRA or IA3 adapter for PEFT. What they cannot express is "
         "written as safetensors with a config that lmc loads.",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
     add("out", metavar="OUT", help="a new or empty folder")
     add("--merge", action="store_true", help="fold a LoRA or IA3 adapter into its base, and write a plain model")
-    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
-    add(
-        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, which is exact"
-    )
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, exact")
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)
     tune()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmc.cli.arguments import parse_with_options
+from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -23,14 +23,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MEDIA = ("image", "video", "audio")
-DATA_OPTIONS = ("data.prompt_format", "data.max_pixels", "data.max_seconds", "data.max_frames")
+DATA_OPTIONS = ("data.prompt_format", "data.max_pixels", "data.max_seconds")
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("lmc generate", description="Continue a text, or answer as in a chat.")
+    parser = model_parser("generate", "Continue a text, or answer as in a chat.")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
     add("--prompt", metavar="TEXT", help="the text to continue, or the user's turn in a chat")
     add("--input", metavar="FILE", help="records as in training, or with a `prompt` field; final answers are ignored")
     for kind in MEDIA:
@@ -47,7 +46,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--ignore-eos", action="store_true", help="go on past the tokens that end a text or an answer")
     add("--batch-size", type=int, default=8, metavar="N", help="prompts decoded together; default 8")
     add("--no-adapter", action="store_true", help="use an adapter's base alone")
-    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
     add("--json", action="store_true", help="print a line for each prompt: text, tokens, finish, prompt_tokens")
     return parser
 

@@ -1,21 +1,19 @@
 """lmc harness: run tasks of lm-evaluation-harness on a model."""
 
-import argparse
 import json
 import os
 import sys
 from contextlib import redirect_stdout
 from traceback import walk_tb
 
-from lmc.cli.arguments import parse_with_options
+from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.errors import UserError, import_extra, suggestion
 
 
 def run(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("lmc harness", description="Run tasks of lm-evaluation-harness on a model.")
+    parser = model_parser("harness", "Run tasks of lm-evaluation-harness on a model.")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run folder, a Hugging Face or PEFT folder, or a hub name")
     add("--tasks", nargs="+", required=True, metavar="TASK", help="names of tasks, such as hellaswag")
     add("--include-path", metavar="FOLDER", help="a folder of your own tasks' YAML files, which may run code")
     add("--num-fewshot", type=int, metavar="N", help="examples before each question; default the task's own")
@@ -23,7 +21,6 @@ def run(argv: list[str]) -> int:
     add("--chat", action="store_true", help="put questions in the model's chat format")
     add("--batch-size", type=int, default=8, metavar="N", help="default 8")
     add("--no-adapter", action="store_true", help="score an adapter's base alone")
-    add("--base", metavar="PATH", help="where an adapter's base is now, if it has moved")
     add("--json", action="store_true", help="print each task's metrics as JSON")
     args, options = parse_with_options(parser, argv, ("mesh", "compute"))
     if (args.num_fewshot or 0) < 0 or (args.limit is not None and args.limit < 1):
@@ -36,10 +33,8 @@ def run(argv: list[str]) -> int:
     from lmc.weights.loading import open_model
 
     model = HarnessModel(Served(open_model(args.model, args.base, not args.no_adapter), options), args.batch_size)
-    names, tasks = (
-        [name for word in args.tasks for name in word.split(",") if name],
-        import_extra("lm_eval.tasks", "harness"),
-    )
+    names = [name for word in args.tasks for name in word.split(",") if name]
+    tasks = import_extra("lm_eval.tasks", "harness")
     # Otherwise even a local task reports its use to the datasets library's server.
     vars(import_extra("datasets.config", "harness")).update(HF_UPDATE_DOWNLOAD_COUNTS=False)
     # Indexing the harness's thousands of tasks takes seconds, so the user's own are tried first.

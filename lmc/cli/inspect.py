@@ -84,6 +84,7 @@ def _batch(data: "Data", split: str, step: int, rows: int) -> Batch:
         with closing(data.train_batches(step - 1, range(rows))) as batches:
             return next(batches)
     size = data.config.eval_batch_size or data.config.batch_size
+    number = 0
     for number, batch in enumerate(data.eval_batches(split, size, range(min(rows, size))), 1):
         if number == step:
             return batch

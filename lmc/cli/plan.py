@@ -25,11 +25,11 @@ COMPILE_ONLY = {
 
 def _flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--devices", type=int, metavar="N", help="Plan for N devices; default those here, if they do")
-    where.add_argument("--compile", action="store_true", help="Compile the step for the devices here")
-    where.add_argument("--topology", metavar="TYPE:GRID", help="Compile it for a TPU slice such as v5e:8x8 (libtpu)")
-    parser.add_argument("--slices", type=int, metavar="N", help="With --topology, that many such slices")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object")
+    where.add_argument("--devices", type=int, metavar="N", help="plan for N devices; default those here, if enough")
+    where.add_argument("--compile", action="store_true", help="compile the step for the devices here")
+    where.add_argument("--topology", metavar="TYPE:GRID", help="compile it for a TPU slice such as v5e:8x8 (libtpu)")
+    parser.add_argument("--slices", type=int, metavar="N", help="with --topology, that many such slices")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(argv: list[str]) -> int:

@@ -2,14 +2,16 @@
 
 import argparse
 
+from lmc.cli.arguments import parse_with_options
+from lmc.errors import UserError
+
 
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("lmc plot", description="Draw the curves of one run or several.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
     parser.add_argument("--out", default="curves.png", metavar="FILE.png", help="default curves.png, here")
-    args = parser.parse_args(argv)
+    args, _ = parse_with_options(parser, argv)
 
-    from lmc.errors import UserError
     from lmc.training.curves import draw_curves
     from lmc.training.metrics_file import read_metrics
     from lmc.weights.run_source import parse_ref

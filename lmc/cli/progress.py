@@ -20,7 +20,7 @@ QUIET_SECONDS = 60  # a log hears from a working run at least this often
 
 class Display(Tracker):
     def start(self, config: Config, folder: RunFolder, step: int) -> None:
-        self._steps, self._spoke = config.optim.steps, float("-inf")
+        self._steps, self._spoke, self._said_step = config.optim.steps, float("-inf"), step
         self._latest: Progress | None = None
         self._bar: bars.Progress | None = None
         console = Console(stderr=True)
@@ -45,7 +45,7 @@ class Display(Tracker):
             self._say(progress)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
-        if "loss" in values and self._latest and not self._bar:
+        if "loss" in values and self._latest and not self._bar and step != self._said_step:
             self._say(self._latest._replace(loss=values["loss"]))
         if "eval_loss" in values:
             unit = "bpc" if "eval_bpc" in values else "ppl"
@@ -64,7 +64,7 @@ class Display(Tracker):
             self._bar.stop()
 
     def _say(self, progress: Progress) -> None:
-        self._spoke = time.monotonic()
+        self._spoke, self._said_step = time.monotonic(), progress.step
         log.info("step %s", self._describe(progress))
 
     def _describe(self, now: Progress) -> str:

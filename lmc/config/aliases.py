@@ -2,7 +2,8 @@
 
 import re
 
-ALIASES = {
+# The spellings that --help shows.
+COMMON = {
     # Our own
     "run-dir": "run.dir",
     "fresh": "run.fresh",
@@ -60,7 +61,8 @@ ALIASES = {
     "wandb-entity": "wandb.entity",
     "wandb-group": "wandb.group",
     "wandb-run-dir": "wandb.dir",
-    # Megatron
+}
+MEGATRON = {
     "tensor-model-parallel-size": "mesh.tensor",
     "pipeline-model-parallel-size": "mesh.stage",
     "context-parallel-size": "mesh.context",
@@ -83,7 +85,7 @@ ALIASES = {
     "lr-warmup-iters": "optim.warmup_steps",
     "save": "run.dir",
     "pretrained-checkpoint": "init.base",
-    # Megatron's LLaVA and MIMO
+    # LLaVA and MIMO
     "img-h": "model.image.height",
     "img-w": "model.image.width",
     "image-size": "model.image.height",
@@ -102,7 +104,9 @@ ALIASES = {
     "total-seq-length": "data.length",
     "num-workers": "data.workers",
     "prompt-path": "data.caption_prompts",
-    # NeMo, whose files put these at the top or under `model`
+}
+# NeMo's files put these at the top or under `model`.
+NEMO = {
     "language_model_path": "init.base",
     "nemo_path": "adapter.output",
     "task_templates": "data.task_templates",
@@ -113,6 +117,7 @@ ALIASES = {
     "adapter_tuning.column_init_method": "adapter.column_init",
     "adapter_tuning.row_init_method": "adapter.row_init",
 }
+ALIASES = COMMON | MEGATRON | NEMO
 NEMO_KEYS = ("language_model_path", "nemo_path", "task_templates", "adapter_tuning")
 
 # Flags with no option behind them: what to do instead.
@@ -152,7 +157,7 @@ def canonical(name: str) -> str:
 
 
 def spellings(option: str) -> list[str]:
-    return [alias for alias, name in ALIASES.items() if name == option and not alias.startswith(NEMO_KEYS)]
+    return [alias for alias, name in (COMMON | MEGATRON).items() if name == option]
 
 
 def with_spellings(message: str) -> str:

@@ -1,12 +1,11 @@
 """YAML files: the user's, the recipes, and the resolved config in a run folder."""
 
-import codecs
 import os
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
+from yaml.reader import ReaderError
 
 from lmc.config.schema import Config
 from lmc.config.validation import validated
@@ -44,41 +43,43 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def parse_yaml(text: str, name: str) -> Any:
+def parse_yaml(content: str | bytes, name: str) -> Any:
+    """Bytes are UTF-8 or, with a byte-order mark, UTF-16."""
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(content, _TextLoader)
+    except ReaderError as error:
+        raise UserError(f"{name} is not plain UTF-8 text (at position {error.position}): save it as that.") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{name}{line}: {error.problem}.") from None
+        mark, problem = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
+        unseen = mark and {"\t", "\xa0"} & set(mark.buffer or "")
+        hint = " It has tabs or no-break spaces: use plain ones." if unseen else ""
+        raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{name} is not YAML: {error}") from None
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file of keys and values, in UTF-8 or, with a byte-order mark, UTF-16."""
     try:
         with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise UserError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a YAML file.")
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+            return _mapping(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8.") from None
-    return _mapping(text, str(path))
 
 
-def _mapping(text: str, name: str) -> dict[str, Any]:
-    tree = parse_yaml(text, name)
+def _mapping(content: str | bytes, name: str) -> dict[str, Any]:
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{name} is over {MAX_BYTES // 1024} KiB, the limit for a YAML file.")
+    tree = parse_yaml(content, name)
     if not isinstance(tree, dict | None):
         raise UserError(f"{name} must hold 'key: value' lines.")
     return tree or {}
 
 
 def recipes() -> dict[str, Path]:
-    paths = sorted(Path(str(entry)) for entry in files("lmc.recipes").iterdir())
-    return {path.stem: path for path in paths if path.suffix == ".yaml"}
+    """An installed lmc holds them inside the package, and a clone beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def find_config(name: str) -> Path:
@@ -111,9 +112,12 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump({"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True)
 
 
-def parse_saved_config(text: str, name: str) -> Config:
-    tree = check_version(_mapping(text, name), name)
+def parse_saved_config(content: str | bytes, name: str) -> Config:
+    tree = _mapping(content, name)
+    if "format_version" not in tree:
+        raise UserError(f"{name} was not written by a run, as it has no format_version. Give a run its own folder.")
+    options = check_version(tree, name)
     try:
-        return validated(Config, tree)
+        return validated(Config, options)
     except UserError as error:
         raise UserError(f"{name} is damaged, or comes from a newer lmc:\n{error}") from None

@@ -180,7 +180,7 @@ def _latent(values: Mapping[str, Any]) -> bool:
     return kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
 
 
-def load_config(argv: Sequence[str], defaults: Config | None = None) -> Config:
+def load_config(argv: Sequence[str]) -> Config:
     """The config that the arguments of `lmc train` describe."""
     flags, names = split_flags(argv)
-    return merge([defaults.flat(given=True) if defaults else {}, *map(read_options, names), flags])
+    return merge([*map(read_options, names), flags])

@@ -10,7 +10,8 @@ from pydantic.fields import FieldInfo
 def option(default: Any, description: str, *, role: str = "identity", **bounds: Any) -> Any:
     """Declare an option that is part of a run's identity, and so is fixed when the run resumes.
 
-    A run saved before the option existed gets its default, which must therefore mean what lmc did until then.
+    A run saved before the option existed gets its default. So the default must mean what lmc did until then, and
+    `resolve` must not replace it.
     """
     return Field(default, description=description, json_schema_extra={"role": role}, **bounds)
 

@@ -51,7 +51,7 @@ class RunFolder:
     def config(self) -> Config:
         if not self.config_file.exists():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return parse_saved_config(self.config_file.read_bytes().decode("utf-8-sig", "replace"), str(self.config_file))
+        return parse_saved_config(self.config_file.read_bytes(), str(self.config_file))
 
     def steps(self) -> list[int]:
         """Those of its checkpoints, for a run that is about to write here."""

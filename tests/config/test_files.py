@@ -1,11 +1,14 @@
+import json
 import random
 
 import pytest
+import yaml
 
 from lmc.config.files import MAX_BYTES, dump_config, parse_saved_config, recipes
-from lmc.config.identity import differences, run_name
+from lmc.config.identity import differences, identity, run_name
 from lmc.config.loading import OPTIONS, load_config
 from lmc.config.patterns import matches, select
+from lmc.config.resolve import resolve
 from lmc.errors import UserError
 from tests.support import LLAMA, MLA, MOE, tiny_config
 
@@ -61,11 +64,15 @@ def test_files_apply_left_to_right_and_flags_last(tmp_path):
         ("model: 3", "group of options"),
         ("- 1", "key: value"),
         ("model:\n\tlayers: 3", "line 2"),
+        ("seed:\xa01\nn_layer: 2", "no-break spaces"),
         ("seed: " + "[" * 5000, "deep"),
         ("a: &a [1, 1]\nb: [*a, *a]", "alias"),
         ("seed: !!python/object/apply:os.getpid []", "constructor"),
         ("#" * (MAX_BYTES + 1), "256 KiB"),
         ("data: {path: é}".encode("latin-1"), "UTF-8"),
+        ("seed: 1\n---\nseed: 2", "expected a single document"),
+        ("adapter_tuning: {norm_type: rmsnorm}", "must be mixedfusedlayernorm or layernorm"),
+        ("adapter: {new_tokens: 2}", "Unknown option"),
         ("format_version: 2", "upgrade lmc"),
     ],
     ids=lambda value: str(value)[:20],
@@ -125,6 +132,12 @@ def test_a_saved_config_reads_back_unchanged(changes):
     assert (saved.model.mla_layers, run_name(saved)) == (config.model.mla_layers, run_name(config))
 
 
+def test_a_file_of_the_user_s_own_does_not_pass_for_a_run_s():
+    with pytest.raises(UserError, match="not written by a run"):
+        parse_saved_config(b"seed: 1", "exp/config.yaml")
+    assert parse_saved_config("format_version: 1\nseed: 1".encode("utf-16"), "exp/config.yaml").seed == 1
+
+
 def test_only_identity_names_a_run():
     config = tiny_config(MLA)
     fixed = {"seed": 1, "model.mla.kv_rank": 4, "data.dataset": "text", "optim.beta1": 0.5, "data.length": 4}
@@ -133,6 +146,33 @@ def test_only_identity_names_a_run():
     assert len(names | {run_name(config), run_name(config, "other data")}) == len(fixed) + 2
     assert run_name(config.replace(free)) == run_name(config)
     assert [set(part) for part in differences(config, config.replace(fixed | free))] == [set(fixed), set(free)]
+
+
+NESTED = """
+model.image: {encoder: {kind: siglip}, more_encoders: [{kind: clip, width: 1152}]}
+data: {dataset: tasks, task_templates: [{taskname: qa, prompt_template: "{q}"}]}
+"""
+
+
+def test_options_that_a_later_version_adds_leave_a_run_its_name_and_let_it_resume(load):
+    config = resolve(load(NESTED), vocab_size=9, steps_per_epoch=None, accelerator=False)
+    older = yaml.safe_load(dump_config(config))
+    image = older["model"]["image"]
+    del older["optim"]["clip_norm"], older["model"]["mla"], older["data"]["task_templates"][0]["truncate_field"]
+    del image["encoder"]["patch_bias"], image["more_encoders"][0]["first_norm"]  # these two come from presets
+    saved = parse_saved_config(yaml.safe_dump(older), "saved")
+    assert differences(saved, config) == ({}, {})
+    name = "tasks-layer12-embd500-heads10-sinusoidal-lr0.00025-size96-seed0-7e882e65"  # as in the first release
+    assert run_name(saved, "data") == run_name(config, "data") == name
+    assert json.loads(json.dumps(identity(config)))["model.image.more_encoders"] == [{"kind": "clip", "width": 1152}]
+    assert set(differences(saved, config.replace({"model.image.encoder.patch_bias": False}))[0]) == {
+        "model.image.encoder.patch_bias"
+    }
+
+
+def test_what_lmc_worked_out_is_worked_out_again_from_a_saved_config(load):
+    saved = dump_config(load("init.base: m\nadapter: {kind: lora}").replace({"adapter.new_tokens": 3}))
+    assert (parse_saved_config(saved, "saved").adapter.new_tokens, load(saved).adapter.new_tokens) == (3, 0)
 
 
 def test_patterns_cover_whole_parts_of_a_name():
