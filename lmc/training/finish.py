@@ -5,7 +5,7 @@ import math
 
 from lmc.config import Config
 from lmc.data.loader import Data
-from lmc.data.prompts import Prompt, record_prompt
+from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, checked, generate
@@ -86,7 +86,6 @@ def _best_params(loop: Loop) -> Params:
 def _sample_prompt(config: Config, data: Data) -> Prompt | None:
     if (text := config.run.sample_prompt) is None:
         return None
-    chat = any(kind == "chat" for kind, _, _ in config.data.sources)
-    fields = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-    prompt = record_prompt(Record("run.sample_prompt", fields), data.tokenizer, config.data)
+    fields = {"messages": [{"role": "user", "content": text}]} if config.data.chats else {"prompt": text}
+    prompt = Prompter(config.model, config.data, data.tokenizer).prompt(Record("run.sample_prompt", fields))
     return checked(prompt, config.model, data.tokenizer, "run.sample_prompt")

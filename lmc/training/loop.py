@@ -18,7 +18,8 @@ from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_unit
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
-from lmc.parallel.mesh import local_rows, peak_flops, to_devices
+from lmc.parallel.mesh import local_rows, to_devices
+from lmc.parallel.peak_flops import peak_flops
 from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.resume import saved_arrays
@@ -57,7 +58,7 @@ class Loop:
         flops = flops_per_token(self.trainer.model, length, set(self.state.trainable), self.data.slots("train"))
         flops *= length * self.config.data.batch_size
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
-        self._save_owed = False
+        self._save_owed = self._tracing = False
         self.last_score: Score | None = None
 
     def run(self, resumed: Checkpoint | None) -> None:
@@ -68,7 +69,6 @@ class Loop:
         with closing(self.data.train_batches(self.step, rows, notes.get("stream"))) as self._batches:
             if resumed:
                 self._catch_up(resumed)
-            self._tracing = False
             with ExitStack() as self._profiler:
                 self._train()
 
@@ -113,14 +113,14 @@ class Loop:
                 self._evaluate_and_save(evaluate, save)
                 self._meter.skip_pause()
 
-    def _save_before_failing(self, running: Running | None) -> None:
+    def _save_before_failing(self, running: Running | None = None, eval_owed: bool = False) -> None:
         """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""
         if jax.process_count() > 1:
             return
         if running:
             self._finish_step(*running)
         if self.step > max((each.step for each in self.checkpoints.kept), default=0) and not self._meter.bad_steps:
-            self._save(None, None)
+            self._save(None, None, eval_owed)
             self.checkpoints.wait()
             log.info("Saved step %d.", self.step)
 
@@ -175,30 +175,38 @@ class Loop:
         )
 
     def _evaluate_and_save(self, evaluate: bool, save: bool) -> None:
-        loss, measure, improved = None, None, False
-        if evaluate and "valid" in self.data.splits and not self.stop.signal:
-            score = self.score(self.state.params, "valid", self.config.run.eval_batches)
-            answers = self._answers() if math.isfinite(score.loss) and not self.stop.signal else {}
-            if not self.stop.signal:
-                self.last_score = score
-                capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
-                self.record(
-                    self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()}
-                )
-                loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
-                if stride := self.config.data.eval_stride:
-                    measure += f", {stride} apart"
-                if self.exam and (name := self.config.answers.best):
-                    loss = as_error(name, answers.get(name, math.nan))
-                    measure = f"{name} on {len(self.exam.questions)} questions"
-                if (best := self.checkpoints.best) and best.measure != measure:
-                    log.warning("Scores are now of %s, so 'best' starts again. Step %d is kept.", measure, best.step)
-                improved = self.checkpoints.improves(loss, measure)
+        try:
+            loss, measure = self._evaluate() if evaluate else (None, None)
+        except Exception:  # a damaged validation file, or too little memory, must not cost the training before it
+            self._save_before_failing(eval_owed=True)
+            raise
+        improved = loss is not None and measure is not None and self.checkpoints.improves(loss, measure)
         cannot_wait = improved or self.stop.signal or self.step >= self._steps or self._milestone()
         if cannot_wait or (save and not self._meter.bad_steps):
             self._save(loss, measure, eval_owed=evaluate and not measure)
         elif save:
             self._save_owed = True  # a state that may have diverged must not replace a good one
+
+    def _evaluate(self) -> tuple[float, str] | tuple[None, None]:
+        """The number by which this step competes to be best, and what it was measured on. A stop leaves neither."""
+        if "valid" not in self.data.splits or self.stop.signal:
+            return None, None
+        score = self.score(self.state.params, "valid", self.config.run.eval_batches)
+        answers = self._answers() if math.isfinite(score.loss) and not self.stop.signal else {}
+        if self.stop.signal:
+            return None, None
+        self.last_score = score
+        capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
+        self.record(self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
+        loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
+        if stride := self.config.data.eval_stride:
+            measure += f", {stride} apart"
+        if self.exam and (name := self.config.answers.best):
+            loss = as_error(name, answers.get(name, math.nan))
+            measure = f"{name} on {len(self.exam.questions)} questions"
+        if (best := self.checkpoints.best) and best.measure != measure:
+            log.warning("Scores are now of %s, so 'best' starts again. Step %d is kept.", measure, best.step)
+        return loss, measure
 
     def _answers(self) -> dict[str, Any]:
         folder = epath.Path(self.config.answers.dir or self.folder.path / "answers")

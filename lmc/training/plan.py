@@ -16,7 +16,7 @@ from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, load_tokenizer
-from lmc.errors import UserError
+from lmc.errors import UserError, install_command
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
 from lmc.ops.kernels import choose_kernels
@@ -71,9 +71,7 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
         parameters=total,
         active_parameters=active,
         trainable_parameters=sum(leaf.size for leaf in state.trainable.values()),
-        flops_per_token=flops_per_token(
-            model, config.data.row_length, set(state.trainable), memory.planned_slots(config)
-        ),
+        flops_per_token=flops_per_token(model, config.data.row_length, set(state.trainable), slots),
         tokens_per_step=config.data.batch_size * config.data.row_length,
         dtype=str(config.compute.dtype),
         mesh={name: mesh.shape[name] for name in MESH_AXES},
@@ -84,7 +82,7 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
 
 def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
     """The mesh on `count` devices; by default on those here, or on the fewest that it needs if those will not do."""
-    needed = math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)
+    needed = _fewest_devices(config)
     count = count or (jax.device_count() if jax.device_count() % needed == 0 else needed)
     if not needed <= count <= MAX_DEVICES:
         raise UserError(f"The mesh needs {needed:,} devices or more, and a plan takes {MAX_DEVICES:,} at most")
@@ -100,16 +98,20 @@ def pod_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
     if chips > MAX_DEVICES:
         raise UserError(f"That is {chips:,} chips, and a plan takes {MAX_DEVICES:,} at most")
     if importlib.util.find_spec("libtpu") is None:
-        raise UserError("--topology needs the TPU compiler, libtpu. In a clone of lmc, run: pip install '.[tpu]'")
+        raise UserError(f"--topology needs the TPU compiler, libtpu. Install it with: {install_command('tpu')}")
     # A real v4 presents its two cores as one device.
     options = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}
     try:
         devices = topologies.get_topology_desc(topology, "tpu", num_slices=slices, **options).devices
     except RuntimeError as error:
         raise UserError(f"libtpu does not know the topology {topology}: {str(error).splitlines()[0]}") from None
-    if len(devices) < (needed := math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)):
+    if len(devices) < (needed := _fewest_devices(config)):
         raise UserError(f"The mesh needs {needed} devices, but {topology} has {len(devices)}: shrink the mesh")
     return build_mesh(config.mesh, devices)
+
+
+def _fewest_devices(config: Config) -> int:
+    return math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)
 
 
 def planned_trainer(config: Config, mesh: Any) -> Trainer:

@@ -34,6 +34,8 @@ def prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, di
     config = resolve(
         config, vocab_size=data.tokenizer.vocab_size, steps_per_epoch=data.steps_per_epoch, accelerator=accelerator
     )
+    if data.prompt_format and not config.data.chats:  # so that whoever opens the run knows that it answers chats
+        config = config.replace({"data.prompt_format": data.prompt_format})
     if config.run.profile and config.run.profile[0] > (config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {config.optim.steps}.")
 

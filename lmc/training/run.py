@@ -1,7 +1,6 @@
 """A run from start to end: checking everything, taking the folder, training, and scoring the result."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -62,11 +61,10 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
     finish.check(config, data)
     model = Decoder(config.model, config.adapter, choose_kernels(config, mesh), config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
+    _check_what_trains(trainer, base)
     _announce(trainer, data)
     hosts.together(lambda: memory.check_room(trainer))
     exam = hosts.together(lambda: Exam(config, data.tokenizer, data) if config.answers.on else None)
-    if lost := sorted((base.names or set()) & trainer.abstract_state.frozen.keys() if base else ()):
-        raise UserError(f"optim.freeze matches {lost[0]}, which belongs to the adapter {base and base.name}.")
 
     with RunFolder(str(config.run.dir)) as folder, ExitStack() as cleanup:
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
@@ -98,10 +96,23 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
         return result
 
 
+def _check_what_trains(trainer: Trainer, base: Source | None) -> None:
+    """Some options would do harm, or nothing, given the parameters that train."""
+    config, state, optimizer = trainer.config, trainer.abstract_state, trainer.optimizer
+    if base and (lost := state.frozen.keys() & (base.names or ())):
+        raise UserError(f"optim.freeze matches {min(lost)}, which belongs to the adapter {base.name}.")
+    if config.compute.frozen_dtype != "float32" and all(leaf.dtype == "float32" for leaf in state.frozen.values()):
+        raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
+    if config.optim.name == "muon" and not optimizer.muon_names:
+        raise UserError("optim.name muon would change nothing, as no matrix of a layer trains: use adamw.")
+    if not optimizer.adam_names:
+        log.warning("Muon trains everything here, at optim.muon_learning_rate. AdamW's rate and betas have no effect.")
+
+
 def _announce(trainer: Trainer, data: Data) -> None:
     config, device = trainer.config, trainer.mesh.devices.flat[0]
     total, active = count_parameters(trainer.model)
-    trained = sum(math.prod(leaf.shape) for leaf in trainer.abstract_state.trainable.values())
+    trained = sum(leaf.size for leaf in trainer.abstract_state.trainable.values())
     parts = [f"{total:,}", active < total and f"{active:,} active", trained < total and f"{trained:,} trainable"]
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     log.info("Model: %s", describe(config.model))

@@ -24,7 +24,6 @@ class TrainState(NamedTuple):
     opt_state: dict[str, Any]
     loss_scale: jax.Array  # read only in float16
     bad_steps: jax.Array  # non-finite gradients in a row
-    skipped: jax.Array  # and in all
 
     @property
     def params(self) -> Params:

@@ -47,7 +47,6 @@ class Trainer:
             opt_state=self.optimizer.state(counter, params.__getitem__),
             loss_scale=counter.update(dtype=jnp.float32),
             bad_steps=counter,
-            skipped=counter,
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         options = CPU_STEP_OPTIONS if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu" else None
@@ -95,8 +94,7 @@ class Trainer:
             metrics["loss_scale"] = (scale, one)
             growth = jnp.where(step % LOSS_SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = jnp.clip(scale * jnp.where(finite, growth, 0.5), 1.0, MAX_LOSS_SCALE)
-        skipped = state.skipped + ~finite
-        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps, skipped), metrics
+        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
         """Gradients of the loss per target of the whole batch, however it is cut among devices and microbatches."""

@@ -1,7 +1,6 @@
 """Where a run's numbers go besides metrics.jsonl. Only the leader has trackers, and none can end a run by failing."""
 
 import hashlib
-import json
 import logging
 import time
 import uuid
@@ -12,7 +11,7 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 from lmc.config import Config
-from lmc.config.identity import identity
+from lmc.config.identity import run_name
 from lmc.errors import import_extra
 from lmc.training.curves import draw_curves
 from lmc.training.metrics_file import read_metrics
@@ -87,7 +86,7 @@ class WandB(Tracker):
         if not token.exists():
             write_file(token, uuid.uuid4().hex)
         # A folder with no checkpoint may be reused for another identity, which is another run.
-        seed = token.read_text() + json.dumps(identity(config), sort_keys=True)
+        seed = token.read_text() + run_name(config)
         files = Path(config.wandb.dir).expanduser()
         files.mkdir(parents=True, exist_ok=True)
         self._run = self._wandb.init(

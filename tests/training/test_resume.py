@@ -86,8 +86,9 @@ def test_best_and_last_are_kept_across_a_restart_and_a_nan(stopped, train_tiny, 
 
     shutil.move(tmp_path / "run", tmp_path / "moved")
     monkeypatch.chdir(tmp_path)
-    steps = [json.loads(command("eval", ref, "--mesh.data=1", "--json").out)["step"] for ref in ("moved", "moved@last")]
-    assert steps == [4, 10]
+    choices = (["moved"], ["moved@last"], ["moved", "--checkpoint=8"])
+    steps = [json.loads(command("eval", *words, "--mesh.data=1", "--json").out)["step"] for words in choices]
+    assert steps == [4, 10, 8]
 
 
 def test_a_changed_identity_or_text_is_refused_and_nothing_is_touched(train_tiny, copy, tmp_path):

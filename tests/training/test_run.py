@@ -7,6 +7,7 @@ import logging
 import math
 import resource
 import shutil
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -99,6 +100,8 @@ def test_the_default_folder_follows_the_identity_alone(train_tiny, tmp_path):
         (["--num-routed-experts=2", "--topk=3"], None, "top_k"),
         (["--mesh.data=3"], None, "does not divide by 3"),
         (["--model.vocab_size=100"], None, "is 100, but the tokenizer has 256"),
+        (["--compute.frozen_dtype=bfloat16", "--optim.freeze=final_norm"], None, "no matrix is frozen"),
+        (["--optim.name=muon", "--optim.freeze=layers"], None, "no matrix of a layer trains"),
         (["--data-path=missing.txt"], None, "missing.txt"),
         (["--run.profile", 20, 30], None, "after the run's last step"),
         (["--run.sample_prompt", "x" * 17], None, "run.sample_prompt has 17 tokens"),
@@ -164,6 +167,15 @@ def test_a_loader_that_dies_ends_the_run_and_loses_no_step(train_tiny, tiny_run,
         patch.setattr(Shuffled, "take", dying)
         status, _, err = train_tiny(tmp_path)
     assert status == 1 and "Stale file handle" in err and checkpoints(tmp_path) == ["4", "5"]
+    assert train_tiny(tmp_path).status == 0
+    assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
+
+
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(train_tiny, tiny_run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "evaluate", Mock(side_effect=MemoryError))
+        status, _, err = train_tiny(tmp_path)
+    assert status == 1 and "Out of memory" in err and checkpoints(tmp_path) == ["4"]
     assert train_tiny(tmp_path).status == 0
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 

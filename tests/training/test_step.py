@@ -109,10 +109,10 @@ def test_a_non_finite_step_is_skipped_and_counted(routed):
     broken.weights[0, 0] = np.inf
     for count in (1, 2):
         state, metrics = routed.step(state, broken)
-        assert (state.step, state.skipped, state.bad_steps, metrics["skipped"][0]) == (1 + count, count, count, 1)
+        assert (state.step, state.bad_steps, metrics["skipped"][0]) == (1 + count, count, 1)
     jax.tree.map(np.testing.assert_array_equal, (state.params, state.opt_state), (before.params, before.opt_state))
     state, _ = routed.step(state, random_batch())
-    assert (state.skipped, state.bad_steps) == (2, 0)
+    assert (state.opt_state["count"], state.bad_steps) == (2, 0)
 
 
 def test_a_batch_with_no_targets_leaves_the_weights_finite(routed):
