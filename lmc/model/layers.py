@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from lmc.config import ModelConfig
 from lmc.model.parameters import ONES, ZEROS, Axes, Init, parameter
-from lmc.ops.activations import ACTIVATIONS
+from lmc.ops.activations import activate_leanly
 from lmc.ops.dropout import dropout, fold
 from lmc.ops.embedding import look_up
 from lmc.ops.linear import project
@@ -149,6 +149,6 @@ class Mlp(nnx.Module):
 
     def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
         """The output without `down`'s bias, which the block adds after any Houlsby adapter."""
-        activate, up = ACTIVATIONS[self.activation], self.up(x, fold(key, 0))
-        hidden = activate(up) if self.gate is None else activate(self.gate(x, fold(key, 1))) * up
+        up, gate = self.up(x, fold(key, 0)), None if self.gate is None else self.gate(x, fold(key, 1))
+        hidden = activate_leanly(self.activation, up, gate)
         return self.down.project(constrain(hidden, "batch", "length", "mlp"), fold(key, 2))

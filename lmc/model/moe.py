@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from lmc.config import ModelConfig
 from lmc.model.layers import Key, Mlp, input_init
 from lmc.model.parameters import ZEROS, parameter
+from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.experts import run_experts
-from lmc.ops.local_experts import ExpertWeights
 
 
 class RouterStats(NamedTuple):

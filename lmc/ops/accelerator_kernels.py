@@ -1,4 +1,4 @@
-"""Vendors' kernels behind the signatures of `local_attention` and `local_experts`: splash, megablox and cuDNN."""
+"""Vendors' kernels behind the signatures of our own: splash, megablox and cuDNN."""
 
 import math
 from typing import Any
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lmc.ops.activations import ACTIVATIONS
+from lmc.ops.activations import activate
+from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.local_attention import Mask
-from lmc.ops.local_experts import ExpertWeights
 
 # TPU kernels work on multiples of this many rows.
 LANES = 128
@@ -134,8 +134,8 @@ def megablox(
         return gmm(rows, matrices.astype(x.dtype), sizes, x.dtype, tiling, None, None, False, interpret)
 
     rows = _permute(jnp.pad(jnp.tile(x, (top_k, 1)), ((0, padding), (0, 0))), order, place)
-    hidden, act = product(rows, weights.up), ACTIVATIONS[activation]
-    hidden = act(hidden) if weights.gate is None else act(product(rows, weights.gate)) * hidden
+    gate = None if weights.gate is None else product(rows, weights.gate)
+    hidden = activate(activation, product(rows, weights.up), gate)
     y = _permute(product(hidden, weights.down), place, order)[: choices.size].reshape(top_k, tokens, -1)
     return jnp.sum(y * gates.T[..., None].astype(jnp.float32), axis=0).astype(x.dtype)
 

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from lmc.ops import accelerator_kernels, local_experts
-from lmc.ops.local_experts import ExpertWeights
+from lmc.ops import accelerator_kernels
+from lmc.ops.batched_experts import batched
+from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.tiled_experts import tiled
 from lmc.parallel.axes import free_axes, layout, on_cpu, per_device, split
 
 KERNELS: dict[str, Callable[..., Array]] = {
-    "tiled": local_experts.tiled,
-    "batched": local_experts.batched,
+    "tiled": tiled,
+    "batched": batched,
     "megablox": accelerator_kernels.megablox,
 }
 # A round of `_in_rounds` has room for this many times a device's even share of the choices.

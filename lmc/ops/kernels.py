@@ -14,9 +14,9 @@ from jax.sharding import Mesh
 from lmc.config import ComputeConfig, Config, ModelConfig
 from lmc.ops import attention, experts
 from lmc.ops.accelerator_kernels import LANES, attention_obstacle
-from lmc.ops.activations import ACTIVATIONS
+from lmc.ops.activations import activate
+from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.local_attention import Mask
-from lmc.ops.local_experts import ExpertWeights
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def _experts_error(kernel: str, model: ModelConfig, dtype: str) -> float:
 
     def plain(x: Any, gates: Any, up: Any, gate: Any, down: Any) -> Any:
         shares = jnp.einsum("nke,nk->en", jax.nn.one_hot(choices, len(up)), gates)
-        return jnp.einsum("en,end->nd", shares, (ACTIVATIONS[activation](x @ gate) * (x @ up)) @ down)
+        return jnp.einsum("en,end->nd", shares, activate(activation, x @ up, x @ gate) @ down)
 
     inputs = _normal(dtype, (tokens, width), (tokens, 2), (4, width, units), (4, width, units), (4, units, width))
     return _error(ours, plain, [*inputs[:2], *(matrices * matrices.shape[1] ** -0.5 for matrices in inputs[2:])])

@@ -9,9 +9,9 @@ import pytest
 
 from lmc.config import MeshConfig, ModelConfig
 from lmc.ops import accelerator_kernels, attention, experts
+from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.kernels import self_check
 from lmc.ops.local_attention import Mask, plain
-from lmc.ops.local_experts import ExpertWeights
 from lmc.parallel.mesh import build_mesh
 
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.ops import accelerator_kernels, attention, experts, kernels, local_attention, local_experts
+from lmc.ops import accelerator_kernels, attention, experts, kernels, local_attention
+from lmc.ops.batched_experts import batched
+from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.local_attention import Mask
 from lmc.training.plan import traced_step
 from tests.parallel.layouts import trainer_on
@@ -84,13 +86,13 @@ def test_batched_experts_take_as_many_rounds_as_a_devices_load_needs(experts_use
 
 def with_gradients(kernel):
     def total(choices, x, gates, up, down):
-        return jnp.sin(kernel(x, choices, gates, local_experts.ExpertWeights(up, None, down), "silu")).sum()
+        return jnp.sin(kernel(x, choices, gates, ExpertWeights(up, None, down), "silu")).sum()
 
     return jax.jit(jax.value_and_grad(total, (1, 2, 3, 4)))
 
 
-IN_ROUNDS = with_gradients(lambda *args: experts._in_rounds(local_experts.batched, 4, *args))
-AT_ONCE = with_gradients(local_experts.batched)
+IN_ROUNDS = with_gradients(lambda *args: experts._in_rounds(batched, 4, *args))
+AT_ONCE = with_gradients(batched)
 WIDE = POD | MLA | {"model.layers": 1, "model.width": 128, "model.ffn_width": 256}
 
 

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.ops.local_experts import ExpertWeights, batched, tiled
+from lmc.ops.batched_experts import batched
+from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.tiled_experts import BUSY, tiled
 
-TOKENS, EXPERTS = 150, 5
+TOKENS, EXPERTS = 210, 5
 RNG = np.random.default_rng(0)
 ROUTINGS = {
     "even": np.argsort(RNG.random((TOKENS, EXPERTS)))[:, :2],
@@ -49,6 +51,18 @@ def assert_close(ours, expected, error):
 def test_equals_running_every_expert(kernel, gated, routing):
     arguments = ROUTINGS[routing], *inputs(gated)
     assert_close(output_and_gradients(kernel, *arguments), output_and_gradients(every_expert, *arguments), 1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(TOKENS, 2), (40, 2), (1, 1)])
+def test_tiles_cover_any_load(tokens, top_k):
+    """Both lengths of tile, one length, and a decoded token; under routings from even to lopsided."""
+    assert 40 * 2 / EXPERTS < BUSY <= TOKENS * 2 / EXPERTS
+    x, gates, weights, grad = inputs(True)
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        choices = np.argsort(rng.normal(size=(tokens, EXPERTS)) + rng.normal(0, seed / 20, EXPERTS))[:, :top_k]
+        arguments = choices, x[:tokens], gates[:tokens, :top_k], weights, grad[:tokens]
+        assert_close(output_and_gradients(tiled, *arguments), output_and_gradients(every_expert, *arguments), 1e-5)
 
 
 @pytest.mark.parametrize(
