@@ -106,21 +106,24 @@ def _swap(
 
 
 def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
-    if source.adapter.kind:  # training goes on from an adapter's weights, on its base
-        own = source.adapter.flat() | {"output": config.adapter.output}
-        if "dropout" in config.adapter.model_fields_set:
-            own["dropout"] = config.adapter.dropout
-        own["new_parts"] = config.adapter.new_parts  # worked out afresh
-        _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
-        along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))
-        along = [name for name in along if not matches("encoders", name)]  # it may hold them only to keep them
-        train = tuple(dict.fromkeys((*config.optim.train, *along)))
-        return {f"adapter.{name}": value for name, value in own.items()} | {"optim.train": train}
-    if not config.adapter.kind:
+    if not (source.adapter.kind or config.adapter.kind):
         return {}
-    # Added tokens may land in spare rows of the base's table, which must then be the adapter's to train.
-    known = source.tokenizer.vocab_size if config.data.special_tokens else source.model.vocab_size
-    return {"adapter.new_tokens": vocab_size - (known or 0)}
+    frozen_rows = (source.model.vocab_size or 0) - source.adapter.new_tokens
+    if config.data.special_tokens:  # they may land in spare rows of the table, which must then be the adapter's
+        frozen_rows = min(frozen_rows, source.tokenizer.vocab_size)
+    if not source.adapter.kind:
+        return {"adapter.new_tokens": vocab_size - frozen_rows}
+
+    # Training goes on from an adapter's weights, on its base.
+    own = source.adapter.flat() | {"output": config.adapter.output, "new_tokens": vocab_size - frozen_rows}
+    if "dropout" in config.adapter.model_fields_set:
+        own["dropout"] = config.adapter.dropout
+    own["new_parts"] = config.adapter.new_parts  # worked out afresh
+    _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
+    along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))
+    along = [name for name in along if not matches("encoders", name)]  # it may hold them only to keep them
+    train = tuple(dict.fromkeys((*config.optim.train, *along)))
+    return {f"adapter.{name}": value for name, value in own.items()} | {"optim.train": train}
 
 
 def _refuse_contradictions(section: str, given: Mapping[str, Any], actual: Mapping[str, Any], source: Source) -> None:

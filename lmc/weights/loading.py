@@ -2,21 +2,20 @@
 
 import dataclasses
 import os
-import re
-from collections.abc import Collection
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import ComputeConfig
 from lmc.errors import UserError
 from lmc.model.decoder import DEFAULT_COMPUTE, Decoder
-from lmc.model.parameters import Params, specs
+from lmc.model.parameters import Params, Spec, specs
 from lmc.parallel.axes import param_sharding
+from lmc.weights.run_source import is_run, open_run, parse_ref
 from lmc.weights.source import Abstract, Source
 
 
@@ -25,13 +24,46 @@ def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Sourc
 
     An adapter comes joined to its base, which `base` finds if it has moved; without `adapter`, the base comes alone.
     """
-    source = _open(str(ref), base)
-    if source.base is None:
+    open_base = cache(partial(_open_base, str(ref), bool(base)))
+    source = _open(str(ref), base, open_base)
+    if (wanted := source.base) is None:
         if base or not adapter:
             raise UserError(f"{ref} is not an adapter, so it has no base to point to and nothing to switch off.")
         return source
-    under = _open_base(source, base)
+    name = base or wanted.name
+    if base and wanted.step is not None and is_run(base) and not parse_ref(base)[1]:
+        name = f"{parse_ref(base)[0].path}@{wanted.step}"
+    under = open_base(name)
+    if wanted.fingerprint not in (None, under.fingerprint()):
+        raise UserError(
+            f"{name} is not the model that the adapter {source.name} was trained on ({wanted.name}): "
+            "its weights differ. Point to the original with --base."
+        )
     return _joined(source, under) if adapter else _alone(under, source)
+
+
+def _open(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> Source:
+    if is_run(ref):
+        return open_run(ref)
+    if ref.lower().endswith(".nemo") and not os.path.isdir(os.path.expanduser(ref)):
+        raise UserError(
+            f"{ref}: .nemo checkpoints are not read. Give a Hugging Face folder, a hub name or a run folder."
+        )
+    from lmc.weights.huggingface.opening import open_pretrained
+
+    return open_pretrained(ref, moved, open_base)
+
+
+def _open_base(adapter: str, moved: bool, name: str) -> Source:
+    def refuse(_: str) -> NoReturn:
+        raise UserError(f"{name} is itself an adapter.")
+
+    try:
+        found = _open(name, name, refuse)
+        return refuse(name) if found.base else found
+    except UserError as error:
+        hint = "" if moved else " If it has moved, point to it with --base."
+        raise UserError(f"The base of the adapter {adapter} cannot be opened. {error}{hint}") from None
 
 
 def _alone(base: Source, adapter: Source) -> Source:
@@ -41,51 +73,6 @@ def _alone(base: Source, adapter: Source) -> Source:
         base = dataclasses.replace(base, model=model, tokenizer=adapter.tokenizer, read=partial(read_resized, base))
     shared = {name: getattr(adapter, name) for name in ("config", "step", "prompting", "trained_on")}
     return dataclasses.replace(base, **shared)
-
-
-def _open(ref: str, base: str | None) -> Source:
-    if "://" in ref or _is_local_run(ref):
-        from lmc.weights.run_source import open_run
-
-        return open_run(ref)
-    if ref.lower().endswith(".nemo") and not os.path.isdir(os.path.expanduser(ref)):
-        raise UserError(
-            f"{ref}: .nemo checkpoints are not read. Give a Hugging Face folder, a hub name or a run folder."
-        )
-    from lmc.weights.huggingface import open_pretrained
-
-    return open_pretrained(ref, base)
-
-
-def _is_local_run(ref: str) -> bool:
-    """Other trainers also leave a config.yaml, or a folder of checkpoints, beside a Hugging Face model."""
-
-    def holds(folder: str, *names: str) -> list[bool]:
-        return [os.path.exists(os.path.join(os.path.expanduser(folder), name)) for name in names]
-
-    if any(holds(ref, "config.json", "adapter_config.json")):
-        return all(holds(ref, "config.yaml", "checkpoints"))
-    without_choice = re.sub(r"(?<=.)(@[^/@]*|/checkpoints(/\d+)?)/?$", "", ref)
-    return any(any(holds(folder, "config.yaml", "checkpoints")) for folder in (ref, without_choice))
-
-
-def _open_base(source: Source, moved: str | None) -> Source:
-    wanted = source.base
-    assert wanted is not None
-    name = moved or wanted.name
-    if moved and wanted.step is not None and (epath.Path(moved).expanduser() / "checkpoints").exists():
-        name = f"{moved}@{wanted.step}"
-    try:
-        under = open_model(name)
-    except UserError as error:
-        hint = "" if moved else " If it has moved, point to it with --base."
-        raise UserError(f"The base of the adapter {source.name} cannot be opened. {error}{hint}") from None
-    if wanted.fingerprint not in (None, under.fingerprint()):
-        raise UserError(
-            f"{name} is not the model that the adapter {source.name} was trained on ({wanted.name}): "
-            "its weights differ. Point to the original with --base."
-        )
-    return under
 
 
 def _joined(adapter: Source, base: Source) -> Source:
@@ -111,14 +98,16 @@ def read_resized(source: Source, wanted: Abstract) -> Params:
     for name in wanted.keys() - same.keys():
         leaf, origin = wanted[name], name.replace(".added", ".table")
         assert "vocab" in saved[origin].axes and isinstance(leaf.sharding, NamedSharding), name
-        sharding = param_sharding(leaf.sharding.mesh, saved[origin].axes, saved[origin].shape)
-        old = source.read({origin: jax.ShapeDtypeStruct(saved[origin].shape, leaf.dtype, sharding=sharding)})[origin]
+        parts = [part for part in saved if part.replace(".added", ".table") == origin]
+        old = source.read({part: _abstract(saved[part], leaf.dtype, leaf.sharding.mesh) for part in parts})
         first = wanted[origin].shape[0] if name != origin else 0
-        params[name] = jax.jit(_rows, static_argnums=(1, 2), out_shardings=leaf.sharding)(old, first, leaf.shape[0])
+        rows = jax.jit(_rows, static_argnums=(1, 2), out_shardings=leaf.sharding)
+        params[name] = rows([old.pop(origin), *old.values()], first, leaf.shape[0])
     return params
 
 
-def _rows(table: jax.Array, first: int, count: int) -> jax.Array:
+def _rows(parts: list[jax.Array], first: int, count: int) -> jax.Array:
+    table = jnp.concatenate(parts)
     extra = jnp.broadcast_to(table.mean(0), (max(first + count - len(table), 0), *table.shape[1:]))
     return jnp.concatenate([table, extra])[first : first + count]
 
@@ -126,16 +115,16 @@ def _rows(table: jax.Array, first: int, count: int) -> jax.Array:
 def abstract_params(model: Decoder, mesh: Mesh | None, frozen: Collection[str] = ()) -> dict[str, Any]:
     """Each parameter's shape, type and place. Only frozen matrices are ever held in less than float32."""
     mesh = mesh or Mesh(jax.local_devices()[:1], ("data",))
+    narrow = {name for name, spec in specs(model).items() if name in frozen and spec.role in ("kernel", "embedding")}
     return {
-        name: jax.ShapeDtypeStruct(
-            spec.shape,
-            model.compute.frozen_dtype if name in frozen and spec.role in ("kernel", "embedding") else "float32",
-            sharding=param_sharding(mesh, spec.axes, spec.shape)
-            if mesh.size > 1
-            else NamedSharding(mesh, PartitionSpec()),
-        )
+        name: _abstract(spec, model.compute.frozen_dtype if name in narrow else "float32", mesh)
         for name, spec in specs(model).items()
     }
+
+
+def _abstract(spec: Spec, dtype: Any, mesh: Any) -> jax.ShapeDtypeStruct:
+    sharding = param_sharding(mesh, spec.axes, spec.shape) if mesh.size > 1 else NamedSharding(mesh, PartitionSpec())
+    return jax.ShapeDtypeStruct(spec.shape, dtype, sharding=sharding)
 
 
 def load_model(

@@ -29,7 +29,13 @@ def parse_ref(ref: str) -> tuple[RunFolder, str | None]:
 
 
 def is_run(ref: str) -> bool:
-    return parse_ref(ref)[0].config_file.exists()
+    """Other trainers also leave a config.yaml, or a folder of checkpoints, beside a Hugging Face model."""
+    if "://" in ref:
+        return True
+    pretrained = any((locate(ref) / name).exists() for name in ("config.json", "adapter_config.json"))
+    folder = RunFolder(ref) if pretrained else parse_ref(ref)[0]
+    signs = folder.config_file.exists(), folder.checkpoints.exists()
+    return all(signs) if pretrained else any(signs)
 
 
 def choose_checkpoint(folder: RunFolder, choice: str | None) -> Checkpoint:

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 
 from lmc.config import Config
+from lmc.config.files import dump_config, parse_saved_config
+from lmc.config.resolve import resolve
+from lmc.data.tokenizers import Vocabulary
 from lmc.errors import UserError
 from lmc.inference.evaluation import scoring_config
 from lmc.model.decoder import Decoder
 from lmc.weights.huggingface.export import export
-from lmc.weights.init_base import apply_base
-from lmc.weights.loading import open_model
+from lmc.weights.init_base import apply_base, initial_params
+from lmc.weights.loading import abstract_params, open_model
 from lmc.weights.source import BaseRef
-from tests.exports import FAMILIES, GPT2, adapted, edit_json, edit_tensors, in_memory, loaded
+from tests.exports import FAMILIES, GPT2, LETTERS, adapted, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, assert_close, logits, random_batch
 
 LORA, IA3 = {"adapter.kind": "lora", "adapter.rank": 2, "adapter.alpha": 3}, {"adapter.kind": "ia3"}
@@ -107,8 +110,8 @@ def test_a_peft_folder_comes_back_onto_a_run_with_adjacent_pairs_and_refuses_ano
     run = replace(in_memory(model)[0], name="run@7", step=7)
     export(replace(source, base=BaseRef(run.name, run.step, run.fingerprint())), tmp_path / "peft")
     runs = {"run@7": run, "other@7": replace(run, name="other@7", fingerprint=lambda: "1")}
-    monkeypatch.setattr("lmc.weights.loading._is_local_run", runs.__contains__)
-    monkeypatch.setattr("lmc.weights.run_source.open_run", runs.__getitem__)
+    monkeypatch.setattr("lmc.weights.loading.is_run", runs.__contains__)
+    monkeypatch.setattr("lmc.weights.loading.open_run", runs.__getitem__)
     found, weights = loaded(tmp_path / "peft")
     assert found.config.rope.pairing == "adjacent"
     assert_close(weights, params, 0)
@@ -144,6 +147,37 @@ def test_training_on_from_an_adapter_keeps_its_dropout_unless_told(peft):
     config = Config().replace({"init.base": str(peft)})
     assert apply_base(config)[0].adapter.dropout == 0.25
     assert apply_base(config.replace({"adapter.kind": "lora", "adapter.dropout": 0}))[0].adapter.dropout == 0
+
+
+def going_on_from(folder, *tokens):
+    """The config and the first weights of a run that starts from an adapter and adds tokens."""
+    config, source = apply_base(Config().replace({"init.base": str(folder), "data.special_tokens": tokens}))
+    size = source.tokenizer.with_tokens(tokens).vocab_size
+    config = resolve(config, vocab_size=size, steps_per_epoch=None, accelerator=False)
+    assert apply_base(parse_saved_config(dump_config(config), ""))[0].adapter == config.adapter  # so that it resumes
+    model = Decoder(config.model, config.adapter)
+    return config, initial_params(config, model, source, abstract_params(model, None))
+
+
+def test_training_on_with_more_tokens_keeps_the_rows_that_the_adapter_trained(tmp_path):
+    source, params = adapted(tmp_path / "base", {}, IA3, tokens=["<a>"])
+    export(source, tmp_path / "adapter")
+    rows = np.vstack([params["embed.table"], params["embed.added"]])
+    assert_close(going_on_from(tmp_path / "adapter", "<b>")[1]["embed.added"], np.vstack([rows[-1], rows.mean(0)]))
+
+
+def test_training_on_with_a_token_in_a_spare_row_trains_that_row(tmp_path):
+    source, _ = adapted(tmp_path / "base", {}, IA3)
+    export(replace(source, tokenizer=Vocabulary("char", LETTERS.symbols[:-2])), tmp_path / "adapter")
+    config, params = going_on_from(tmp_path / "adapter", "<a>")
+    assert len(params["embed.table"]) == len(LETTERS.symbols) - 2 and config.adapter.new_tokens == 3
+
+
+def test_an_adapter_in_the_place_of_its_base_is_refused(tmp_path):
+    export(adapted(tmp_path / "base", {}, IA3)[0], tmp_path / "adapter")
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(UserError, match="itself an adapter"):
+        open_model((tmp_path / "adapter").rename(tmp_path / "base"))
 
 
 def test_an_export_is_scored_with_the_layouts_of_its_run(tmp_path):

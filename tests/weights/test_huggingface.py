@@ -1,6 +1,7 @@
 """Import and export without PyTorch. That transformers agrees is for tests/parity to show."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -23,7 +24,7 @@ from lmc.parallel.mesh import build_mesh
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.families import read_config
-from lmc.weights.huggingface.rewriting import Weights, paired_in_halves
+from lmc.weights.huggingface.rope_pairs import in_halves
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, MOE, assert_close, logits, random_batch
@@ -159,6 +160,25 @@ def test_a_tied_table_may_be_stored_as_the_head_and_beside_another_trainers_file
         open_model(folder)
 
 
+@pytest.mark.parametrize(("options", "name"), [(GPT2, "lmc.json"), ({}, "config.json")])
+def test_an_export_of_a_newer_format_is_refused(tmp_path, options, name):
+    export(in_memory(options)[0], tmp_path / "out")
+    edit_json(tmp_path / "out" / name, format_version=2)
+    with pytest.raises(UserError, match=f"{name} has format version 2"):
+        open_model(tmp_path / "out")
+
+
+def test_a_config_that_is_too_deep_or_too_large_is_refused(copy_of):
+    config = copy_of("gpt2") / "config.json"
+    for depth in (32, 900, 10**5):
+        config.write_text(f'{{"pruned_heads": {"[" * depth}{"]" * depth}}}')
+        with pytest.raises(UserError, match="nested 32 deep at most"):
+            open_model(config.parent)
+    os.truncate(config, 2**26 + 1)
+    with pytest.raises(UserError, match="over 64 MiB"):
+        open_model(config.parent)
+
+
 def test_a_mistyped_path_never_reaches_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the hub was asked"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -265,6 +285,16 @@ def test_an_export_replaces_only_an_export_and_only_when_whole(copy_of, monkeypa
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     assert list(folder.parent.iterdir()) == [folder]
 
+    def stopped_once_the_old_is_aside(path, target):
+        if path.name == "new":
+            raise KeyboardInterrupt
+        os.rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", stopped_once_the_old_is_aside)
+        export(source, folder, overwrite=True)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
     export(source, folder, overwrite=True)
     assert open_model(folder).model.norm == "rms"
     (folder / "notes.txt").write_text("mine")
@@ -316,13 +346,11 @@ def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
         flags = (
             f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]} --model.vocab_size 9 --model.max_positions 256"
         )
-        settings, lacking = find_counterpart(
-            paired_in_halves(Weights(load_config(flags.split()).model, None, {}, None)).model
-        )
+        settings, lacking = find_counterpart(in_halves(load_config(flags.split()).model))
         assert (settings["model_type"], lacking) == (family, [])
 
 
 def test_a_hub_name_without_the_extra_gives_only_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub.utils", None)
-    with pytest.raises(UserError, match=r"^This needs huggingface_hub.* pip install '\.\[hf\]'$"):
+    with pytest.raises(UserError, match=r"^This needs huggingface_hub.* pip install .*transformers"):
         open_model("owner/model")

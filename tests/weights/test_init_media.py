@@ -157,7 +157,7 @@ def test_an_export_lends_the_same_parts_as_its_run(saved, start, tmp_path, name,
     [
         (lambda config: config["vision_config"].update(num_hidden_layers=2), r"Missing .*encoder\.layers\.1\."),
         (lambda config: config["vision_config"].update(model_type="pixtral"), 'model_type is "pixtral"'),
-        (lambda config: config["vision_config"].update(patch_size="big"), "wrong value"),
+        (lambda config: config["vision_config"].update(patch_size="big"), "wrong kind"),
         (lambda config: config.update(vision_feature_layer=[-1, -2]), "vision_feature_layer"),
     ],
 )

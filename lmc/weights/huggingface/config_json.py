@@ -1,8 +1,10 @@
-"""What the families' configs share: refusals, activations and rotary positions, read and written."""
+"""What every config.json shares: refusals, activations and rotary positions, read and written."""
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from lmc.config import RopeConfig
@@ -30,6 +32,19 @@ ROPE_KEYS = {
     "yarn": ("factor", "beta_slow", "beta_fast", "attention_factor", "mscale", "mscale_all_dim", "finetuned"),
 }
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Name the file in each refusal. Its values have no schema, so a wrong one raises whatever it runs into."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{what}: {error}") from None
+    except KeyError as error:
+        raise UserError(f"{what} lacks a value for {error}.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, re.error) as error:
+        raise UserError(f"{what} has a value of the wrong kind ({error}).") from None
 
 
 def require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:

@@ -8,11 +8,10 @@ import numpy as np
 
 from lmc.config import ComputeConfig
 from lmc.config.media import AudioConfig, ImageConfig, Modality
-from lmc.errors import UserError
 from lmc.model.audio import WhisperEncoder
 from lmc.model.parameters import Params, Spec, specs
 from lmc.model.vision import VisionTower
-from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require
+from lmc.weights.huggingface.config_json import Options, Settings, read_activation, reading, require
 from lmc.weights.huggingface.files import CONFIG, Folder, Tensors
 from lmc.weights.huggingface.tables import Entry, Table, links, place, reader, renamed
 from lmc.weights.source import Abstract
@@ -192,12 +191,8 @@ def _whisper_table(encoder: Any, mels: int) -> Table:
 def open_encoder(folder: Folder, modality: str) -> tuple[Modality, Callable[[Abstract], Params]]:
     """The vision tower or the audio encoder in a model, as a modality with one encoder, and a reader of its weights."""
     settings = folder.json(CONFIG)
-    try:
+    with reading(f"The config of {folder.name}, as a model with an {modality} encoder"):
         config, table, wanted = _describe(folder, settings, modality)
-    except UserError as error:
-        raise UserError(f"{folder.name} has no {modality} encoder that lmc reads. In its config, {error}") from None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"The config of {folder.name} has a missing or wrong value ({error}).") from None
     checked = cache(lambda: _reader(Tensors(folder), table, wanted, settings))
     if not folder.on_hub:
         checked()

@@ -14,15 +14,17 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from lmc.config.files import FORMAT_VERSION
-from lmc.data.chat import chat_format
+from lmc.data.chat import chat_format, format_name, stop_ids
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.families import FAMILIES
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS, Folder
+from lmc.weights.huggingface.lazy_weights import Arrays, Weights, weights_of
 from lmc.weights.huggingface.llava import as_llava
+from lmc.weights.huggingface.merging import merged
 from lmc.weights.huggingface.native import native_config
-from lmc.weights.huggingface.peft import base_notes, peft_obstacles, to_peft
-from lmc.weights.huggingface.rewriting import Arrays, Weights, merged, paired_in_halves, weights_of
+from lmc.weights.huggingface.peft_export import base_notes, peft_obstacles, to_peft
+from lmc.weights.huggingface.rope_pairs import paired_in_halves
 from lmc.weights.huggingface.tables import Entry, Link, links
 from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.source import Source
@@ -59,6 +61,8 @@ def export(
                 folder.rename(scratch / "old")
             new.rename(folder)
     finally:
+        if (scratch / "old").exists() and not folder.exists():  # stopped between the two renamings
+            (scratch / "old").rename(folder)
         shutil.rmtree(scratch, ignore_errors=True)
     return Exported(str(folder), kind, lacking)
 
@@ -77,8 +81,8 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | 
     with writing(folder, UserError):
         held = set(os.listdir(folder)) if folder.exists() else set()
     try:
-        ours = {NOTES, *json.loads((folder / NOTES).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
+        ours = {NOTES, *Folder(str(folder)).json(NOTES)["files"]}
+    except (UserError, KeyError, TypeError):
         ours = set()
     if foreign := sorted(held - ours):
         raise UserError(f"{out} already holds {foreign[0]}, which no export wrote. Choose a new or empty folder.")
@@ -168,12 +172,11 @@ def _prompting(source: Source) -> dict[str, Any]:
     """The data options with which `lmc generate` lays prompts out as in training."""
     if source.config is None:
         return dict(source.prompting)
-    data = source.config.data
+    data, tokenizer = source.config.data, source.tokenizer
     options: dict[str, Any] = {}
-    answers_media = source.model.slot_tokens and source.tokenizer.eos_id is not None  # a chat needs an end token
-    if any(kind == "chat" for kind, _, _ in data.sources) or data.prompt_format or answers_media:
-        plain = None if source.tokenizer.chat_template else "plain"
-        options |= {"dataset": "chat", "prompt_format": data.prompt_format or plain}
+    can_end = tokenizer.eos_id is not None or tokenizer.chat_template  # as every turn of a chat must
+    if (data.chats or source.model.slot_tokens) and can_end:
+        options |= {"dataset": "chat", "prompt_format": format_name(tokenizer, data.prompt_format)}
     if data.task_templates:
         options |= data.model_dump(mode="json", include={"task_templates", "length"})
     return options
@@ -181,11 +184,9 @@ def _prompting(source: Source) -> dict[str, Any]:
 
 def _markers(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
     """The ids with which transformers starts and stops."""
-    tokenizer, ends = source.tokenizer, list(source.stop_ids)
-    if prompting.get("dataset") == "chat":
-        end = chat_format(tokenizer, prompting.get("prompt_format")).end
-        ends += [tokenizer.specials[token] for token in tokenizer.special_pattern.findall(end)]
-    ends = [index for index in dict.fromkeys([tokenizer.eos_id, *ends]) if index is not None]
+    tokenizer = source.tokenizer
+    layout = chat_format(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
+    ends = list(dict.fromkeys([*stop_ids(tokenizer, layout), *source.stop_ids]))
     start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
     return {"bos_token_id": start, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
 

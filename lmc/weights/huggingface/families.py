@@ -1,4 +1,4 @@
-"""The model families of transformers. Each is a translation of its config, both ways, and a table of its weights."""
+"""The model families of transformers, and the translation of each one's config, both ways."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,11 +11,13 @@ from lmc.weights.huggingface.config_json import (
     Settings,
     read_activation,
     read_rope,
+    reading,
     require,
     write_activation,
     write_rope,
 )
-from lmc.weights.huggingface.tables import Entry, Table
+from lmc.weights.huggingface.family_tables import deepseek_table, gpt2_table, llama_table, mixtral_table
+from lmc.weights.huggingface.tables import Table
 
 
 class Family(NamedTuple):
@@ -225,65 +227,6 @@ def _write_deepseek(router: str, model: ModelConfig) -> Settings:
     }
 
 
-def _layers(prefix: str, table: Table) -> Table:
-    return {
-        f"layers.#.{ours}": f"{prefix}.#.{theirs}"
-        if isinstance(theirs, str)
-        else theirs._replace(name=f"{prefix}.#.{theirs.name}")
-        for ours, theirs in table.items()
-    }
-
-
-def _mlp(ours: str, theirs: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> Table:
-    return {f"{ours}.{part}": f"{theirs}.{name}" for part, name in zip(("gate", "up", "down"), names, strict=True)}
-
-
-def _gpt2_table(model: ModelConfig) -> Table:
-    block: Table = {
-        "attention_norm": "ln_1",
-        **{f"attention.{part}": Entry("attn.c_attn", inputs_first=True) for part in ("query", "key", "value")},
-        "attention.out": Entry("attn.c_proj", inputs_first=True),
-        "ffn_norm": "ln_2",
-        "ffn.up": Entry("mlp.c_fc", inputs_first=True),
-        "ffn.down": Entry("mlp.c_proj", inputs_first=True),
-    }
-    ends = {"embed": "transformer.wte", "positions": "transformer.wpe", "final_norm": "transformer.ln_f"}
-    return {**ends, "head": "lm_head", **_layers("transformer.h", block)}
-
-
-def _llama_table(model: ModelConfig, changes: Table | None = None) -> Table:
-    block: Table = {
-        "attention_norm": "input_layernorm",
-        **{f"attention.{part}": f"self_attn.{part[0]}_proj" for part in ("query", "key", "value", "out")},
-        "ffn_norm": "post_attention_layernorm",
-        **_mlp("ffn", "mlp"),
-        **(changes or {}),
-    }
-    ends = {"embed": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
-    return {**ends, **_layers("model.layers", block)}
-
-
-def _mixtral_table(model: ModelConfig) -> Table:
-    experts = _mlp("ffn.experts", "block_sparse_moe.experts.*", ("w1", "w3", "w2"))
-    return _llama_table(model, {"ffn.router": "block_sparse_moe.gate", **experts})
-
-
-def _deepseek_table(model: ModelConfig) -> Table:
-    block: Table = {
-        "attention.query_down": "self_attn.q_a_proj",
-        "attention.query_norm": "self_attn.q_a_layernorm",
-        "attention.query": "self_attn.q_b_proj" if model.mla.q_rank else "self_attn.q_proj",
-        "attention.kv_down": "self_attn.kv_a_proj_with_mqa",
-        "attention.kv_norm": "self_attn.kv_a_layernorm",
-        **{f"attention.{part}": Entry("self_attn.kv_b_proj", by_head=True) for part in ("key", "value")},
-        "ffn.router": "mlp.gate",
-        "ffn.router.balance_bias": "mlp.gate.e_score_correction_bias",
-        **_mlp("ffn.experts", "mlp.experts.*"),
-        **_mlp("ffn.shared", "mlp.shared_experts"),
-    }
-    return _llama_table(model, block)
-
-
 GPT2: Settings = dict(zip(GPT2_NAMES, (50257, 1024, 768, 12, 12, None, 1e-5, 0.1, 0.1, 0.1, 0.02, True), strict=True))
 GPT2 |= {"activation_function": "gelu_new"}
 LLAMA: Settings = dict(zip(LLAMA_NAMES, (32000, 2048, 4096, 11008, 32, 32, 1e-6, 0.0, 0.02, False), strict=True))
@@ -299,18 +242,18 @@ DEEPSEEK = {key: LLAMA[key] for key in ("hidden_act", "rope_theta", "rms_norm_ep
 DEEPSEEK |= {"initializer_range": 0.02, "tie_word_embeddings": False}
 
 FAMILIES = {
-    "gpt2": Family("GPT2LMHeadModel", GPT2, _read_gpt2, _write_gpt2, _gpt2_table, r"\.attn\.(masked_)?bias$"),
-    "llama": Family("LlamaForCausalLM", LLAMA, _read_llama, _write_llama, _llama_table),
-    "mistral": Family("MistralForCausalLM", MISTRAL, _read_mistral, _write_mistral, _llama_table),
-    "qwen2": Family("Qwen2ForCausalLM", QWEN2, _read_qwen2, _write_qwen2, _llama_table),
-    "mixtral": Family("MixtralForCausalLM", MIXTRAL, _read_mixtral, _write_mixtral, _mixtral_table),
+    "gpt2": Family("GPT2LMHeadModel", GPT2, _read_gpt2, _write_gpt2, gpt2_table, r"\.attn\.(masked_)?bias$"),
+    "llama": Family("LlamaForCausalLM", LLAMA, _read_llama, _write_llama, llama_table),
+    "mistral": Family("MistralForCausalLM", MISTRAL, _read_mistral, _write_mistral, llama_table),
+    "qwen2": Family("Qwen2ForCausalLM", QWEN2, _read_qwen2, _write_qwen2, llama_table),
+    "mixtral": Family("MixtralForCausalLM", MIXTRAL, _read_mixtral, _write_mixtral, mixtral_table),
     **{
         f"deepseek_v{version}": Family(
             f"DeepseekV{version}ForCausalLM",
             DEEPSEEK,
             partial(_read_deepseek, router),
             partial(_write_deepseek, router),
-            _deepseek_table,
+            deepseek_table,
         )
         for version, router in ((2, "softmax"), (3, "sigmoid"))
     },
@@ -319,7 +262,7 @@ FAMILIES = {
 
 def read_config(settings: Settings, where: str) -> tuple[Family, ModelConfig]:
     """The family and the architecture that a config.json describes."""
-    try:
+    with reading(f"The config of {where}"):
         require({"model_type": str(settings.get("model_type"))}, model_type=tuple(FAMILIES))
         require(settings, quantization_config=(), pruned_heads=({},), attention_chunk_size=(), per_layer_config=({},))
         require(settings, add_cross_attention=(False,), is_encoder_decoder=(False,), is_causal=(True,))
@@ -330,9 +273,3 @@ def read_config(settings: Settings, where: str) -> tuple[Family, ModelConfig]:
         if not (model.vocab_size and model.max_positions):
             raise UserError("it must give the size of the vocabulary and the number of positions.")
         return family, model
-    except UserError as error:
-        raise UserError(f"The config of {where}: {error}") from None
-    except KeyError as error:
-        raise UserError(f"The config of {where} lacks a value for {error}.") from None
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"The config of {where} has a value of the wrong kind ({error}).") from None

@@ -26,6 +26,7 @@ SMALL_FILES = (
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
     *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
 )
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 2**26, 32  # the index of a model with many experts has tens of megabytes
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -55,14 +56,20 @@ class Folder:
         return (self.path / name).is_file()
 
     def json(self, name: str) -> dict[str, Any]:
+        """In UTF-8, UTF-16 or UTF-32, which the decoder tells apart."""
+        where = f"{self.name}/{name}"
         try:
+            if (self.path / name).stat().st_size > MAX_JSON_BYTES:
+                raise UserError(f"{where} is over {MAX_JSON_BYTES // 2**20} MiB, the limit for a model's JSON file.")
             content = json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
             raise UserError(f"{self.name} is neither a run nor a Hugging Face model: it has no {name}.") from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise UserError(f"{self.name}/{name} cannot be read ({error}). Repair it, or fetch it again.") from None
-        if not isinstance(content, dict):
-            raise UserError(f"{self.name}/{name} must hold a JSON object.")
+        except RecursionError:
+            content = None
+        except (OSError, ValueError) as error:
+            raise UserError(f"{where} cannot be read ({error}). Repair it, or fetch it again.") from None
+        if not isinstance(content, dict) or _deeper_than(MAX_JSON_DEPTH, content):
+            raise UserError(f"{where} must hold a JSON object, nested {MAX_JSON_DEPTH} deep at most.")
         return content
 
     def weights(self, name: str) -> Path:
@@ -75,6 +82,13 @@ class Folder:
             return _from_hub(lambda: fetch(self.name, name), f"The hub did not give {name} of {self.name}", pickles)
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
+
+
+def _deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(depth - 1, item) for item in items)
 
 
 def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:

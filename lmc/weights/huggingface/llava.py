@@ -11,11 +11,11 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
-from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require, write_activation
+from lmc.weights.huggingface.config_json import Options, Settings, read_activation, reading, require, write_activation
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.encoders import FILTERS, SIZES, UNUSED, read_llava_features, read_tower, tower_table
 from lmc.weights.huggingface.families import FAMILIES, Family, read_config
-from lmc.weights.huggingface.rewriting import Arrays, Weights
+from lmc.weights.huggingface.lazy_weights import Arrays, Weights
 from lmc.weights.huggingface.tables import Table, counterpart, renamed
 
 MODEL_TYPES = ("llava", "idefics3", "smolvlm")
@@ -35,17 +35,13 @@ SPELLINGS = {
 
 def read_whole(settings: Settings, preprocessor: Settings, where: str) -> tuple[Family, ModelConfig]:
     """Like `read_config`, for a model with a tower."""
-    try:
+    with reading(f"The config of {where}"):
         require(settings, quantization_config=())
         text = {"model_type": "llama"} | (settings.get("text_config") or {})
         if settings.get("tie_word_embeddings") or settings["model_type"] != "llava":
             text["tie_word_embeddings"] = bool(settings.get("tie_word_embeddings"))
         image = (_read_llava if settings["model_type"] == "llava" else _read_smolvlm)(settings, preprocessor)
         ImageConfig().replace(image).check("its tower")
-    except (UserError, ValueError) as error:
-        raise UserError(f"The config of {where}: {error}") from None
-    except (KeyError, IndexError, TypeError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"The config of {where} has a missing or wrong value ({error}).") from None
     family, decoder = read_config(text, where)
     table = _llava_table if settings["model_type"] == "llava" else _smolvlm_table
     ignored = rf"{family.ignored}|vision_(tower|model)\.(.*\.)?({UNUSED}|post_layernorm\.)"

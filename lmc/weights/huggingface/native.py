@@ -3,6 +3,8 @@
 It is a Hugging Face folder in all but its `model_type`: config.json holds our options, and tensors keep our names.
 """
 
+from pydantic import TypeAdapter
+
 from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.config.files import FORMAT_VERSION, check_version
 from lmc.config.validation import validated
@@ -11,7 +13,7 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
-from lmc.weights.huggingface.config_json import Settings
+from lmc.weights.huggingface.config_json import Settings, reading
 from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.tables import check_tensors, place
 from lmc.weights.source import BaseRef, Source
@@ -33,16 +35,12 @@ def native_config(model: ModelConfig, adapter: AdapterConfig, base: BaseRef | No
 def open_native(folder: Folder, settings: Settings) -> Source:
     where = f"{folder.name}/{CONFIG}"
     settings = check_version(settings, where)
-    try:
-        model, adapter = (
-            validated(ModelConfig, settings["model"]),
-            validated(AdapterConfig, settings.get("adapter", {})),
-        )
-        base = BaseRef(**settings["base"]) if adapter.kind else None
+    with reading(where):
+        model = validated(ModelConfig, settings["model"])
+        adapter = validated(AdapterConfig, settings.get("adapter", {}))
+        base = TypeAdapter(BaseRef).validate_python(settings["base"]) if adapter.kind else None
         if not (model.vocab_size and model.max_positions):
-            raise UserError("model.vocab_size and model.max_positions must be set")
-    except (UserError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{where} is damaged, or comes from a newer lmc: {error}") from None
+            raise UserError("model.vocab_size and model.max_positions must be set.")
 
     tensors = Tensors(folder, ADAPTER_WEIGHTS if base else WEIGHTS)
     shapes = {name: spec.shape for name, spec in specs(Decoder(model, adapter)).items()}

@@ -13,7 +13,7 @@ def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str
     files = tokenizer.files()
     if isinstance(tokenizer, Vocabulary):
         files |= _as_pretrained(tokenizer).files()
-    if prompt_format:
+    if prompt_format and prompt_format != "template":
         files["chat_template.jinja"] = _template(NamedFormat(prompt_format, tokenizer), tokenizer).encode()
     return files
 
