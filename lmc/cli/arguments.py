@@ -33,6 +33,8 @@ def parse_run(
     if extra:
         extra(parser)
     args, flags = parse_with_options(parser, argv, list(FIELDS))
+    if flags.get("run.dir") and flags.get("run.save_dir"):
+        raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
     return merge([*map(read_options, args.files), flags]), args
 
 

@@ -210,6 +210,8 @@ class ImageConfig(Modality):
             raise ValueError(f"{name}.max_tiles and {name}.thumbnail need {name}.tiling")
         if self.tiling != "none" and self.resize == "crop":
             raise ValueError(f"tiles cover the whole picture: with {name}.tiling, set {name}.resize to stretch")
+        if self.tile_tags and self.wrapper == "smolvlm":
+            raise ValueError(f"{name}.wrapper smolvlm marks the tiles itself: leave out {name}.tile_tags")
         for encoder in self.encoders:
             self._check_tower(name, encoder)
 

@@ -183,6 +183,10 @@ class Config(Section):
             raise ValueError("init.layers redraws layers, which an adapter's base must keep: use adapter.layers")
         if self.init.redraw and not (self.init.base and self.init.layers):
             raise ValueError("init.redraw needs init.base and init.layers")
+        if not self.init.base_media and not self.init.base:
+            raise ValueError("init.base_media needs init.base")
+        if self.model.moe.layers == () and not self.init.base:
+            raise ValueError("model.moe.layers cannot be empty: for a dense model, set model.moe.experts to 0")
         if self.optim.train and not (self.adapter.kind or (self.init.base and self.init.layers)):
             raise ValueError("optim.train needs an adapter or redrawn layers; here all trains but optim.freeze")
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):

@@ -125,6 +125,8 @@ def test_resolving_twice_changes_nothing():
         ("--learning-rate nan", "finite"),
         ("--learning-rate -1", "greater than 0"),
         ("--max_step 5 --warmup_step 6", "exceeds"),
+        ("--num-routed-experts 4 --model.moe.layers", "cannot be empty"),
+        ("--no-init.base_media", "needs init.base"),
         ("--adapter lora", "--init-from"),
         ("--init-from m --adapter ia3 --adapter.rank 4", "not ia3"),
     ],
@@ -141,9 +143,14 @@ def test_a_table_smaller_than_the_tokenizer_is_refused_with_both_sizes():
 
 
 def test_a_mistake_exits_2_without_a_traceback(capsys):
-    assert main(["train", "--n_layers", "2"]) == main(["trian"]) == 2
+    assert (
+        main(["train", "--n_layers", "2"])
+        == main(["trian"])
+        == main(["train", "--run-dir=a", "--model-save-dir=b"])
+        == 2
+    )
     out, err = capsys.readouterr()
-    assert not out and "Did you mean train?" in err and "Traceback" not in err
+    assert not out and "Did you mean train?" in err and "give only one" in err and "Traceback" not in err
 
 
 def test_help_and_mistakes_import_no_heavy_library():

@@ -152,6 +152,7 @@ def test_an_assigned_token_is_added_with_a_note_about_its_id(caplog):
         ("--vision-model-type clip --max-num-tiles 6", "need model.image.tiling"),
         ("--vision-model-type clip --model.image.encoder.feature_layer 25", "24 layers"),
         ("--vision-model-type clip --model.image.more_encoders {kind:_siglip}", "one width"),
+        ("--vision-model-type clip --image-tag-type smolvlm --use-tile-tags", "marks the tiles itself"),
         ("--img-h 336", "would change nothing"),
         ("--recompute-vision", "a vision tower"),
         ("--model.audio.encoder.kind whisper --model.audio.seconds 1.01", "multiple of 0.02"),
