@@ -96,6 +96,9 @@ class Loop:
                     raise
                 raise RunError(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
+            if self.mesh.devices.flat[0].platform == "cpu":
+                # A queued step already holds its scratch memory, and a CPU gains nothing from the queue.
+                jax.block_until_ready(self.state.step)
             with jax.set_mesh(self.mesh):
                 self.state, metrics = self.trainer.step(self.state, to_devices(batch, self.mesh))
             self.step += 1
