@@ -21,7 +21,7 @@ test-parity: $(VENV)/.parity
 test-full: $(VENV)/.parity
 	$(PYTEST) -m ''
 
-# The core equivalences alone, to try another JAX: make test-core PYTHON=python3.13 VENV=.venv-newest
+# The core equivalences alone. For the newest JAX: make test-core PYTHON=python3.13 VENV=.venv-newest
 test-core: $(VENV)/.core
 	$(BIN)/python -m pip install -q pytest pytest-xdist
 	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
