@@ -54,5 +54,5 @@ def _summarise(result: "Result") -> None:
     if output := result.config.adapter.output:
         print(f"Adapter: {output}")
     if result.sample is not None:
-        prompt, chat = result.config.run.sample_prompt, result.config.data.dataset == "chat"
+        prompt, chat = result.config.run.sample_prompt, result.config.data.chats
         print(printable(f"\nSample:\n{prompt}{chr(10) * chat}{result.sample}"))

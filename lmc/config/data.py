@@ -11,7 +11,9 @@ from lmc.config.section import Section, option, setting
 Dataset = Literal[
     "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock"
 ]
-PromptFormat = Literal["plain", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"]
+PromptFormat = Literal[
+    "template", "plain", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"
+]
 MAX_LENGTH = 2**24
 MIN_SHARE = 0.001
 SLOT = re.compile(r"\{([^\W\d][\w-]*)\}")
@@ -48,6 +50,7 @@ class DataConfig(Section):
     path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, whose last tenth validates")
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
     subset: str | None = option(None, "The configuration of a Hugging Face data set")
+    splits: tuple[str, ...] = option((), "An hf or tfds data set's own names, such as train=train_sft valid=test_sft")
     text_field: str = option("text", "The field or column that holds a document")
     streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
@@ -74,12 +77,20 @@ class DataConfig(Section):
     audio_slots: int | None = option(None, "Most audio windows in a row; default what the fullest row needs", gt=0)
     max_pixels: int = setting(80_000_000, "Refuse a larger picture or frame", gt=0, le=175_000_000)
     max_seconds: float = setting(600.0, "Refuse a longer recording or video", gt=0)
-    max_frames: int = setting(36_000, "Refuse a video with more frames", gt=0)
     workers: int | None = setting(None, "Threads that decode media; default one for each core, up to 32", gt=0, le=1024)
 
     @property
     def fields(self) -> dict[str, str]:
         return {item.partition("=")[0]: item.partition("=")[2] for item in self.field_map}
+
+    @property
+    def split_names(self) -> dict[str, str]:
+        return {item.partition("=")[0]: item.partition("=")[2] for item in self.splits}
+
+    @property
+    def chats(self) -> bool:
+        """Whether prompts are turns of a chat. A run on chats from a data set library records its prompt format."""
+        return bool(self.prompt_format) or any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
 
     @property
     def row_length(self) -> int:
@@ -135,6 +146,9 @@ class DataConfig(Section):
             raise ValueError("data.task_templates names a task twice")
         if not all(name and source for name, source in self.fields.items()):
             raise ValueError("data.field_map takes FIELD=SOURCE items, such as image=photo")
+        names = {name for split, name in self.split_names.items() if name and split in ("train", "valid", "test")}
+        if len(names) < len(self.splits):
+            raise ValueError("data.splits takes train=NAME, valid=NAME and test=NAME, each once and with its own name")
         if any(token.split() != [token] for token in self.special_tokens):
             raise ValueError("data.special_tokens cannot be empty or contain white space")
         return self

@@ -58,6 +58,13 @@ def read_turns(fields: dict[str, Any]) -> list[Turn]:
     return turns
 
 
+def unanswered(turns: list[Turn]) -> list[Turn]:
+    """Without any final answer."""
+    if not (turns := turns[:-1] if turns[-1].role == "assistant" else turns):
+        raise BadRecord("nothing comes before the answer")
+    return turns
+
+
 class Layout(NamedTuple):
     """A named prompt format. In `end`, {eos} is the tokenizer's end token."""
 
@@ -194,11 +201,23 @@ def _refuse(message: str) -> NoReturn:
     raise BadRecord(message)
 
 
-def chat_format(tokenizer: Tokenizer, name: str | None) -> NamedFormat | TemplateFormat:
-    """The named format, or else the tokenizer's template, or else the plain one."""
-    return (
-        _template_format(tokenizer) if tokenizer.chat_template and not name else NamedFormat(name or "plain", tokenizer)
-    )
-
-
+ChatFormat = NamedFormat | TemplateFormat
 _template_format = lru_cache(maxsize=4)(TemplateFormat)
+
+
+def format_name(tokenizer: Tokenizer, name: str | None) -> str:
+    """The format that is named, or else the tokenizer's template, or else the plain one."""
+    if name == "template" and not tokenizer.chat_template:
+        raise UserError("data.prompt_format is template, but this tokenizer has no chat template: choose another")
+    return name or ("template" if tokenizer.chat_template else "plain")
+
+
+def chat_format(tokenizer: Tokenizer, name: str | None) -> ChatFormat:
+    name = format_name(tokenizer, name)
+    return _template_format(tokenizer) if name == "template" else NamedFormat(name, tokenizer)
+
+
+def stop_ids(tokenizer: Tokenizer, layout: ChatFormat | None = None) -> list[int]:
+    """The tokens that end a text, or an answer in this format."""
+    markers = [tokenizer.specials[token] for token in tokenizer.special_pattern.findall(layout.end if layout else "")]
+    return [index for index in dict.fromkeys([tokenizer.eos_id, *markers]) if index is not None]

@@ -1,9 +1,10 @@
-"""Finding the files of each split, and reading text as people save it."""
+"""Finding files, and reading text as people save it."""
 
 import codecs
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from lmc.errors import UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
+LITTER = re.compile(r"^(\.|~\$|desktop\.ini$|thumbs\.db$)|(~|\.bak|\.orig)$", re.IGNORECASE)
 # Endings that people give in place of text. Some would pass for it: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
     "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
@@ -29,7 +31,7 @@ def existing(name: str, option: str = "data.path") -> Path:
     """The file or folder that an option names."""
     if not name:
         raise UserError(f"No data is given: set {option} (--data-path) to a file or folder")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         path.stat()
     except FileNotFoundError:
@@ -49,18 +51,21 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def visible(folder: Path) -> list[Path]:
+    """What a folder holds, in name order, without hidden files and the backups and locks that editors leave."""
+    try:
+        return sorted(child for child in folder.iterdir() if not LITTER.search(child.name))
+    except OSError as error:
+        raise BadFile(f"Cannot read {folder}: {error.strerror}") from None
+
+
 def files_under(path: Path) -> list[Path]:
-    """A file itself, or the files below a folder, in name order and without hidden ones."""
+    """A file itself, or the files that are `visible` below a folder."""
     if not path.is_dir():
         return [path]
-    try:
-        children = sorted(path.iterdir())
-    except OSError as error:
-        raise BadFile(f"Cannot read {path}: {error.strerror}") from None
     if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
         raise BadFile(f"{path} links to a folder that holds it: remove the link")
-    shown = [existing(str(child)) for child in children if not child.name.startswith(".")]
-    return [file for child in shown for file in files_under(child)]
+    return [file for child in visible(path) for file in files_under(existing(str(child)))]
 
 
 def read_bytes(path: Path) -> Iterator[bytes]:

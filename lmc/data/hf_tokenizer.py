@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -224,17 +224,25 @@ def _download(name: str) -> Path:
 
 def _read(folder: Any, complete: bool = False) -> Pretrained | None:
     """The tokenizer, if the folder's files say all that is needed."""
-    texts = {name: (folder / name).read_bytes().decode("utf-8-sig") for name in FILES if (folder / name).exists()}
-    if "tokenizer.json" not in texts:
+    contents = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
+    if "tokenizer.json" not in contents:
         return None
-    config, extra, model = (json.loads(texts.get(name, "{}")) for name in (FILES[1], FILES[2], FILES[4]))
+
+    def read(name: str, parse: Callable[[str], Any] = json.loads, absent: bytes = b"{}") -> Any:
+        content = contents.get(name, absent)
+        try:
+            return parse(content.decode(json.detect_encoding(content)))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is damaged ({error})") from None
+
+    config, extra, model = read("tokenizer_config.json"), read("special_tokens_map.json"), read("config.json")
     named = {name: token for name in NAMED_TOKENS if (token := config.get(name) or extra.get(name))}
     named = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
-    processor = json.loads(texts.get("chat_template.json", "{}"))
-    template = texts.get("chat_template.jinja") or processor.get("chat_template") or config.get("chat_template")
+    template = read("chat_template.jinja", str, b"") or read("chat_template.json").get("chat_template")
+    template = template or config.get("chat_template")
     if isinstance(template, list):
         template = next((item["template"] for item in template if item["name"] == "default"), None)
-    tokenizer = Pretrained(texts["tokenizer.json"], named, template)
+    tokenizer = Pretrained(read("tokenizer.json", str), named, template)
     for role in ("bos_token", "eos_token") if "eos_token" not in named else ():
         if isinstance(index := model.get(f"{role}_id"), int) and (token := tokenizer.backend.id_to_token(index)):
             named[role] = token

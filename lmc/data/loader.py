@@ -1,9 +1,8 @@
 """A run's data: its tokenizer, the rows of every training step, and the rows that score each split."""
 
-import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,36 +10,22 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.cache import Build, Cache, Entry, hash_of, in_memory
-from lmc.data.corpora import RULES
-from lmc.data.encoding import SKIPPED, TOO_LONG, TRUNCATED, check_skipped, encoder, settings_of
-from lmc.data.media.rows import Decoded, MediaData, MediaPacks, most_slots, slot_needs
+from lmc.data.cache import Cache, hash_of
+from lmc.data.chat import format_name
+from lmc.data.media.rows import Decoded, MediaData, most_slots
 from lmc.data.media.samples import KINDS
-from lmc.data.order import Chain, Draws, Epochs, Mixture, Rows
-from lmc.data.packing import Packs, planner
+from lmc.data.order import Chain, Draws, Mixture, Rows
 from lmc.data.prefetch import TrainBatches
 from lmc.data.records import Record
 from lmc.data.report import Report
 from lmc.data.sources import Source, open_sources
-from lmc.data.splits import SPLIT_NAMES, Part
-from lmc.data.streams import Stream
+from lmc.data.split_rows import SplitRows
+from lmc.data.splits import SPLIT_NAMES, WINDOWED
 from lmc.data.tokenizer_choice import choose_tokenizer
 from lmc.data.tokenizers import Tokenizer
-from lmc.data.windows import Lanes, Shuffled, Sliding, Text
 from lmc.errors import UserError
 
-log = logging.getLogger(__name__)
-
-WINDOWED = ("text", "documents")
-MEDIA_OPTIONS = (
-    "field_map",
-    "caption_prompts",
-    "question_system",
-    "max_pixels",
-    "max_seconds",
-    "max_frames",
-    "workers",
-)
+MEDIA_OPTIONS = ("field_map", "caption_prompts", "question_system", "max_pixels", "max_seconds", "workers")
 
 
 def open_data(
@@ -69,20 +54,30 @@ def open_data(
             raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].parts)}{fix}")
     _check_options(config, sources, "train" in wanted, model)
     tokenizer = choose_tokenizer(config, sources, tokenizer, cache)
-    return Data(config, seed, tokenizer, sources, cache, present, wanted, model)
+    media = MediaData(model, config, tokenizer) if model else None
+    rows = {
+        split: [
+            SplitRows(source, split, config, seed + (index << 32), tokenizer, cache, media)
+            for index, source in enumerate(sources)
+            if split in source.parts
+        ]
+        for split in present
+    }
+    return Data(config, tokenizer, rows, wanted, media)
 
 
 def _check_options(config: DataConfig, sources: Sequence[Source], training: bool, model: ModelConfig | None) -> None:
     """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
     kinds = {part.kind for source in sources for part in source.parts.values()}
-    hf = any(source.dataset == "hf" for source in sources)
+    data_sets = {source.dataset for source in sources if not os.path.isfile(os.path.expanduser(source.path))}
     needs = {"eval_stride": (bool(kinds & set(WINDOWED)), "text or documents")}
     if training:
         windows = kinds <= ({"text"} if config.packing_buffer else set(WINDOWED))
         needs |= {
             "mixture": (not config.path, "an empty data.path"),
-            "subset": (hf, "data.dataset hf"),
-            "streaming": (hf, "data.dataset hf"),
+            "subset": ("hf" in data_sets, "data.dataset hf, and a hub name or a folder"),
+            "splits": (bool(data_sets & {"hf", "tfds"}), "data.dataset hf or tfds, and a name or a folder"),
+            "streaming": (any(source.dataset == "hf" for source in sources), "data.dataset hf"),
             "stream_buffer": (config.streaming, "data.streaming"),
             "text_field": ("documents" in kinds, "documents, such as JSON Lines"),
             "skip_bad": (kinds != {"text"}, "records, such as JSON Lines"),
@@ -104,50 +99,32 @@ def _check_options(config: DataConfig, sources: Sequence[Source], training: bool
         raise UserError("Task records need data.task_templates, given in a YAML file")
 
 
-def _check_targets(report: Report) -> None:
-    if report.tokens < 2:
-        verb = "train on" if report.split == "train" else "score"
-        counts = ", ".join(report.events()) or "it is empty, or too short"
-        if report.places.keys() & {TRUNCATED, TOO_LONG}:
-            counts += ". Longer rows (data.length, data.eval_length) may help"
-        raise UserError(f"There is no target to {verb} in {report.source}: {counts}")
-
-
 class Data:
     """See `open_data`. The rows of step n depend only on the data, the seed and n."""
 
     def __init__(
         self,
         config: DataConfig,
-        seed: int,
         tokenizer: Tokenizer,
-        sources: Sequence[Source],
-        cache: Cache,
-        splits: Sequence[str],
+        splits: Mapping[str, Sequence[SplitRows]],
         wanted: Sequence[str],
-        model: ModelConfig | None = None,
+        media: MediaData | None,
     ) -> None:
-        self.media = MediaData(model, config, tokenizer) if model else None
+        self.config, self.tokenizer, self.splits, self.media = config, tokenizer, tuple(splits), media
+        self._rows, self._wanted = splits, wanted
         self._slots: dict[str, dict[str, int]] = {}
-        self.config, self.seed, self.tokenizer, self.splits = config, seed, tokenizer, tuple(splits)
-        self._sources, self._cache, self._wanted = sources, cache, wanted
-        self._entries: dict[tuple[int, str], Entry] = {}
-        self._scored: dict[str, Rows] = {}
         self._bytes: dict[str, int] = {}
-        self._warn_once = lru_cache(maxsize=1024)(log.warning)  # A short stream meets a bad record on every pass.
         # Every part is read before any is found too short, since a fault in a record may be the cause.
-        read = [(split, source, self._entry(source, split)) for split in wanted for source in self._having(split)]
-        for split, source, entry in read:
-            _check_targets(Report.of(split, source.parts[split].name, entry))
+        for report in [rows.counted() for split in wanted for rows in splits[split]]:
+            report.check_targets()
         for split in wanted:
-            self._draws() if split == "train" else self._eval_rows(split)
+            self._draws() if split == "train" else self._scored(split)
 
     @cached_property
     def fingerprint(self) -> str:
         """Stands for the training tokens, their weights and the tokenizer, wherever the files lie."""
-        total = sum(source.weight for source in self._sources)
-        parts = [(source, source.parts.get("train")) for source in self._sources]
-        contents = [[self._entry(s, "train").digest, p.stream and p.key, s.weight / total] for s, p in parts if p]
+        trained = self._rows.get("train", ())
+        contents = [[rows.entry.digest, rows.part.stream and rows.part.key, self._share(rows)] for rows in trained]
         return hash_of([self.tokenizer.fingerprint, contents])
 
     @cached_property
@@ -155,6 +132,12 @@ class Data:
         """Steps in which training draws as many rows as the data has. A stream's length is unknown."""
         rows = self._draws().per_epoch
         return rows and rows / self.config.batch_size
+
+    @property
+    def prompt_format(self) -> str | None:
+        """The layout of the chats that train, if any do."""
+        chats = any(rows.part.kind == "chat" for rows in self._rows.get("train", ()))
+        return format_name(self.tokenizer, self.config.prompt_format) if chats else None
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
@@ -169,22 +152,16 @@ class Data:
     def slots(self, split: str) -> dict[str, int]:
         """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
         if split not in self._slots and self.media:
-            sources = [source for source in self._having(split) if source.parts[split].kind == "chat"]
-            self._slots[split] = most_slots([self._split_packs(source, split) for source in sources])
-            if any(source.parts[split].stream for source in sources):
+            chats = [rows for rows in self._rows.get(split, ()) if rows.part.kind == "chat"]
+            self._slots[split] = most_slots([rows.packs for rows in chats])
+            if any(rows.part.stream for rows in chats):
                 self._slots[split] |= self.media.limits
         return self._slots.get(split, {})
 
     def records(self, split: str) -> Iterator[tuple[Source, Record]]:
         """A split's chats and tasks, as they are stored."""
-        sources = [source for source in self._having(split) if source.parts[split].kind not in WINDOWED]
-        return ((source, record) for source in sources for record in source.parts[split].read())
-
-    def _undecoded_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
-        scored = self._eval_rows(split)
-        for first in range(0, len(scored), batch_size):
-            numbers = first + np.asarray(rows, np.int64)
-            yield scored.take(np.where(numbers < len(scored), numbers, -1))
+        whole = [rows for rows in self._rows.get(split, ()) if rows.part.kind not in WINDOWED]
+        return ((rows.source, record) for rows in whole for record in rows.part.read())
 
     def target_bytes(self, split: str) -> int | None:
         """The UTF-8 bytes of the text that a split's targets stand for."""
@@ -197,14 +174,12 @@ class Data:
     def reports(self) -> Iterator[Report]:
         """What was read, skipped and cut, for each split of each source."""
         for split in self._wanted:
-            for source in self._having(split):
-                entry, part = self._entry(source, split), source.parts[split]
-                report = Report.of(split, part.name, entry)
-                if split == "train" and self._whole_records(part):
-                    rows = self._split_packs(source, split)
-                    report = report._replace(rows=len(rows), real_share=rows.sizes.sum() / (len(rows) * rows.width))
-                if split == "train" and len(self._sources) > 1:
-                    report = report._replace(mixture_share=source.weight / sum(s.weight for s in self._sources))
+            for rows in self._rows[split]:
+                report = rows.counted()
+                if split == "train" and rows.whole_records:
+                    report = report._replace(rows=len(rows.packs), real_share=rows.packs.real_share)
+                if split == "train" and self._rows[split][1:]:
+                    report = report._replace(mixture_share=self._share(rows))
                 yield report
 
     def describe(self) -> list[str]:
@@ -213,104 +188,22 @@ class Data:
             lines.append(f"{kind}: {count} slot(s) in each training row")
         return [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens", *lines]
 
-    def _having(self, split: str) -> list[Source]:
-        return [source for source in self._sources if split in source.parts]
-
-    def _entry(self, source: Source, split: str) -> Entry:
-        """A split's tokens."""
-        index = next(index for index, other in enumerate(self._sources) if other is source)
-        if (index, split) not in self._entries:
-            part, config = source.parts[split], self.config
-            length = config.length if split == "train" else config.eval_row_length
-            key = ["tokens", part.key, self.tokenizer.fingerprint, settings_of(part, config, length)]
-            key += [self.media.key(source, part, self._cache)] if self.media and part.kind == "chat" else []
-            build = self._encoder(source, part, length, self._limits)
-            entry = self._cache.entry(key, build)
-            if entry.facts["places"] and entry.facts["name"] != part.name:  # They would name another copy of the file.
-                entry = self._cache.entry([key, part.name], build)
-            check_skipped(entry.facts, config.skip_bad)
-            self._entries[index, split] = entry
-        return self._entries[index, split]
-
-    @property
-    def _limits(self) -> dict[str, int]:
-        return self.media.limits if self.media else {}
-
-    def _encoder(self, source: Source, part: Part, length: int, slots: Mapping[str, int]) -> Build:
-        own = partial(self.media.renderer, source, length, slots) if self.media and part.kind == "chat" else None
-        return encoder(part, self.tokenizer, self.config, length, own)
-
-    def _whole_records(self, part: Part) -> bool:
-        """Whether training rows hold whole records, rather than windows."""
-        return part.kind not in WINDOWED or (part.kind == "documents" and self.config.packing_buffer > 0)
-
-    def _order_seed(self, source: Source) -> int | None:
-        """The seed of a source's order, which differs between the sources of a mixture; None for file order."""
-        ordered = source.dataset in RULES and source.dataset != "lm1b"
-        shuffle = not ordered if self.config.shuffle is None else self.config.shuffle
-        index = next(index for index, other in enumerate(self._sources) if other is source)
-        return self.seed + (index << 32) if shuffle else None
-
-    def _split_packs(self, source: Source, split: str) -> Packs:
-        return self._packs(source, split, self._entry(source, split), self._limits, self._cache)
-
-    def _packs(self, source: Source, split: str, entry: Entry, slots: Mapping[str, int], cache: Cache | None) -> Packs:
-        config, buffer = self.config, self.config.packing_buffer
-        width, seed = (config.length, self._order_seed(source)) if split == "train" else (config.eval_row_length, None)
-        build = planner(entry.arrays["ends"], width, buffer, seed, slot_needs(entry, slots), list(slots.values()))
-        key = ["rows", entry.digest, width, buffer, buffer and seed, slots]
-        plan = cache.entry(key, build) if cache else in_memory(build)
-        return MediaPacks(entry, plan, width, source, config) if "media" in entry.arrays else Packs(entry, plan, width)
+    def _share(self, rows: SplitRows) -> float:
+        return rows.source.weight / sum(other.source.weight for other in self._rows["train"])
 
     def _draws(self) -> Draws:
-        draws = [self._source_draws(source) for source in self._sources]
-        return Mixture(draws, [source.weight for source in self._sources]) if draws[1:] else draws[0]
+        trained = self._rows["train"]
+        draws = [rows.draws(self.slots("train")) for rows in trained]
+        return Mixture(draws, [rows.source.weight for rows in trained]) if draws[1:] else draws[0]
 
-    def _source_draws(self, source: Source) -> Draws:
-        config, part, seed = self.config, source.parts["train"], self._order_seed(source)
-        entry = self._entry(source, "train")
-        if part.stream:
-            return Stream(part.stream, config.stream_buffer, partial(self._buffer_rows, source), seed)
-        if self._whole_records(part):
-            return Epochs(self._split_packs(source, "train"), seed)
-        text = Text(entry.arrays["tokens"], entry.arrays.get("ends"))
-        needed = config.row_length + 1 if seed is not None else config.batch_size * (config.length + 1)
-        if len(text.tokens) < needed:
-            what, fix = ("a row", "") if seed is not None else ("a batch in file order", " or data.batch_size")
-            raise UserError(
-                f"Too little to train on in {part.name}: {len(text.tokens):,} tokens, where {what} needs {needed:,}. "
-                f"Give more text, or lower data.length{fix}"
-            )
-        if seed is None:
-            return Epochs(Lanes(text, config.length, config.context, config.batch_size), None)
-        return Shuffled(text, config.length, config.context, seed)
-
-    def _buffer_rows(self, source: Source, records: list[Record]) -> Any:
-        """The rows of one buffer of a stream."""
-        config, part = self.config, replace(source.parts["train"], read=partial(iter, records))
-        slots = dict.fromkeys(KINDS, 0) | self.slots("train") if self.media else {}
-        entry = in_memory(self._encoder(source, part, config.length, slots))
-        for skipped in entry.facts["places"].get(SKIPPED, ()):
-            self._warn_once("Skipped %s", skipped)
-        if not len(entry.arrays["ends"]):
-            return ()
-        if self._whole_records(part):
-            return self._packs(source, "train", entry, slots, None)
-        text = Text(entry.arrays["tokens"], entry.arrays["ends"])
-        return Sliding(text, config.row_length, config.length, config.length)
-
-    def _eval_rows(self, split: str) -> Rows:
+    def _scored(self, split: str) -> Rows:
         if split not in self.splits:
             raise UserError(f"The data has no {split} split, only {' and '.join(self.splits)}")
-        if split not in self._scored:
-            config, width = self.config, self.config.eval_row_length
-            first, stride = (width, config.eval_stride) if config.eval_stride else (width - config.context,) * 2
-            rows: list[Rows] = []
-            for source in self._having(split):
-                entry = self._entry(source, split)
-                if source.parts[split].kind in WINDOWED:
-                    rows.append(Sliding(Text(entry.arrays["tokens"], entry.arrays.get("ends")), width, first, stride))
-                else:
-                    rows.append(self._split_packs(source, split))
-            self._scored[split] = Chain(rows) if rows[1:] else rows[0]
-        return self._scored[split]
+        scored = [rows.scored() for rows in self._rows[split]]
+        return Chain(scored) if scored[1:] else scored[0]
+
+    def _undecoded_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
+        scored = self._scored(split)
+        for first in range(0, len(scored), batch_size):
+            numbers = first + np.asarray(rows, np.int64)
+            yield scored.take(np.where(numbers < len(scored), numbers, -1))

@@ -1,5 +1,6 @@
 """Which row each draw gets. Row r of step n is draw n * batch_size + r, and any draw is found in constant time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -18,18 +19,19 @@ class Rows(Protocol):
     def take(self, numbers: np.ndarray) -> Batch: ...
 
 
-class Draws:
+class Draws(ABC):
     """An endless sequence of training rows."""
 
     per_epoch: float | None = None
 
-    def take(self, draws: np.ndarray) -> Batch:
-        raise NotImplementedError
+    @abstractmethod
+    def take(self, draws: np.ndarray) -> Batch: ...
 
     def bookmark(self) -> Any:
         """JSON from which `seek` gets near the latest draw again. Only a stream needs one."""
+        return None
 
-    def seek(self, bookmark: Any) -> None:
+    def seek(self, bookmark: Any) -> None:  # noqa: B027
         """Return to a bookmark, or with None to the start."""
 
 
@@ -78,16 +80,8 @@ def gather(sources: Sequence[Rows | Draws], which: np.ndarray, numbers: np.ndarr
     if any(batch.media is not None for batch in batches):  # Rows of text have no items to list.
         batches = [b._replace(media=np.full(len(b.tokens), None)) if b.media is None else b for b in batches]
     places = np.argsort(np.argsort(which, kind="stable"))
-    return _joined(batches, places)
-
-
-def _joined(trees: Sequence[Any], places: np.ndarray) -> Any:
-    first = trees[0]
-    if isinstance(first, dict):
-        return {name: _joined([tree[name] for tree in trees], places) for name in first}
-    if isinstance(first, tuple):
-        return type(first)(*(_joined(leaves, places) for leaves in zip(*trees, strict=True)))
-    return None if first is None else np.concatenate(trees)[places]
+    fields: Any = (None if own[0] is None else np.concatenate(own)[places] for own in zip(*batches, strict=True))
+    return Batch(*fields)
 
 
 class Mixture(Draws):

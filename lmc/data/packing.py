@@ -87,6 +87,11 @@ class Packs:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    @property
+    def real_share(self) -> float:
+        """How much of the rows is not padding."""
+        return float(self.sizes.sum() / (len(self) * self.width))
+
     def take(self, numbers: np.ndarray) -> Batch:
         counts = np.where(numbers < 0, 0, self.bounds[numbers + 1] - self.bounds[numbers])
         pieces = np.repeat(self.bounds[numbers], counts) + _ranks(counts)

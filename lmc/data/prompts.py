@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.chat import chat_format, is_chat, read_turns
+from lmc.data.chat import chat_format, is_chat, read_turns, stop_ids, unanswered
 from lmc.data.media.placeholders import Item, slots_used
 from lmc.data.media.rows import MediaData
 from lmc.data.media.samples import KINDS, Sample, listed_media, read_sample
@@ -20,35 +20,18 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
 
+class PromptMedia(NamedTuple):
+    """The files are decoded only when the prompt's batch is made."""
+
+    items: Sequence[Item]
+    filler: SlotFiller
+    slots: Mapping[str, int]
+
+
 class Prompt(NamedTuple):
     ids: list[int]
     stop_ids: list[int]  # the tokens that end a reply
-    media: Any = None  # a `PromptMedia`, if features take the place of some ids
-
-
-def record_prompt(record: Record | dict[str, Any], tokenizer: Tokenizer, config: DataConfig) -> Prompt:
-    """The prompt of a chat or a task, without its final answer, or of a record with a `prompt` or text field."""
-    if isinstance(record, dict):
-        record = Record("The prompt", record)
-    try:
-        fields = record.fields
-        stops = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        if is_chat(fields):
-            turns, layout = read_turns(fields), chat_format(tokenizer, config.prompt_format)
-            turns = turns[:-1] if turns[-1].role == "assistant" else turns
-            if not turns:
-                raise BadRecord("nothing comes before the answer")
-            stops += [tokenizer.specials[token] for token in tokenizer.special_pattern.findall(layout.end)]
-            ids = layout.start_ids + tokenizer.encode_pieces(layout.render(turns, prompt=True))[0].tolist()
-        elif "taskname" in fields:
-            task = template_of(fields, config.task_templates)
-            ids = tokenizer.start_ids + encode_task(fields, task, tokenizer, config.length, None)[0].tolist()
-        else:
-            name = config.text_field if config.text_field in fields and "prompt" not in fields else "prompt"
-            ids = tokenizer.start_ids + tokenizer.encode(text_of(fields, name))
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from None
-    return Prompt(ids, list(dict.fromkeys(stops)))
+    media: PromptMedia | None = None  # if features take the place of some ids
 
 
 class TooLong(BadRecord):
@@ -56,12 +39,22 @@ class TooLong(BadRecord):
         super().__init__(f"it makes {tokens:,} tokens, but the model reads {most:,} at most")
 
 
-class PromptMedia(NamedTuple):
-    """What `Prompt.media` holds. The files are decoded only when the prompt's batch is made."""
-
-    items: Sequence[Item]
-    filler: SlotFiller
-    slots: Mapping[str, int]
+def record_prompt(record: Record, tokenizer: Tokenizer, config: DataConfig) -> Prompt:
+    """The prompt of a chat or a task, without its final answer, or of a record with a `prompt` or text field."""
+    try:
+        fields, start, layout = record.fields, tokenizer.start_ids, None
+        if is_chat(fields):
+            turns, layout = unanswered(read_turns(fields)), chat_format(tokenizer, config.prompt_format)
+            ids = layout.start_ids + tokenizer.encode_pieces(layout.render(turns, prompt=True))[0].tolist()
+        elif "taskname" in fields:
+            task = template_of(fields, config.task_templates)
+            ids = start + encode_task(fields, task, tokenizer, config.length - len(start), None)[0].tolist()
+        else:
+            name = config.text_field if config.text_field in fields and "prompt" not in fields else "prompt"
+            ids = start + tokenizer.encode(text_of(fields, name))
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
+    return Prompt(ids, stop_ids(tokenizer, layout))
 
 
 class Prompter:
@@ -71,7 +64,7 @@ class Prompter:
         self.model, self.config, self.tokenizer = model, config, tokenizer
         self.media, self.length = MediaData(model, config, tokenizer), model.max_positions or config.length
 
-    def prompt(self, record: Record, root: Path) -> Prompt:
+    def prompt(self, record: Record, root: Path = Path()) -> Prompt:
         """Any record that `record_prompt` takes, or one with media, whose paths start from `root`."""
         try:
             fields = record.fields
@@ -83,13 +76,12 @@ class Prompter:
 
     def ask(self, sample: Sample, root: Path, where: str) -> Prompt:
         expander, length = self.media.expander, self.length
-        tokens, _, items = expander.expand(sample.question, root, where, length, self.media.limits, prompt=True)
+        question = sample._replace(turns=unanswered(sample.turns))
+        tokens, _, items = expander.expand(question, root, where, length, self.media.limits, prompt=True)
         if len(tokens) > length:
             raise TooLong(len(tokens), length)
-        ends = [self.tokenizer.specials[token] for token in self.tokenizer.special_pattern.findall(expander.layout.end)]
-        stops = [token for token in dict.fromkeys([self.tokenizer.eos_id, *ends]) if token is not None]
         media = PromptMedia(items, self.media.filler, slots_used(items)) if items else None
-        return Prompt(tokens.tolist(), stops, media)
+        return Prompt(tokens.tolist(), stop_ids(self.tokenizer, expander.layout), media)
 
 
 def with_equal_slots(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -107,5 +99,4 @@ def with_media(batch: Batch, prompts: Sequence[Prompt]) -> Batch:
     for row, prompt in enumerate(prompts):
         rows[row] = prompt.media and [item.moved(width - len(prompt.ids)) for item in prompt.media.items]
     slots = {kind: count for kind in KINDS if (count := max(media.slots[kind] for media in own))}
-    filler: SlotFiller = own[0].filler
-    return filler.fill(batch._replace(media=rows), slots)
+    return own[0].filler.fill(batch._replace(media=rows), slots)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmc.data.chat import unanswered
 from lmc.data.files import existing
 from lmc.data.media.samples import KINDS, MARKS, Sample, listed_media, read_sample
 from lmc.data.order import shuffled
@@ -93,7 +94,7 @@ def _question(record: Record, root: Path, prompter: Prompter) -> Question:
         sample = read_sample(fields, prompter.config, prompter.model.slot_tokens)
         prompt, references = prompter.ask(sample, root, record.where), sample.references
         tags = {mark: f"<{kind}>" for kind, mark in MARKS.items()}
-        text = re.sub(f"[{''.join(tags)}]", lambda match: tags[match[0]], sample.question.turns[-1].content)
+        text = re.sub(f"[{''.join(tags)}]", lambda match: tags[match[0]], unanswered(sample.turns)[-1].content)
     if not references:
         raise BadRecord("it has no answer to compare with")
     for decoded in prompter.media.filler.decode(prompt.media.items if prompt.media else []):
@@ -116,7 +117,7 @@ def shuffle_media(questions: Sequence[Question], prompter: Prompter, seed: int) 
         giver = dict(zip(order, order[1:] + order[:1], strict=True))  # one cycle, so that none keeps its own
         for number, question in enumerate(group):
             other = group[giver[number]]
-            assert question.sample and other.sample
+            assert question.sample and other.sample and other.prompt.media
             sample, item = question.sample._replace(files=other.sample.files), other.prompt.media.items[0]
             try:
                 swapped.append(question._replace(prompt=prompter.ask(sample, item.root, item.where)))

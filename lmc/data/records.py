@@ -112,15 +112,25 @@ def _checked(value: Any) -> Any:
     return BadRecord(TOO_DEEP)
 
 
+def parse_json(text: str) -> Any:
+    """A record's value, or the `BadRecord` that says why there is none."""
+    try:
+        return _checked(DECODER.decode(text))
+    except (ValueError, RecursionError) as error:
+        return BadRecord(_why(error))
+
+
+def read_lines(path: Path) -> Iterator[Record]:
+    """Each line of a text as a document."""
+    lines = enumerate(_lines(path), 1)
+    return (Record(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip())
+
+
 def _json_lines(path: Path) -> Iterator[Record]:
     for number, line in enumerate(_lines(path), 1):
         # Files that were joined keep their byte order marks.
         if line := line.lstrip("\ufeff").rstrip():
-            try:
-                value = _checked(DECODER.decode(line))
-            except (ValueError, RecursionError) as error:
-                value = BadRecord(_why(error))
-            yield Record(f"{path}, line {number}", value)
+            yield Record(f"{path}, line {number}", parse_json(line))
 
 
 def _json_values(path: Path) -> Iterator[Record]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.data.cache import Entry
+from lmc.data.encoding import TOO_LONG, TRUNCATED
 from lmc.data.tokenizers import Tokenizer
+from lmc.errors import UserError
 
 
 def _counted(count: int, what: str) -> str:
@@ -37,6 +39,14 @@ class Report(NamedTuple):
 
     def events(self) -> list[str]:
         return [_counted(count, what) for what, count in self.counts.items()]
+
+    def check_targets(self) -> None:
+        if self.tokens < 2:
+            verb = "train on" if self.split == "train" else "score"
+            counts = ", ".join(self.events()) or "it is empty, or too short"
+            if self.places.keys() & {TRUNCATED, TOO_LONG}:
+                counts += ". Longer rows (data.length, data.eval_length) may help"
+            raise UserError(f"There is no target to {verb} in {self.source}: {counts}")
 
     def lines(self) -> list[str]:
         notes = [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]

@@ -1,9 +1,11 @@
 """From a kind of data and a path to its splits."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +15,14 @@ from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.corpora import RULES, corpus_parts
 from lmc.data.files import existing, extension, read_joined
-from lmc.data.hf_and_tfds import hugging_face_parts, looks_local, streamed_files, tfds_parts
+from lmc.data.hf_and_tfds import hugging_face_parts, tfds_parts
+from lmc.data.hub import is_hub_name
 from lmc.data.media.mock import mock_parts
 from lmc.data.media.samples import FIELDS, listed_media
 from lmc.data.media.shards import open_shards
 from lmc.data.records import EXTENSIONS, BadRecord, read_records
 from lmc.data.splits import Part, find_splits, kind_of, split_files, with_validation
+from lmc.data.streams import read_files, stream_parts
 from lmc.errors import UserError
 
 PYDOC = "builtin:pydoc"
@@ -59,10 +63,10 @@ def open_sources(config: DataConfig, model: ModelConfig | None, cache: Cache, wh
 
 
 def _parts(dataset: str, path: str, config: DataConfig, cache: Cache, whole_file: bool) -> dict[str, Part]:
-    option, streaming = "data.path" if config.path or not config.mixture else "data.mixture", config.streaming
+    option = "data.path" if config.path or not config.mixture else "data.mixture"
     if dataset == "tfds":
-        parts = tfds_parts(path, cache)
-    elif dataset == "hf" and (config.subset or not _plain_files(path, EXTENSIONS + (".txt",) * (not streaming))):
+        parts = tfds_parts(path, config, cache)
+    elif dataset == "hf" and _needs_library(path, config):
         parts = hugging_face_parts(path, config, cache, whole_file)
     elif dataset == "text" and path == PYDOC:
         from pydoc_data.topics import topics
@@ -72,28 +76,28 @@ def _parts(dataset: str, path: str, config: DataConfig, cache: Cache, whole_file
     elif dataset in RULES:
         parts = corpus_parts(dataset, existing(path, option), cache, whole_file)
     else:
-        splits = split_files(existing(path, option), records=dataset in ("chat", "tasks"))
-        if dataset == "hf" and streaming:
-            parts = streamed_files(splits, path, config, cache, whole_file)
+        chosen = config.split_names if dataset == "hf" else {}
+        splits = split_files(existing(path, option), chosen, records=dataset in ("chat", "tasks"))
+        if dataset == "hf" and config.streaming:
+            readers = {split: partial(read_files, paths) for split, paths in splits.items()}
+            digest = cache.digest([file for paths in splits.values() for file in paths])
+            parts = stream_parts(readers, path, digest, config.stream_buffer, whole_file)
         else:
             parts = {split: _file_part(dataset, paths, cache) for split, paths in splits.items()}
     words = dataset in RULES and RULES[dataset].unit == "word"
     return with_validation(parts, cache, whole_file, at_space=words)
 
 
-def _plain_files(path: str, endings: Sequence[str]) -> bool:
-    """Whether our own readers can serve. They name the line of a fault, and never take text for a number."""
-    place = Path(path).expanduser()
-    if not place.exists():
-        return looks_local(path)
+def _needs_library(path: str, config: DataConfig) -> bool:
+    """Our own readers serve where they can, as they name the line of a fault and never take text for a number."""
+    place, ours = Path(os.path.expanduser(path)), (*EXTENSIONS, ".txt")
+    if not os.path.exists(os.path.expanduser(path)):  # A mistyped file must not be looked for on the hub.
+        return extension(place) not in (*ours, ".arrow") and is_hub_name(path)
     if not place.is_dir():
-        return extension(place) in endings or extension(place) not in (".txt", ".arrow")
-    found = [file for files in find_splits(place).values() for file in files]
-    return (
-        bool(found)
-        and all(extension(file) in endings for file in found)
-        and not any(file.name == "state.json" for file in found)
-    )
+        return extension(place) == ".arrow"
+    found = [file for files in find_splits(place, config.split_names).values() for file in files]
+    foreign = any(extension(file) not in ours or file.name == "state.json" for file in found)
+    return bool(config.subset) or foreign or not found
 
 
 def _file_part(dataset: str, paths: Sequence[Path], cache: Cache) -> Part:

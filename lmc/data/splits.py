@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, AnyStr, Literal
 
 from lmc.data.cache import Cache
 from lmc.data.chat import is_chat
-from lmc.data.files import extension, files_under
+from lmc.data.files import extension, files_under, visible
 from lmc.data.records import EXTENSIONS, Record
 from lmc.errors import UserError
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev", "eval"), "test": ("test",)}
 Kind = Literal["text", "documents", "chat", "tasks"]
+WINDOWED = ("text", "documents")  # The kinds that can be cut anywhere.
 
 
 @dataclass(frozen=True)
@@ -46,56 +47,97 @@ def kind_of(records: Iterable[Record]) -> Kind:
     return "chat" if is_chat(fields) else "tasks" if "taskname" in fields else "documents"
 
 
-def find_splits(folder: Path) -> dict[str, list[Path]]:
+def _names(chosen: Mapping[str, str]) -> dict[str, list[str]]:
+    """What each split may be called, where `data.splits` has `chosen` some names. The first that is present counts."""
+    usual = {split: [name for name in names if name not in chosen.values()] for split, names in SPLIT_NAMES.items()}
+    return usual | {split: [name] for split, name in chosen.items()}
+
+
+def _check_chosen(chosen: Mapping[str, str], found: Iterable[str], place: Any, present: Sequence[str]) -> None:
+    for name in (name for split, name in chosen.items() if split not in found):
+        raise UserError(f"data.splits: {place} has no split {name}, only {_listed(present, 20)}")
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
+def name_splits(present: Sequence[str], chosen: Mapping[str, str], place: str) -> dict[str, str]:
+    """Which of a data set's own splits serves as each of ours. A lone split trains, whatever it is called."""
+    found = {split: name for split, names in _names(chosen).items() for name in names[::-1] if name in present}
+    _check_chosen(chosen, found, place, present)
+    unread = [name for name in present if name not in found.values()]
+    if not found and len(present) == 1:
+        return {"train": present[0]}
+    if not found:
+        likely = next((name for name in unread if "train" in name), "NAME")
+        raise UserError(
+            f"{place} has the splits {_listed(present, 20)}. Say which to use: --data.splits train={likely} valid=NAME"
+        )
+    if unread and not chosen:
+        log.warning("Not read in %s, unless data.splits names them: %s", place, _listed(unread, 5))
+    return found
+
+
+def find_splits(folder: Path, chosen: Mapping[str, str] | None = None) -> dict[str, list[Path]]:
     """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
 
     Failing that, names such as my_train.csv and my_test.csv count, so that held-out files are never trained on.
-    Of a split's names, only the first that is present counts.
     """
-    children = [child for child in sorted(folder.glob("*")) if not child.name.startswith(".")]
+    children = visible(folder)
 
     def named(pattern: str) -> dict[str, list[Path]]:
         found = {}
-        for split, names in SPLIT_NAMES.items():
+        for split, names in _names(chosen or {}).items():
             for name in names:
-                matches = re.compile(pattern.format(name), re.IGNORECASE).fullmatch
+                matches = re.compile(pattern.format(re.escape(name)), re.IGNORECASE).fullmatch
                 if files := [file for child in children if matches(child.name) for file in files_under(child)]:
                     found[split] = files
                     break
         return found
 
-    exact = named(r"({})([-_]?\d.*|\..*)?")
-    if "train" not in exact and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
-        for (one, files), (other, more) in combinations(loose.items(), 2):
-            if both := set(files) & set(more):
-                raise UserError(f"{min(both)} is named like both the {one} and the {other} split: rename it")
-        return loose
-    return exact
+    found = named(r"({})([-_]?\d.*|\..*)?")
+    if "train" not in found and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
+        found = loose
+    for (one, files), (other, more) in combinations(found.items(), 2):
+        if both := set(files) & set(more):
+            raise UserError(f"{min(both)} is named like both the {one} and the {other} split: rename it")
+    return found
 
 
-def split_files(place: Path, *, records: bool) -> dict[str, list[Path]]:
+def split_files(place: Path, chosen: Mapping[str, str], *, records: bool) -> dict[str, list[Path]]:
     """The files of each split. Where `records` are wanted, a folder's other files, such as media, are passed over."""
     if not place.is_dir():
         return {"train": [place]}
 
     def kept(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
-        chosen = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
-        return {split: paths for split, paths in chosen.items() if paths}
+        wanted = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
+        return {split: _without_copies(paths) for split, paths in wanted.items() if paths}
 
-    if splits := kept(find_splits(place)):
-        used = {path for paths in splits.values() for path in paths}
-        endings = set(map(extension, used))
-        unread = [p.name for p in sorted(place.glob("[!.]*")) if p not in used and extension(p) in endings - {""}]
-        if unread:
-            names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
-            log.warning("Not read in %s, where the splits go by their names: %s", place, names)
-        return splits
-    if splits := kept({"train": files_under(place)}):
+    splits = kept(find_splits(place, chosen))
+    _check_chosen(chosen, splits, place, [child.name for child in visible(place)])
+    used = {path for paths in splits.values() for path in paths}
+    endings = set(map(extension, used)) - {""}
+    unread = [path.name for path in visible(place) if path not in used and extension(path) in endings]
+    if unread and not chosen:
+        log.warning("Not read in %s, where the splits go by their names: %s", place, _listed(unread, 5))
+    if splits := splits or kept({"train": files_under(place)}):
         return splits
     raise UserError(f"The folder {place} has no {'.jsonl or .json ' * records}files")
 
 
+def _without_copies(paths: list[Path]) -> list[Path]:
+    """Data that is read twice, packed and unpacked or in two formats, would also train on the tenth held out."""
+    seen: dict[str, Path] = {}
+    for path in paths:
+        name = re.sub(f"({'|'.join(map(re.escape, EXTENSIONS))})?(\\.gz)?$", "", str(path), flags=re.IGNORECASE)
+        if seen.setdefault(name, path) != path:
+            raise UserError(f"{seen[name]} and {path.name} look like the same data twice: move or rename one")
+    return paths
+
+
 def with_validation(parts: dict[str, Part], cache: Cache, whole: bool, *, at_space: bool = False) -> dict[str, Part]:
+    """These splits and one that validates, which with `whole` is all of a lone one."""
     if whole and len(parts) == 1:
         return {"valid": next(iter(parts.values()))}
     if "train" in parts and "valid" not in parts:

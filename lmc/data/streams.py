@@ -1,15 +1,82 @@
-"""Training rows from records that can only be read in order."""
+"""Records that can only be read in order: the splits of such a source, and training rows from them."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.hf_and_tfds import Feed
+from lmc.data.cache import hash_of
+from lmc.data.files import extension
 from lmc.data.order import Draws, Rows, gather, shuffled
-from lmc.data.records import Record
+from lmc.data.records import Record, read_lines, read_records
+from lmc.data.splits import Part, kind_of
 from lmc.errors import RunError
+
+EVAL_RECORDS = 10_000
+# From a state and the count of records before it: the records that follow, and a function that tells the state.
+Reader = Callable[[Any, int], tuple[Iterator[Record], Callable[[], Any]]]
+
+
+def read_files(paths: Sequence[Path], state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
+    """With `paths` given, a `Reader` of local files."""
+    state = state or {"file": 0, "read": 0}
+
+    def records() -> Iterator[Record]:
+        for path in paths[state["file"] :]:
+            read = read_lines if extension(path) == ".txt" else read_records
+            for record in islice(read(path), state["read"], None):
+                state["read"] += 1
+                yield record
+            state.update(file=state["file"] + 1, read=0)
+
+    return records(), state.copy
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A streamed split that can be read on from any place that it has reached."""
+
+    reader: Reader
+    name: str
+    held_out: int = 0  # so many records at its start validate instead
+
+    def buffers(self, size: int, place: Any = None) -> Iterator[tuple[list[Record], Any]]:
+        """Lists of `size` records, each with the place after it, as JSON."""
+        count, state = (place["records"], copy.deepcopy(place["state"])) if place else (0, None)
+        records, tell = self.reader(state, count)
+        while group := list(islice(records, size)):
+            kept, count = group[max(0, self.held_out - count) :], count + len(group)
+            yield kept, {"records": count, "state": tell()}
+
+
+def stream_parts(
+    readers: Mapping[str, Reader], path: str, digest: str | None, size: int, whole_file: bool
+) -> dict[str, Part]:
+    """Each part reads only the start of its stream. That of `train` also has the feed from which training reads."""
+    if whole_file and digest and len(readers) == 1:
+        [reader] = readers.values()
+        return {"valid": Part(path, [digest, "stream"], lambda: reader(None, 0)[0], kind_of(reader(None, 0)[0]))}
+
+    def part(name: str, records: list[Record], feed: Feed | None = None) -> Part:
+        key = [digest, hash_of([repr(record.value) for record in records])]
+        return Part(name, key, partial(iter, records), kind_of(records), feed)
+
+    parts = {}
+    for split, reader in readers.items():
+        feed, trains = Feed(reader, f"{path} ({split})"), split == "train"
+        records = next(feed.buffers(size if trains else EVAL_RECORDS), ([], None))[0]
+        held_out = -(-len(records) // 10) if trains and "valid" not in readers else 0
+        name = f"the first {len(records):,} records of {feed.name}"
+        parts[split] = part(name, records[held_out:], replace(feed, held_out=held_out) if trains else None)
+        if trains and "valid" not in readers:
+            parts["valid"] = part(f"the first {held_out:,} records of {feed.name}", records[:held_out])
+    return parts
 
 
 class Stream(Draws):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -29,19 +30,19 @@ class Piece(NamedTuple):
     literal: bool = False  # From the record, not its template, so a marker spelt out in it stays ordinary text.
 
 
-class Tokenizer:
+class Tokenizer(ABC):
     """Text to ids and back. `encode` adds no marker: a text for a model starts with `start_ids`."""
 
     unit: Literal["word", "char", "byte", "subword"]
     chat_template: str | None = None
 
     @property
-    def vocab_size(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def vocab_size(self) -> int: ...
 
     @property
-    def eos_id(self) -> int | None:
-        raise NotImplementedError
+    @abstractmethod
+    def eos_id(self) -> int | None: ...
 
     @property
     def unknown_id(self) -> int | None:
@@ -53,9 +54,9 @@ class Tokenizer:
         return []
 
     @property
+    @abstractmethod
     def specials(self) -> dict[str, int]:
         """The tokens that are recognised whole, wherever they stand in a text."""
-        raise NotImplementedError
 
     @cached_property
     def template_tokens(self) -> dict[str, str]:
@@ -64,9 +65,9 @@ class Tokenizer:
         return {"eos_token": ends[0]} if ends else {}
 
     @property
+    @abstractmethod
     def byte_lengths(self) -> np.ndarray:
         """The UTF-8 bytes of text for which each token stands. Markers stand for none."""
-        raise NotImplementedError
 
     @cached_property
     def fingerprint(self) -> str:
@@ -82,27 +83,27 @@ class Tokenizer:
             size *= 4
         return text[:size]
 
-    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        raise NotImplementedError
+    @abstractmethod
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
+    @abstractmethod
     def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
         """The ids of one long text, in bounded memory. Whatever is lost on the way is tallied in `counts`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the pieces' joined text, and whether each belongs to a trained piece."""
-        raise NotImplementedError
 
-    def decode(self, ids: Iterable[int]) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str: ...
 
+    @abstractmethod
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """This tokenizer with more special tokens. Those that are new take the next ids."""
-        raise NotImplementedError
 
+    @abstractmethod
     def files(self) -> dict[str, bytes]:
         """The files of a folder that `load_tokenizer` reads back."""
-        raise NotImplementedError
 
     def reserved(self, pieces: Sequence[Piece]) -> set[int]:
         """The markers that give these pieces their structure, and that a literal piece therefore must not produce."""

@@ -7,9 +7,26 @@ from contextlib import closing
 
 import pytest
 
-from lmc.data import loader
-from lmc.errors import UserError
-from tests.data.samples import assert_same, chat, counts, everything, marked, opened, prose, steps, write
+from lmc.config import Config
+from lmc.config.data import DataConfig
+from lmc.data import split_rows, streams
+from lmc.data.loader import open_data
+from lmc.errors import RunError, UserError
+from lmc.parallel.mesh import build_mesh
+from lmc.training.prepare import prepare
+from tests.data.samples import (
+    CHATML,
+    assert_same,
+    chat,
+    counts,
+    everything,
+    marked,
+    opened,
+    prose,
+    steps,
+    subword_tokenizer,
+    write,
+)
 
 DOCUMENTS = [{"text": f"<{number}> {line}"} for number, line in enumerate(prose(60).splitlines())]
 CHATS = [chat(f"{number}?", f"<{number}>") for number in range(60)]
@@ -33,6 +50,11 @@ def datasets(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     return datasets
+
+
+def numbers(data, batches):
+    """Which of CHATS these rows hold."""
+    return [int(text.split("[<")[1].split(">")[0]) for text in marked(data, batches)]
 
 
 def shards(folder, records, ending):
@@ -69,6 +91,64 @@ def test_a_subset_is_chosen_by_name(tmp_path, datasets):
         opened(folder, "hf", subset="other")
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("below", ["", "data"])
+def test_splits_with_other_names_are_chosen(tmp_path, datasets, below, streaming):
+    own = {"train_sft": CHATS[:20], "test_sft": CHATS[20:25], "train_gen": CHATS[25:50], "test_gen": CHATS[50:]}
+    for name, records in own.items():
+        write(tmp_path / "chats" / below / f"{name}-00000-of-00001.jsonl", records)
+    options = {"streaming": streaming, "length": 64}
+    data = opened(tmp_path / "chats", "hf", splits=["train=train_sft", "valid=test_sft", "test=test_gen"], **options)
+    assert sorted(numbers(data, steps(data, 10))) == list(range(20))
+    assert numbers(data, everything(data)) == list(range(20, 25))
+    assert numbers(data, everything(data, "test")) == list(range(50, 60))
+    with pytest.raises(UserError, match=r"has no split tset_sft, only .*test_sft"):
+        opened(tmp_path / "chats", "hf", splits=["train=train_sft", "valid=tset_sft"], **options)
+    if below:
+        with pytest.raises(UserError, match=r"Say which to use: --data.splits train=train_"):
+            opened(tmp_path / "chats", "hf", **options)
+
+
+def test_a_split_that_is_chosen_to_validate_does_not_also_test(tmp_path):
+    write(tmp_path / "train.jsonl", CHATS[:50])
+    write(tmp_path / "test.jsonl", CHATS[50:])
+    data = opened(tmp_path, "hf", splits=["valid=test"], length=64)
+    assert data.splits == ("train", "valid") and numbers(data, everything(data)) == list(range(50, 60))
+
+
+@pytest.mark.parametrize("items", [["train"], ["train="], ["eval=a"], ["train=a", "train=b"], ["train=a", "valid=a"]])
+def test_each_split_needs_a_name_of_its_own(items):
+    with pytest.raises(UserError, match=r"data\.splits takes"):
+        DataConfig().replace({"splits": items})
+
+
+@pytest.mark.parametrize("own", [{"subset": "en"}, {"splits": ["train=a"]}, {"streaming": True}])
+def test_a_new_file_is_scored_whole_under_the_options_of_a_run(tmp_path, monkeypatch, own):
+    monkeypatch.setattr(streams, "EVAL_RECORDS", 10)
+    config = DataConfig(dataset="hf", path=str(write(tmp_path / "a.jsonl", CHATS)), length=64, **own)
+    data = open_data(config, 0, splits=["valid"], whole_file=True)
+    assert numbers(data, everything(data)) == list(range(60))
+
+
+@pytest.mark.parametrize("layout", ["plain", "template"])
+def test_a_run_records_that_its_data_set_held_chats(tmp_path, layout):
+    tokenizer = subword_tokenizer(tmp_path / "tokenizer", "bpe", CHATML if layout == "template" else None)
+    for records, expected in ((CHATS, layout), (DOCUMENTS, None)):
+        options = {"dataset": "hf", "path": str(write(tmp_path / "a.jsonl", records)), "tokenizer": tokenizer}
+        given = Config().replace({f"data.{name}": value for name, value in options.items()} | {"optim.steps": 9})
+        config, _, data, _ = prepare(given, build_mesh(given.mesh))
+        assert (config.data.prompt_format, config.data.chats) == (expected, bool(expected))
+        assert open_data(config.data, 0).fingerprint == data.fingerprint
+
+
+def test_a_stream_that_breaks_off_is_a_failure_and_not_a_mistake(tmp_path, datasets):
+    shards((folder := tmp_path / "stream") / "data", CHATS, ".parquet")
+    data = opened(folder, "hf", streaming=True, stream_buffer=10, length=64)
+    (folder / "data" / "train-00002-of-00003.parquet").unlink()
+    with pytest.raises(RunError, match="Cannot read the data set"):
+        steps(data, 30)
+
+
 # Loose files are read by lmc, and a folder laid out as on the hub by `datasets`.
 @pytest.mark.parametrize(("below", "ending"), [("", ".csv"), ("data", ".jsonl"), ("data", ".parquet")])
 def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, datasets, below, ending):
@@ -91,12 +171,8 @@ def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, dataset
 def test_a_stream_trains_each_record_once_a_pass_and_never_those_that_validate(tmp_path, datasets, below):
     shards((folder := tmp_path / "stream") / below, CHATS, ".jsonl")
     data = opened(folder, "hf", streaming=True, stream_buffer=20, length=64)
-
-    def numbers(batches):
-        return [int(text.split("[<")[1].split(">")[0]) for text in marked(data, batches)]
-
-    assert numbers(everything(data)) == [0, 1]
-    seen = numbers(steps(data, 58))
+    assert numbers(data, everything(data)) == [0, 1]
+    seen = numbers(data, steps(data, 58))
     assert sorted(seen[:58]) == sorted(seen[58:]) == list(range(2, 60))
     assert seen[:58] != seen[58:]
 
@@ -112,7 +188,7 @@ def test_a_stream_in_a_mixture_resumes_exactly(tmp_path, datasets):
 
 
 def test_a_bad_record_far_into_a_stream_is_named_or_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader.log, "warning", lambda _, place: warnings.append(place))
+    monkeypatch.setattr(split_rows.log, "warning", lambda _, place: warnings.append(place))
     warnings = []
     lines = [*map(json.dumps, CHATS[:25]), "{oops", *map(json.dumps, CHATS[25:])]
     path = write(tmp_path / "a.jsonl", "\r\n".join(lines).encode("utf-16"))
@@ -127,7 +203,7 @@ def test_an_arrow_file_is_read_and_a_text_file_streams_its_lines(tmp_path, datas
     expected = opened(write(tmp_path / "a.jsonl", DOCUMENTS), length=64)
     datasets.Dataset.from_list(DOCUMENTS).save_to_disk(tmp_path / "saved")
     assert opened(next((tmp_path / "saved").glob("*.arrow")), "hf", length=64).fingerprint == expected.fingerprint
-    lines = write(tmp_path / "a.txt", "".join(record["text"] + "\n" for record in DOCUMENTS))
+    lines = write(tmp_path / "a.txt", "\r\n\r\n".join(record["text"] for record in DOCUMENTS).encode("utf-16"))
     assert_same(*(steps(opened(path, "hf", streaming=True), 9) for path in (lines, tmp_path / "a.jsonl")))
 
 
@@ -171,6 +247,8 @@ def test_tfds_is_read_without_tensorflow(tmp_path, monkeypatch):
         for place in (prepared(f"tiny_{name}", features, records), f"tiny_{name}"):
             data = opened(place, "tfds", length=64)
             assert_same(steps(data, 3, start=5) + everything(data), steps(expected, 3, start=5) + everything(expected))
+    swapped = opened("tiny_chat", "tfds", length=64, splits=["train=validation", "test=train"])
+    assert numbers(swapped, everything(swapped, "test")) == list(range(54))
     assert "tensorflow" not in sys.modules
     with pytest.raises(UserError, match="tfds build"):
         opened(tmp_path / "tfds", "tfds")

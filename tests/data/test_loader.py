@@ -73,11 +73,20 @@ def test_a_folder_names_its_splits(tmp_path, names):
 
 def test_the_files_that_are_read_and_those_passed_over_are_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(splits.log, "handlers", [caplog.handler])
-    for name in ("train.txt", "train.txt.bak", "valid.txt", "dev.txt", "more.txt", "README.md"):
+    for name in (
+        "train.txt",
+        "train.text",
+        "train.txt.bak",
+        "train.txt~",
+        "valid.txt",
+        "dev.txt",
+        "more.txt",
+        "README.md",
+    ):
         write(tmp_path / "data" / name, f"the text of {name}")
     data = opened(tmp_path / "data")
     assert bytes(stream_of(data, "valid")) == b"the text of valid.txt"
-    assert next(data.reports()).source.endswith("train.txt and train.txt.bak")
+    assert next(data.reports()).source.endswith("train.text and train.txt")
     assert caplog.messages[0].endswith(": dev.txt, more.txt")
 
 
@@ -87,6 +96,8 @@ def test_the_files_that_are_read_and_those_passed_over_are_named(tmp_path, monke
         (["dev_notes_train.txt", "dev_notes_test.txt"], "dev_notes_train.txt is named like both the train and the val"),
         (["book.txt", "test.txt"], "name the training files train"),
         (["train.bin", "val.bin"], "train.bin is not a text file. Give the text"),
+        (["a.txt", "a.txt.GZ"], "a.txt and a.txt.GZ look like the same data twice"),
+        (["train.csv", "train.jsonl"], "train.csv and train.jsonl look like the same data twice"),
         (["a.txt.BZ2"], "not a text file. Unpack it"),
     ],
 )
@@ -100,7 +111,8 @@ def test_a_folder_that_would_mislead_is_refused(tmp_path, names, message):
 def test_a_folder_without_splits_is_one_text(tmp_path):
     write(tmp_path / "b" / "c.md.gz", gzip.compress(b"second file, packed\n"))
     write(tmp_path / "a.txt", "first file")
-    write(tmp_path / ".hidden", b"\0")
+    for name in (".hidden", "a.txt~", "~$a.txt", "Thumbs.db"):
+        write(tmp_path / name, b"\0")
     data = opened(tmp_path)
     assert bytes(stream_of(data, "train") + stream_of(data, "valid")) == b"first file\nsecond file, packed\n"
 
@@ -229,6 +241,8 @@ def test_a_loader_that_dies_raises_in_the_reader():
     ("name", "content", "options", "message"),
     [
         ("a.txt", "text", {"subset": "en"}, "data.subset does not apply"),
+        ("a.txt", "text", {"dataset": "hf", "splits": ["train=a"]}, "data.splits does not apply"),
+        ("a.jsonl", [chat("a", "b")] * 9, {"dataset": "chat", "prompt_format": "template"}, "has no chat template"),
         ("a.txt", "text", {"streaming": True}, "data.streaming does not apply"),
         ("a.txt", "text", {"packing_buffer": 4}, "data.packing_buffer does not apply"),
         ("a.txt", "text", {"prompt_format": "plain"}, "data.prompt_format does not apply"),

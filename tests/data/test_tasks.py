@@ -4,6 +4,7 @@ import pytest
 
 from lmc.config.data import DataConfig
 from lmc.data.prompts import record_prompt
+from lmc.data.records import Record
 from lmc.data.tokenizers import END
 from lmc.errors import UserError
 from tests.data.samples import counts, everything, marked, opened, subword_tokenizer, targets, write
@@ -31,8 +32,15 @@ def test_the_prompt_stops_where_the_trained_answer_starts(tmp_path, kind):
     (batch,) = everything(data, size=1)
     assert data.tokenizer.decode([1, *targets([batch])]) == "</s> the mat</s>"
     for record in (RECORD, {name: value for name, value in RECORD.items() if name != "a"}):
-        ids = record_prompt(record, data.tokenizer, data.config).ids
+        ids = record_prompt(Record("", record), data.tokenizer, data.config).ids
         assert ids == batch.tokens[0, : batch.weights.argmax() + 1].tolist()
+
+
+def test_a_long_prompt_fits_a_row_with_its_start_token(tmp_path):
+    name = subword_tokenizer(tmp_path, "sentencepiece")
+    data = tasks(tmp_path, [RECORD], [QA | {"truncate_field": "story"}], tokenizer=name)
+    long = RECORD | {"story": "the cat sat " * 900}
+    assert 0 <= data.config.length - len(record_prompt(Record("", long), data.tokenizer, data.config).ids) <= 1
 
 
 @pytest.mark.parametrize("kind", ["byte", "bpe", "sentencepiece"])

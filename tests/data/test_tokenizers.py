@@ -68,6 +68,16 @@ def test_tokens_account_for_every_byte(tokenizer):
     assert tokenizer.byte_lengths[tokenizer.encode(text + "<new>")].sum() == len(text.encode()) + spaces
 
 
+def test_the_files_of_a_tokenizer_may_be_utf_16_and_a_damaged_one_is_named(tmp_path):
+    expected = load_tokenizer(subword_tokenizer(tmp_path, "bpe", CHATML)).fingerprint
+    for path in tmp_path.iterdir():
+        write(path, path.read_bytes().decode().encode("utf-16"))
+    assert load_tokenizer(tmp_path).fingerprint == expected
+    write(tmp_path / "config.json", "[" * 10**5)
+    with pytest.raises(UserError, match=r"config\.json is damaged"):
+        load_tokenizer(tmp_path)
+
+
 def test_a_start_marker_opens_a_text_and_added_tokens_reach_the_data(tmp_path):
     folder = subword_tokenizer(tmp_path / "tokenizer", "sentencepiece")
     data = opened(write(tmp_path / "a.txt", TEXT), tokenizer=folder, special_tokens=["<new>"])

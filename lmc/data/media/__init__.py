@@ -1,5 +1,5 @@
 """Pictures, video and audio in chats.
 
-A record names its files (`samples`, `shards`, `files`). When data is opened, their headers say how many tokens each
-takes (`expansion`), and that is cached with the text. The files are decoded only when a row is drawn (`rows`).
+A record names its files (`samples`, `shards`, `opening`). When data is opened, their headers say how many tokens each
+takes (`placeholders`), and that is cached with the text (`rows`). They are decoded only when a row is drawn (`slots`).
 """

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from lmc.data.chat import NamedFormat, TemplateFormat, Turn, chat_format, end_token
+from lmc.data.chat import ChatFormat, TemplateFormat, Turn, chat_format, end_token, format_name
 from lmc.data.media.samples import MARKS
 from lmc.data.tokenizers import Piece, Tokenizer
 
@@ -61,8 +61,8 @@ class PartsFormat(TemplateFormat):
 _parts_format = lru_cache(maxsize=4)(PartsFormat)
 
 
-def media_format(tokenizer: Tokenizer, name: str | None) -> NamedFormat | TemplateFormat:
+def media_format(tokenizer: Tokenizer, name: str | None) -> ChatFormat:
     """As `chat_format`, for turns that hold marks."""
-    if not name and READS_PARTS.search(tokenizer.chat_template or ""):
+    if format_name(tokenizer, name) == "template" and READS_PARTS.search(str(tokenizer.chat_template)):
         return _parts_format(tokenizer)
     return chat_format(tokenizer, name)

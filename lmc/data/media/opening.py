@@ -72,7 +72,7 @@ def reading(kind: str, file: MediaFile, root: Path) -> Iterator[IO[bytes]]:
             yield stream
     except BadRecord as error:
         raise BadRecord(f"the {kind} {file.label(root)}: {error}") from None
-    except UserError:
+    except (UserError, MemoryError):  # The file is not at fault, so it must not be skipped as bad.
         raise
     except FileNotFoundError:
         hint = "" if Path(file.path).is_absolute() else " (data.media_root sets where relative paths start)"

@@ -66,7 +66,7 @@ class MediaData:
         image = model.image.model_dump(include={"height", "tiling", "max_tiles", "thumbnail", "tile_tags", "wrapper"})
         sizes = [model.slot_tokens, image, model.video.frames, model.audio.samples, self.limits]
         prompts = config.caption_prompts and caption_prompts(config.caption_prompts)
-        options = [config.max_pixels, config.max_seconds, config.max_frames, config.field_map, config.question_system]
+        options = [config.max_pixels, config.max_seconds, config.field_map, config.question_system]
         name = part.name.replace(_prefix(source), "")  # Messages name the record, so a copy cannot stand in.
         return [name, sizes, prompts, options, hash_of([_state(os.path.join(root, path)) for path in paths])]
 

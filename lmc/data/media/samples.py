@@ -34,14 +34,6 @@ class Sample(NamedTuple):
     files: dict[str, list[MediaFile]]  # for each kind, one for each of its marks, in reading order
     references: list[str]  # the right answers to the last question
 
-    @property
-    def question(self) -> "Sample":
-        """Without the final answer."""
-        turns = self.turns[:-1] if self.turns[-1].role == "assistant" else self.turns
-        if not turns:
-            raise BadRecord("nothing comes before the answer")
-        return self._replace(turns=turns)
-
 
 def map_fields(fields: dict[str, Any], field_map: Mapping[str, str]) -> dict[str, Any]:
     """The record with more fields, each found as Energon does: `jpg`, `jpg,png` or `json[1][value]`."""

@@ -1,6 +1,5 @@
 """WebDataset shards, with or without Energon's metadata, and Energon's blends. Media stay inside the shards."""
 
-import json
 import logging
 import math
 import os
@@ -15,7 +14,7 @@ from lmc.config.files import read_yaml
 from lmc.data.files import BadFile, files_under
 from lmc.data.media.opening import MediaFile
 from lmc.data.media.samples import FIELDS, map_fields
-from lmc.data.records import MAX_RECORD, BadRecord, Record
+from lmc.data.records import MAX_RECORD, BadRecord, Record, parse_json
 from lmc.data.splits import SPLIT_NAMES, Part, find_splits
 from lmc.errors import UserError
 
@@ -207,9 +206,11 @@ def _read_parts(members: Sequence[tarfile.TarInfo], file: Any, shard: str) -> di
         file.seek(member.offset_data)
         try:
             text = file.read(member.size).decode("utf-8-sig").replace("\r\n", "\n")
-            parts[name] = json.loads(text) if ending == "json" else text.strip()
-        except (ValueError, RecursionError) as error:
-            raise BadRecord(f"{member.name} is not valid {'JSON' if ending == 'json' else 'UTF-8'} ({error})") from None
+        except UnicodeError as error:
+            raise BadRecord(f"{member.name} is not valid UTF-8 ({error})") from None
+        parts[name] = parse_json(text) if ending == "json" else text.strip()
+        if isinstance(parts[name], BadRecord):
+            raise BadRecord(f"{member.name}: {parts[name]}")
     return parts
 
 

@@ -13,6 +13,7 @@ from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 
 WORTH_SEEKING = 16  # frames
+FASTEST = 240  # frames a second
 
 
 class Timeline(NamedTuple):
@@ -32,7 +33,7 @@ def timeline(stream: IO[bytes], limits: DataConfig) -> Timeline:
         for packet in video.container.demux(video):
             if packet.size and not packet.is_discard:
                 stamps.append((packet.pts, packet.is_keyframe))
-                check_limit(len(stamps), "frames", limits)
+                check_limit(len(stamps) / FASTEST, "seconds", limits)  # Timestamps may be absent, or wrong.
                 if packet.pts is not None and stamps[0][0] is not None:
                     check_limit(float((packet.pts - stamps[0][0]) * video.time_base), "seconds", limits)
     if not stamps:

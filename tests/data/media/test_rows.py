@@ -211,3 +211,13 @@ def test_a_table_whose_first_row_has_no_picture_is_not_taken_for_plain_text(tmp_
     records = [{"text": "none", "image": None}, {"text": "grey", "image": "a.png"}]
     data = opened(folder(tmp_path, records, a_png=grey(70)), dataset="hf", skip_bad=1)
     assert shades(valid_batch(data), 0) == [70]
+
+
+def test_a_decoder_that_runs_out_of_memory_stops_the_loader_and_skips_nothing(monkeypatch):
+    def dies(*_):
+        raise MemoryError
+
+    data = opened("image", dataset="mock", skip_bad=99)
+    monkeypatch.setattr("lmc.data.media.slots.decode_picture", dies)
+    with pytest.raises(MemoryError):
+        train_batch(data)

@@ -97,7 +97,7 @@ def test_one_shard_validates_on_its_last_tenth_and_takes_a_field_map(tmp_path):
         (lambda content: content[:2048] + bytes(1024), "has 1 samples, but .nv-meta/.info.yaml says 2"),
         (gzip.compress, "uncompressed tar files"),
         (lambda content: content.replace(b"PNG", b"???"), r"part-00.tar, sample 0: the image 0.jpg in .*damaged"),
-        (lambda content: content.replace(b'"from"', b"'from'"), "sample 0: 0.json is not valid JSON"),
+        (lambda content: content.replace(b'"from"', b"'from'"), "sample 0: 0.json: not valid JSON"),
     ],
 )
 def test_a_damaged_shard_is_named(tmp_path, damage, why):

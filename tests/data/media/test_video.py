@@ -60,14 +60,20 @@ def test_arrays_are_stored_without_loss():
     )
 
 
-@pytest.mark.parametrize("limit", [{"max_frames": 49}, {"max_seconds": 1}, {"max_pixels": 64 * 64 - 1}])
+@pytest.mark.parametrize("limit", [{"max_seconds": 1}, {"max_pixels": 64 * 64 - 1}])
 def test_limits_are_found_without_decoding(limit):
     with pytest.raises(BadRecord, match=f"data.{next(iter(limit))}"):
         timeline(io.BytesIO(film([0] * 50, size=(64, 64))), DataConfig(**limit))
 
 
+def test_frames_count_towards_the_length_whatever_their_timestamps(monkeypatch):
+    monkeypatch.setattr("lmc.data.media.video.FASTEST", 4)
+    with pytest.raises(BadRecord, match="more than 12 seconds"):
+        timeline(io.BytesIO(film([0] * 50)), DataConfig(max_seconds=12))
+
+
 def test_a_clip_within_every_limit_is_read():
-    limits = DataConfig(max_frames=50, max_seconds=2, max_pixels=48 * 20)
+    limits = DataConfig(max_seconds=2, max_pixels=48 * 20)
     assert len(list(decode_frames(io.BytesIO(film([0] * 50, size=(48, 20))), 2, limits))) == 2
 
 
