@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -84,15 +85,23 @@ def encoder_of(modality, ref, **options):
     config = resolve(apply_base(config)[0], vocab_size=8, steps_per_epoch=None, accelerator=False)
     model = build(config)
     params = initial_params(config, model, None, abstract_params(model, None))
-    run = jax.jit(lambda params, slots: getattr(bind(model, params), modality).features(slots, False, None))
-    return getattr(config.model, modality), lambda slots: np.asarray(run(params, slots))
+
+    def features(slots, dtype="float32"):
+        """lmc has no float64, so for that the name float32 is made to stand for it while the encoder is traced."""
+        run = jax.jit(lambda params, slots: getattr(bind(model, params), modality).features(slots, False, None))
+        with jax.enable_x64(dtype == "float64"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(jnp, "float32", getattr(jnp, dtype))
+            patch.setattr(getattr(model, modality).encoders[0], "dtype", jnp.dtype(dtype))
+            return np.asarray(run({name: value.astype(dtype) for name, value in params.items()}, slots))
+
+    return getattr(config.model, modality), features
 
 
-def pixel_values(torch, pixels, image):
+def pixel_values(torch, pixels, image, dtype="float32"):
     """RADIO normalises its input itself."""
     encoder = image.encoders[0]
     values = pixels / 255 if encoder.kind == "radio" else (pixels / 255 - encoder.mean) / encoder.std
-    return torch.tensor(values, dtype=torch.float32).permute(0, 3, 1, 2)
+    return torch.tensor(values.astype(dtype)).permute(0, 3, 1, 2)
 
 
 def random_pixels(image, count=2):
@@ -232,37 +241,48 @@ def tile_of(path, image):
     return fit(Image.open(path), image)[None]
 
 
+def assert_only_rounding_differs(ours, slots, exact):
+    """Trained encoders magnify rounding: in a few tokens, either library's float32 is off by about 1e-3, and by how
+    much depends on the CPU. So the functions are compared in float64, and float32 is held to its average error."""
+    assert_within(ours(slots, "float64"), exact, 1e-9)
+    error = np.sqrt(np.mean((ours(slots) - exact.numpy()) ** 2))
+    print(f"root mean square error in float32 {error:.1e}")
+    assert error <= 1e-4
+
+
 @parity
-def test_real_siglip_gives_transformers_features_of_a_photograph(transformers, photograph):
+def test_real_siglip_gives_transformers_features_of_a_photograph(torch, transformers, photograph):
     from PIL import Image
 
     name = "google/siglip-base-patch16-224"
     inputs = transformers.SiglipImageProcessorPil.from_pretrained(name)(Image.open(photograph), return_tensors="pt")
-    wanted = transformers.SiglipVisionModel.from_pretrained(name)(**inputs).last_hidden_state
     image, ours = encoder_of("image", name)
-    assert_within(ours(tile_of(photograph, image)), wanted, 1e-3)
+    pixels = pixel_values(torch, tile := tile_of(photograph, image), image, "float64")
+    assert_within(pixels.numpy(), inputs["pixel_values"], 1e-6)
+    theirs = transformers.SiglipVisionModel.from_pretrained(name, dtype=torch.float64)
+    assert_only_rounding_differs(ours, tile, theirs(pixels).last_hidden_state)
 
 
 @parity
-def test_real_whisper_gives_transformers_features_of_a_clip(transformers):
+def test_real_whisper_gives_transformers_features_of_a_clip_and_its_padding(torch, transformers):
     from lmc.data.media.sound import spectrograms
 
     name, time = "openai/whisper-tiny", np.arange(32000) / 16000
     clip = 0.3 * np.sin(2 * np.pi * 300 * time * (1 + time)) + 0.01 * np.random.default_rng(0).standard_normal(32000)
     clip = clip.astype(np.float32)
     inputs = transformers.WhisperFeatureExtractor.from_pretrained(name)(clip, sampling_rate=16000, return_tensors="pt")
-    wanted = transformers.WhisperModel.from_pretrained(name).encoder(inputs["input_features"]).last_hidden_state
     audio, ours = encoder_of("audio", name)
-    found, kept = ours(spectrograms(clip, len(clip), audio)), audio.kept(len(clip))
-    assert_within(found[:, kept], wanted[:, kept], 1e-3)
+    window = spectrograms(clip, len(clip), audio)
+    assert_within(window, inputs["input_features"].transpose(1, 2), 1e-4)
+    theirs = transformers.WhisperModel.from_pretrained(name, dtype=torch.float64).encoder
+    assert_only_rounding_differs(ours, window, theirs(torch.tensor(window).double().transpose(1, 2)).last_hidden_state)
 
 
-# Four tiles and the whole picture cost a third of SmolVLM's own setting.
 @parity
-@pytest.mark.parametrize("across", [2])
-def test_smolvlm_gives_transformers_greedy_answer_about_a_photograph(across, torch, transformers, photograph):
+def test_smolvlm_gives_transformers_greedy_answer_about_a_photograph(torch, transformers, photograph):
     from PIL import Image
 
+    across = 2  # four tiles and the whole picture cost a third of SmolVLM's own setting
     name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What is this person wearing?"
     processor = transformers.AutoProcessor.from_pretrained(name)
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
