@@ -15,7 +15,7 @@ from lmc.connectivity.barriers import barrier
 from lmc.connectivity.measurement import capture, mean_loss
 from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import EXPERT_COSTS, Alignment
-from lmc.connectivity.symmetries.groups import Order, Scales
+from lmc.connectivity.symmetries.groups import General, Order, Orthogonal, Rotary, Scales, Signs
 from lmc.errors import RunError, UserError
 from tests.connectivity.cases import ADAPTED, BATCH, CASES, gap, logits, model_of, planned, scrambled, two_runs
 from tests.support import random_batch, randomized, tiny_config
@@ -84,6 +84,17 @@ def test_matching_brings_unrelated_models_closer_and_leaves_a_model_on_itself(ca
     b = plan.fold(two_runs(case)[1])
     assert distance(a, match(plan.symmetries, a, b)) < 0.8 * distance(a, b)
     assert distance(a, match(plan.symmetries, a, a)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "group", [Order(2), Signs("halves"), Scales(signed=True), Rotary("adjacent"), Orthogonal(), General()], ids=repr
+)
+def test_each_group_fits_the_inverse_of_a_random_element(group):
+    rng = np.random.default_rng(0)
+    a, element = tuple(rng.standard_normal((2, 3, 40, 6))), group.random(rng, 3, 6)
+    b = group.act(a[0], element, 1), group.act(a[1], element, -1)
+    assert gap(b[0], a[0]) > 0.1
+    assert gap(group.act(b[0], group.fit(a, b), 1), a[0]) < 1e-4
 
 
 def test_grouped_assignment_is_the_best_of_all_that_keep_the_groups():
@@ -162,7 +173,7 @@ def test_options_that_cannot_apply_are_refused(options, message):
 
 
 def test_parts_that_cannot_be_aligned_are_named():
-    assert "only signs" in planned("qk_norm")[0].unaligned[0]
+    assert planned("qk_norm")[0].unaligned == []  # it has fewer symmetries, and all of them are used
 
     config = tiny_config(ADAPTED, {"adapter.kind": "ia3", "adapter.targets": ("key",)})
     model = decoder(config.model, config.adapter)

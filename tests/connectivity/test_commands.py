@@ -140,7 +140,7 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
     report = result("connect", *runs[:2], "--points=5", "--batches=all")
     assert report == json.loads((tmp_path / "connectivity.json").read_text())
     assert (tmp_path / "connectivity.png").read_bytes().startswith(b"\x89PNG")
-    assert 0 <= report["aligned_barrier"] < 0.5 * report["naive_barrier"]
+    assert report["align"] == "weights" and 0 <= report["aligned_barrier"] < 0.5 * report["naive_barrier"]
     assert report["t"] == [0, 0.25, 0.5, 0.75, 1] and report["pairs"][0]["parameterization"] == "folded"
     for run, end in zip(runs[:2], (0, -1), strict=True):
         scored = result("eval", run, "--mesh.data=1")
@@ -169,6 +169,7 @@ def test_a_merged_run_is_the_point_on_the_aligned_path_and_serves_every_command(
     align = ("--align=activations", "--batches=all")
     merged = result("merge", *runs[:2], "--weights", 3, 1, "--out=merged", *align)
     curve = result("connect", *runs[:2], "--points=5", *align)["aligned_curve"]
+    assert (merged["method"], merged["align"]) == ("average", "activations")
     losses = [merged["parents"][0]["loss"], merged["loss"], merged["parents"][1]["loss"]]
     assert losses == pytest.approx([curve[0], curve[1], curve[4]], abs=1e-5)
     assert result("eval", "merged", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)

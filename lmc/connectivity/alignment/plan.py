@@ -29,7 +29,7 @@ class Plan:
     model: Decoder  # holds the weights once they are loosened
     symmetries: list[Symmetry]
     norms: list[str]  # to be folded
-    unaligned: list[str]  # parts that differ but cannot be aligned, or only in part, each with the reason
+    unaligned: list[str]  # parts that differ but cannot be aligned, each with the reason
 
     @property
     def kinds(self) -> list[str]:
@@ -90,8 +90,6 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
 
     norms = residual_norms(config) if rotates else []
     norms += [symmetry.slots[-1].name.removesuffix(".output") for symmetry in chosen if symmetry.kind == "latents"]
-    if not even_gains and "head-maps" in kinds:
-        unaligned.append("query/key maps: only signs pass the learned gains of model.qk_norm")
     return Plan(model, loose, chosen, norms, list(dict.fromkeys(unaligned)))
 
 
