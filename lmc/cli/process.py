@@ -1,6 +1,8 @@
 """Settings of the whole process, which the command line makes before JAX starts and a library never should."""
 
+import atexit
 import ctypes
+import gc
 import glob
 import logging
 import mmap
@@ -25,6 +27,7 @@ def tune() -> None:
         keep_freed_memory()
     cache_compilations()
     quieten_orbax()
+    atexit.register(gc.freeze)  # or Python spends half a second collecting the libraries' objects as it exits
 
 
 def quieten_orbax() -> None:
