@@ -14,7 +14,7 @@ from lmc.model.adapters import attach
 from lmc.model.attention import Context, LayerCache
 from lmc.model.block import Block
 from lmc.model.layers import Key, Table, input_init, residual_norm
-from lmc.model.media import Hearing, Sight
+from lmc.model.media import Encode, Hearing, Projector, Sight, fill
 from lmc.model.moe import RouterStats
 from lmc.model.parameters import ZEROS, parameter
 from lmc.model.positions import rotation, sinusoids
@@ -100,18 +100,24 @@ class Decoder(nnx.Module):
         x = self.embed(tokens).astype(jnp.float32)
         if sinusoidal:  # unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1
             x = x * math.sqrt(self.config.width)
-        for site, (name, modality) in enumerate(
-            {"image": self.image, "video": self.image, "audio": self.audio}.items()
-        ):
+        for site, name in enumerate(("image", "video", "audio")):
             if name in media:
-                assert modality is not None, f"the batch holds {name}, which the model cannot read"
                 with jax.named_scope(name):
-                    x = modality.fill(x, media[name], name == "video", fold(key, site))
+                    x = fill(x, media[name], *self.readers()[name], fold(key, site))
         if self.positions is not None:
             x = x + self.positions(batch.positions)
         elif sinusoidal:
             x = x + sinusoids(batch.positions, self.config.width)
         return x.astype(self.dtype)
+
+    def readers(self) -> dict[str, tuple[Encode, Projector]]:
+        """How the model turns the slots of each of its modalities into embeddings."""
+        readers: dict[str, tuple[Encode, Projector]] = {}
+        if (image := self.image) is not None:
+            readers |= {"image": (image.tiles, image.projector), "video": (image.frames, image.projector)}
+        if (audio := self.audio) is not None:
+            readers["audio"] = (audio.windows, audio.projector)
+        return readers
 
     def head_weights(self) -> tuple[Float[Array, "V D"], Float[Array, " V"] | None]:
         """The output table and its bias, for losses that never hold all the logits."""

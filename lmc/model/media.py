@@ -1,5 +1,7 @@
 """From the slots of a batch to embeddings: a modality's encoders, then its projector."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -15,6 +17,9 @@ from lmc.model.vision import VisionTower
 from lmc.ops.activations import ACTIVATIONS
 from lmc.ops.dropout import fold
 from lmc.parallel.axes import constrain, per_row
+
+# From slots to what the encoders make of each, one encoder's tokens after another's.
+Encode = Callable[[Array, Key], Float[Array, "N P C"]]
 
 
 class Projector(nnx.Module):
@@ -40,21 +45,14 @@ class Projector(nnx.Module):
         return self.output(x)
 
 
-class Modality(nnx.Module):
-    projector: Projector
-
-    def features(self, slots: Array, video: bool, key: Key) -> Float[Array, "N P C"]:
-        """What the encoders make of each slot, one encoder's tokens after another's."""
-        raise NotImplementedError
-
-    def fill(self, x: Float[Array, "B T D"], media: Media, video: bool, key: Key) -> Float[Array, "B T D"]:
-        """Put features in the place of the embeddings that `media.index` marks."""
-        rows, count = media.slots.shape[:2]
-        keys = None if key is None else jnp.asarray(fold(key[:, None], jnp.arange(count))).reshape(-1, 2)
-        features = self.features(media.slots.reshape(rows * count, *media.slots.shape[2:]), video, keys)
-        projected = constrain(self.projector(constrain(features, "batch", "length", None)), "batch", "length", None)
-        found = per_row(_pick, projected.reshape(rows, -1, x.shape[-1]), jnp.maximum(media.index, 0))
-        return jnp.where(media.index[..., None] >= 0, found.astype(x.dtype), x)
+def fill(x: Float[Array, "B T D"], media: Media, encode: Encode, projector: Projector, key: Key) -> Array:
+    """Put projected features in the place of the embeddings that `media.index` marks."""
+    rows, count = media.slots.shape[:2]
+    keys = None if key is None else jnp.asarray(fold(key[:, None], jnp.arange(count))).reshape(-1, 2)
+    features = encode(media.slots.reshape(rows * count, *media.slots.shape[2:]), keys)
+    projected = constrain(projector(constrain(features, "batch", "length", None)), "batch", "length", None)
+    found = per_row(_pick, projected.reshape(rows, -1, x.shape[-1]), jnp.maximum(media.index, 0))
+    return jnp.where(media.index[..., None] >= 0, found.astype(x.dtype), x)
 
 
 def _pick(features: Float[Array, "B F D"], index: Int[Array, "B T"]) -> Float[Array, "B T D"]:
@@ -62,7 +60,7 @@ def _pick(features: Float[Array, "B F D"], index: Int[Array, "B T"]) -> Float[Ar
     return jnp.take_along_axis(features, index[..., None], axis=1, mode="fill")
 
 
-class Sight(Modality):
+class Sight(nnx.Module):
     """Tiles of pictures and frames of videos."""
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
@@ -72,8 +70,11 @@ class Sight(Modality):
         inputs = image.encoders[0].width * self.shuffle**2
         self.projector = Projector(image.projector, inputs, config.width, compute.remat_projectors)
 
-    def features(self, slots: Array, video: bool, key: Key) -> Float[Array, "N P C"]:
-        parts, pooled = [], video and self.pool
+    def frames(self, slots: Array, key: Key) -> Float[Array, "N P C"]:
+        return self.tiles(slots, key, self.pool)
+
+    def tiles(self, slots: Array, key: Key, pooled: bool = False) -> Float[Array, "N P C"]:
+        parts = []
         for number, tower in enumerate(self.encoders):
             x = tower(slots, fold(key, number))
             if pooled or tower.config.drop_class_tokens:
@@ -87,13 +88,13 @@ class Sight(Modality):
         return jnp.concatenate(parts, axis=1)
 
 
-class Hearing(Modality):
+class Hearing(nnx.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
         audio, encoders = config.audio, compute.replace({"remat": compute.remat_audio})
         self.encoders = nnx.List([WhisperEncoder(encoder, audio.mels, encoders) for encoder in audio.encoders])
         self.projector = Projector(audio.projector, audio.encoders[0].width, config.width, compute.remat_projectors)
 
-    def features(self, slots: Array, video: bool, key: Key) -> Float[Array, "N P C"]:
+    def windows(self, slots: Array, key: Key) -> Float[Array, "N P C"]:
         return jnp.concatenate([encoder(slots, fold(key, n)) for n, encoder in enumerate(self.encoders)], axis=1)
 
 

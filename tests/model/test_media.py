@@ -24,7 +24,7 @@ SECOND_TOWER = {"model.image.more_encoders": [SIZES | {"kind": "siglip", "patch"
 def features(model, params, modality, slots):
     def run(params):
         bound = bind(model, params)
-        return (bound.audio if modality == "audio" else bound.image).features(slots, modality == "video", None)
+        return bound.readers()[modality][0](slots, None)
 
     return np.asarray(jax.jit(run)(params))
 
@@ -60,8 +60,8 @@ def test_encoders_give_as_many_features_as_the_data_leaves_places_for(options):
         slots = random_slots(model.config, name, 1, 3)[0]
 
         def run(params, name=name, slots=slots):
-            part = getattr(bind(model, params), "audio" if name == "audio" else "image")
-            return part.projector(part.features(slots, name == "video", None))
+            encode, projector = bind(model, params).readers()[name]
+            return projector(encode(slots, None))
 
         assert jax.eval_shape(run, randomized(model)).shape == (3, count, 16)
 

@@ -88,7 +88,7 @@ def encoder_of(modality, ref, **options):
 
     def features(slots, dtype="float32"):
         """lmc has no float64, so for that the name float32 is made to stand for it while the encoder is traced."""
-        run = jax.jit(lambda params, slots: getattr(bind(model, params), modality).features(slots, False, None))
+        run = jax.jit(lambda params, slots: bind(model, params).readers()[modality][0](slots, None))
         with jax.enable_x64(dtype == "float64"), pytest.MonkeyPatch.context() as patch:
             patch.setattr(jnp, "float32", getattr(jnp, dtype))
             patch.setattr(getattr(model, modality).encoders[0], "dtype", jnp.dtype(dtype))
