@@ -105,7 +105,7 @@ class Cache:
                     return entry
                 if folder.exists():
                     log.warning("The cached data in %s is damaged; building it again", folder)
-                    shutil.rmtree(folder)
+                    shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
                 self._write(folder, build)
         except OSError as error:
             kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else UserError

@@ -24,6 +24,10 @@ SPACE = re.compile(r"\s*")
 class BadRecord(UserError):
     """A fault in one record, which `data.skip_bad` may pass over. Whoever catches it adds the record's place."""
 
+    def __init__(self, message: str) -> None:
+        # It may quote a name or a value, which can be as long as the record.
+        super().__init__(message if len(message) <= 1000 else f"{message[:500]} ... {message[-200:]}")
+
 
 class Record(NamedTuple):
     where: str  # such as "talk.jsonl, line 7"
@@ -68,8 +72,8 @@ def read_records(path: Path | str) -> Iterator[Record]:
     return _json_values(path) if re.match(r"\[|\{\s*\n", start) else _json_lines(path)
 
 
-def _too_long(path: Path, line: int) -> BadFile:
-    return BadFile(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. Split it up")
+def _too_long(path: Path, line: int, fix: str = "Split it up") -> BadFile:
+    return BadFile(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. {fix}")
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -190,8 +194,16 @@ def _table(path: Path) -> Iterator[Record]:
     hint = re.fullmatch("sep=(.)", header)  # as Excel reads and some exports write
     delimiter = hint[1] if hint else "\t" if extension(path) == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(MAX_RECORD)
-    lines = (line + "\n" for line in _lines(path))
-    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header)
+
+    def lines() -> Iterator[str]:
+        """Counted, as quotes let a row go on over any number of them."""
+        size = 0
+        for number, text in enumerate(_lines(path), 1):
+            if (size := len(text) + (size + 1 if number > line else 0)) > MAX_RECORD:
+                raise _too_long(path, line, "Split it up, or close the quotes that open in it")
+            yield text + "\n"
+
+    rows = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header)
     names: list[str] = []
     line = 1
     try:

@@ -275,5 +275,5 @@ def load_tokenizer(folder: Any) -> Tokenizer:
         return load_pretrained(path if path.exists() else str(folder))
     try:
         return Vocabulary(**json.loads((path / VOCABULARY_FILE).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path / VOCABULARY_FILE} is damaged ({error}): restore it from a copy") from None

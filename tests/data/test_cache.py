@@ -76,6 +76,12 @@ def test_a_damaged_entry_is_built_again(tmp_path, name, damage):
     assert stream_of(opened(path, cache_dir=str(tmp_path / "cache")), "train") == expected
 
 
+def test_a_file_in_the_place_of_an_entry_is_replaced(tmp_path):
+    store = cache.Cache(str(tmp_path))
+    write(tmp_path / cache.hash_of([cache.VERSION, "key"]), "not a folder")
+    assert store.value("key", lambda: 7) == 7
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's account of memory")
 def test_reading_a_large_array_leaves_none_of_it_resident(tmp_path, monkeypatch):
     def resident():

@@ -122,6 +122,22 @@ def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeyp
     csv.field_size_limit(limit)
 
 
+@pytest.mark.parametrize("row", ['"' + "a\n" * 600, '"a\n",' * 300], ids=["one value", "many"])
+def test_the_limit_holds_for_a_row_of_many_lines(tmp_path, monkeypatch, row):
+    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    limit, sound = csv.field_size_limit(), "text\n" + ('"' + "a\n" * 400 + '"\n') * 3
+    assert len(values(write(tmp_path / "a.csv", sound))) == 3
+    with pytest.raises(UserError, match="line 1205: a record may have 1,000 characters at most"):
+        values(write(tmp_path / "a.csv", sound + row))
+    csv.field_size_limit(limit)
+
+
+def test_a_huge_name_is_not_quoted_whole(tmp_path):
+    with pytest.raises(UserError, match="line 1: there is no field 'text'") as raised:
+        opened(write(tmp_path / "a.jsonl", [{"a" * 10**5: "b"}]))
+    assert len(str(raised.value)) < 1000
+
+
 def test_oversized_parquet_rows_are_refused(tmp_path, monkeypatch):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(arrow.table({"text": ["ab"] * 9 + ["c" * 2000]}), path := tmp_path / "a.parquet", 5)
