@@ -1,0 +1,82 @@
+"""optim.*: the rate at each step, what an update does, and what trains."""
+
+from functools import cache
+
+import jax
+import numpy as np
+from pytest import approx
+
+from lmc.model.parameters import ZEROS, Spec, specs
+from lmc.training.optimizers import Optimizer, learning_rate
+from lmc.training.state import trainable_names
+from tests.options.cases import TINY, cases, resolved, shown_by
+from tests.support import build
+
+shown_by("test_adamw_equals_optax", "optim.beta1", "optim.beta2", "optim.eps")
+shown_by("test_decay_spares_gains_biases_and_ia3_vectors", "optim.weight_decay")
+shown_by("test_a_step_clips_balances_donates_and_compiles_once", "optim.clip_norm")
+shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "optim.max_bad_steps")
+
+RATE = "--optim.learning_rate 1 --optim.min_learning_rate 0 --optim.warmup_steps 0"
+
+
+@cases(
+    {
+        "--optim.steps 20": {0: 1, 10: 0.5, 20: 0},
+        "--optim.epochs 0.5": {0: 1, 10: 0.5, 20: 0},
+        "--optim.steps 20 --optim.learning_rate 3": {0: 3, 10: 1.5},
+        "--optim.steps 20 --optim.warmup_steps 4": {0: 0, 1: 0.25, 4: 1, 12: 0.5},
+        "--optim.steps 20 --optim.min_learning_rate 0.5": {10: 0.75, 20: 0.5},
+        "--optim.steps 20 --optim.schedule wsd": {16: 1, 19: 0.25, 20: 0},
+        "--optim.steps 20 --optim.schedule wsd --optim.decay_fraction 0.5": {10: 1, 15: 0.5},
+    },
+    RATE,
+)
+def test_the_rate_by_step(case):
+    def rates(*words):
+        optim = resolved(*words).optim
+        return {step: round(float(learning_rate(optim, step)), 9) for step in range(21)}
+
+    case.assert_shown(rates)
+
+
+@cache
+def first_update(*words):
+    """Of a matrix and a table, whose gradients are all 1. AdamW moves each value by its rate. Muon's step has about its
+    rate as its only singular value, and so moves each of 4 x 4 values by a quarter of that."""
+    roles = {"matrix": "kernel", "table": "embedding"}
+    wanted = {name: Spec((4, 4), (None, None), role, ZEROS, (0,)) for name, role in roles.items()}
+    optimizer, zeros = Optimizer(resolved(*words).optim, wanted), dict.fromkeys(roles, np.zeros((4, 4), np.float32))
+    grads, state = jax.tree.map(np.ones_like, zeros), optimizer.state(np.int32(0), zeros.get)
+    after, state = jax.device_get(jax.jit(optimizer.update)(zeros, grads, state, 0))
+    return {name: -float(after[name].mean()) for name in roles} | {"momentum": float(state["mu"]["matrix"].mean())}
+
+
+@cases(
+    {
+        "--optim.name muon": {"matrix": approx(0.015 / 4, rel=0.35), "table": approx(1, rel=1e-4)},
+        "--optim.name muon --optim.muon_learning_rate 0.4": {"matrix": approx(0.4 / 4, rel=0.35)},
+        "--optim.name muon --optim.muon_momentum 0.75": {"momentum": 0.25},
+        "--optim.rate_scales table=3": {"matrix": approx(1, rel=1e-4), "table": approx(3, rel=1e-4)},
+    },
+    RATE,
+)
+def test_updates(case):
+    case.assert_shown(first_update)
+
+
+@cases(
+    {
+        "--optim.freeze embed attention": {"embed": False, "attention": False, "ffn": True, "final_norm": True},
+        "--init.base base --adapter.kind ia3 --optim.train final_norm": {"embed": False, "final_norm": True},
+    },
+    TINY,
+)
+def test_what_trains(case):
+    def parts(*words):
+        config = resolved(*words)
+        every = specs(build(config))
+        trained = {part for name in trainable_names(config, every) for part in name.split(".")}
+        return {part: part in trained for name in every for part in name.split(".")}
+
+    case.assert_shown(parts)
