@@ -105,6 +105,8 @@ def _check_what_trains(trainer: Trainer, base: Source | None) -> None:
         raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
     if config.optim.name == "muon" and not optimizer.muon_names:
         raise UserError("optim.name muon would change nothing, as no matrix of a layer trains: use adamw.")
+    if config.init.layers and not base:
+        log.warning("Without --init-from, --lmc-layer-indices is only recorded: every layer is new, and trains.")
     if not optimizer.adam_names:
         log.warning("Muon trains everything here, at optim.muon_learning_rate. AdamW's rate and betas have no effect.")
 

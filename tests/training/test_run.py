@@ -126,6 +126,18 @@ def test_a_mistake_ends_the_command_before_anything_is_compiled_or_written(
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lmc-layer-indices=0"], "is only recorded"),
+        (["--optim.name=muon", "--optim.freeze", "embed", "*norm", "bias"], "Muon trains everything here"),
+    ],
+)
+def test_options_that_are_idle_in_this_run_draw_a_warning(train_tiny, tmp_path, monkeypatch, flags, message):
+    monkeypatch.setattr(loop.Loop, "run", Mock(side_effect=KeyboardInterrupt))
+    assert message in train_tiny(tmp_path, *flags).err
+
+
 def test_a_folder_of_other_things_is_not_taken_for_a_run(train_tiny, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     assert train_tiny(tmp_path).status == 2
