@@ -70,9 +70,8 @@ def name_splits(present: Sequence[str], chosen: Mapping[str, str], place: str) -
     if not found and len(present) == 1:
         return {"train": present[0]}
     if not found:
-        likely = next((name for name in unread if "train" in name), "NAME")
         raise UserError(
-            f"{place} has the splits {_listed(present, 20)}. Say which to use: --data.splits train={likely} valid=NAME"
+            f"{place} has the splits {_listed(present, 20)}. Say which to use: --data.splits train=NAME valid=NAME"
         )
     if unread and not chosen:
         log.warning("Not read in %s, unless data.splits names them: %s", place, _listed(unread, 5))

@@ -105,7 +105,7 @@ def test_splits_with_other_names_are_chosen(tmp_path, datasets, below, streaming
     with pytest.raises(UserError, match=r"has no split tset_sft, only .*test_sft"):
         opened(tmp_path / "chats", "hf", splits=["train=train_sft", "valid=tset_sft"], **options)
     if below:
-        with pytest.raises(UserError, match=r"Say which to use: --data.splits train=train_"):
+        with pytest.raises(UserError, match=r"has the splits .*train_sft.*--data.splits train=NAME"):
             opened(tmp_path / "chats", "hf", **options)
 
 
