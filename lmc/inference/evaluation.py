@@ -1,5 +1,6 @@
-"""Scoring a saved model: choosing its data, loading it, and reporting what `lmc eval` prints."""
+"""What `lmc eval` does: choosing a saved model's data, loading it, and scoring its loss and its answers."""
 
+import itertools
 import logging
 import os
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from lmc.config import Config
 from lmc.data.loader import Data, open_data
 from lmc.errors import UserError
 from lmc.inference.answers import Exam
+from lmc.inference.devices import dtype_for
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
@@ -34,8 +36,7 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     """The model's scores. `overrides` are data, answers, mesh and compute options. All hosts call this."""
     config = scoring_config(source, overrides)
     mesh = build_mesh(config.mesh)
-    rows, accelerator = eval_batch_size(config, mesh), mesh.devices.flat[0].platform != "cpu"
-    dtype = config.compute.dtype or ("bfloat16" if accelerator else "float32")
+    rows, dtype = eval_batch_size(config, mesh), dtype_for(mesh, config.compute)
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
     only_answers = not split and overrides.keys() & QUESTIONS and not overrides.keys() & DATA
@@ -72,8 +73,9 @@ def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
     """The model, and its run's data and dtype, under the options given. The mesh and kernels are this machine's."""
-    for name in sorted(POINTLESS.keys() & overrides.keys()):
-        raise UserError(f"{name} does not apply to evaluation: {POINTLESS[name]}.")
+    for name, start in itertools.product(sorted(overrides), POINTLESS):
+        if name.startswith(start):
+            raise UserError(f"{name} does not apply to evaluation: {POINTLESS[start]}.")
     if run := source.config:
         own = {f"data.{name}": value for name, value in run.data.flat(given=True).items()}
         own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}

@@ -15,13 +15,14 @@ from lmc.config import AdapterConfig, ComputeConfig, MeshConfig, ModelConfig
 from lmc.data.prompts import Prompt, with_equal_slots, with_media
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
+from lmc.inference.devices import rows_for
 from lmc.inference.replies import Completion, Reply
 from lmc.inference.sampling import NOT_FINITE, Sampling, choose
 from lmc.model.decoder import Cache, Decoder
 from lmc.model.parameters import Params, bind
 from lmc.ops.fences import worth_steering
 from lmc.parallel.axes import constrain, free_axes
-from lmc.parallel.mesh import build_mesh, row_multiple
+from lmc.parallel.mesh import build_mesh
 
 MAX_NEW_TOKENS = 2**20
 FIRST_SLOTS = 512  # Every token reads the whole cache, so it starts with this much room, and doubles when full.
@@ -50,7 +51,7 @@ class Decoding:
 
 def checked(prompt: Prompt, model: ModelConfig, tokenizer: Tokenizer, where: str = "The prompt") -> Prompt:
     """Refuse a prompt that the model cannot read. An empty one stands for the start of a document."""
-    assert model.max_positions and model.vocab_size
+    assert model.max_positions
     if not prompt.ids:
         if tokenizer.eos_id is None:
             raise UserError(f"{where} is empty, and this tokenizer has no token that starts a text. Give some text.")
@@ -59,9 +60,14 @@ def checked(prompt: Prompt, model: ModelConfig, tokenizer: Tokenizer, where: str
         raise UserError(
             f"{where} has {len(prompt.ids):,} tokens, but the model reads {model.max_positions:,} at most. Shorten it."
         )
-    if max(prompt.ids) >= model.vocab_size:
-        raise UserError(f"{where} has the token id {max(prompt.ids)}, but the model has {model.vocab_size} tokens.")
+    check_ids(prompt.ids, model, where)
     return prompt
+
+
+def check_ids(ids: Sequence[int], model: ModelConfig, where: str) -> None:
+    """JAX raises nothing for an id past the end of a table."""
+    if (highest := max(ids, default=0)) >= (model.vocab_size or 0):
+        raise UserError(f"{where} has the token id {highest}, but the model has {model.vocab_size} tokens.")
 
 
 def generate(
@@ -82,7 +88,7 @@ def generate(
     prompts = with_equal_slots(prompts)
     mesh = mesh or build_mesh(MeshConfig(), jax.local_devices()[:1])
     model = _for_decoding(model.config.explicit(), model.adapter, model.compute)
-    rows, context = _round_up(min(decoding.batch_size, len(prompts)) or 1, row_multiple(mesh)), _context(model)
+    rows, context = rows_for(mesh, min(decoding.batch_size, len(prompts)) or 1), _context(model)
     for first in range(0, len(prompts), rows):
         batch = prompts[first : first + rows]
         replies = [

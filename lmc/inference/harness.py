@@ -1,6 +1,7 @@
 """The bridge to lm-evaluation-harness: a model of ours behind its three kinds of request."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,15 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from lmc.batch import Batch
-from lmc.data.chat import Turn, chat_format
+from lmc.data.chat import ChatFormat, Turn, chat_format, stop_ids
 from lmc.data.prompts import Prompt
 from lmc.errors import UserError, import_extra
-from lmc.inference.generation import Decoding, padded_width, prefill_batch
+from lmc.inference.devices import rows_for
+from lmc.inference.generation import Decoding, check_ids, padded_width, prefill_batch
 from lmc.inference.sampling import Sampling
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
-from lmc.parallel.mesh import row_multiple
 
 TemplateLM: Any = import_extra("lm_eval.api.model", "harness").TemplateLM
 windows = import_extra("lm_eval.utils", "harness")
@@ -32,7 +33,8 @@ class HarnessModel(TemplateLM):
 
     def __init__(self, served: Served, batch_size: int = 8) -> None:
         super().__init__()
-        self.served, self.words, self.chatting = served, served.tokenizer, False
+        self.served, self.words = served, served.tokenizer
+        self._chat_openings: set[str] = set()  # the harness does not say which of its requests are chats
         self.batch_size = Decoding(batch_size=batch_size).batch_size
         self.max_length = int(served.source.model.max_positions or 0)
 
@@ -52,17 +54,26 @@ class HarnessModel(TemplateLM):
     def tokenizer_name(self) -> str:
         return f"{self.words.fingerprint}-{self.served.config.data.prompt_format}"
 
+    @functools.cached_property
+    def _chat(self) -> ChatFormat:
+        return chat_format(self.words, self.served.config.data.prompt_format)
+
+    def _is_chat(self, text: str) -> bool:
+        return text.startswith(tuple(self._chat_openings))
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids, start = self.words.encode(string), self.words.start_ids
-        if self.chatting:
-            start = chat_format(self.words, self.served.config.data.prompt_format).start_ids
+        ids, start = self.words.encode(string), (self._chat if self._is_chat(string) else self.words).start_ids
         return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without `add_generation_prompt`, the text ends inside the last turn, for the model to continue."""
-        self.chatting, turns = True, [Turn(turn["role"], turn["content"]) for turn in chat_history]
-        pieces = chat_format(self.words, self.served.config.data.prompt_format).render(turns, prompt=True)
-        text = "".join(piece.text for piece in pieces)
+        turns = [Turn(turn["role"], turn["content"]) for turn in chat_history]
+        text, other = (
+            "".join(piece.text for piece in self._chat.render([first, *turns[1:]], prompt=True))
+            for first in (turns[0], turns[0]._replace(content="\0"))
+        )
+        opening = os.path.commonprefix([text, other])  # noqa: RUF071  (what precedes the first turn's words)
+        self._chat_openings.add(opening.rstrip())
         last = turns[-1].content.strip()
         return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
 
@@ -81,12 +92,12 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Decoding, dict[int, Prompt]] = {}
-        stop_ids = [] if self.words.eos_id is None else [self.words.eos_id]
+        ends = [*stop_ids(self.words), *self.served.source.stop_ids]
         for number, (text, options) in enumerate(request.args for request in requests):
-            decoding = self._decoding(dict(options))
+            decoding = self._decoding(dict(options), self._is_chat(text))
             kept = max(self.max_length - decoding.max_new_tokens, self.max_length // 2)
             ids = self.tok_encode(text)[-kept:] or [self.prefix_token_id]
-            groups.setdefault(decoding, {})[number] = Prompt(ids, stop_ids)
+            groups.setdefault(decoding, {})[number] = Prompt(ids, ends)
         texts = [""] * len(requests)
         for decoding, prompts in groups.items():
             order = sorted(prompts, key=lambda number: -len(prompts[number].ids))
@@ -94,11 +105,10 @@ class HarnessModel(TemplateLM):
                 texts[number] = done.text
         return texts
 
-    def _decoding(self, options: dict[str, Any]) -> Decoding:
+    def _decoding(self, options: dict[str, Any], chat: bool) -> Decoding:
         stops = options.pop("until", None) or []
         stops = [stops] if isinstance(stops, str) else stops
-        if self.chatting:
-            stops = [*stops, chat_format(self.words, self.served.config.data.prompt_format).end]
+        stops = [*stops, self._chat.end] if chat else stops
         count = options.pop("max_new_tokens", options.pop("max_gen_toks", DEFAULT_NEW_TOKENS))
         temperature, top_k, top_p = (options.pop(name, None) for name in ("temperature", "top_k", "top_p"))
         samples = options.pop("do_sample", bool(temperature)) and temperature != 0
@@ -113,8 +123,8 @@ class HarnessModel(TemplateLM):
         """The log-probability of each answer after its context, and whether greedy decoding would give it."""
         if (longest := max((len(answer) for _, answer in pairs), default=0)) > self.max_length:
             raise UserError(f"The task has an answer of {longest} tokens, but the model reads {self.max_length}.")
-        multiple = row_multiple(self.served.mesh)
-        rows, results = -(-self.batch_size // multiple) * multiple, [(0.0, True)] * len(pairs)
+        check_ids([max(before + answer) for before, answer in pairs], self.served.source.model, "The task")
+        rows, results = rows_for(self.served.mesh, self.batch_size), [(0.0, True)] * len(pairs)
         order = sorted((n for n, pair in enumerate(pairs) if pair[1]), key=lambda n: -sum(map(len, pairs[n])))
         for first in range(0, len(order), rows):
             numbers = order[first : first + rows]

@@ -15,10 +15,11 @@ from lmc.batch import Batch
 from lmc.config import Config
 from lmc.data.loader import Data
 from lmc.errors import UserError
+from lmc.inference.devices import rows_for
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
 from lmc.ops.sharded_loss import cross_entropy
-from lmc.parallel.mesh import local_rows, row_multiple, to_devices
+from lmc.parallel.mesh import local_rows, to_devices
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +42,8 @@ def loss_units(loss: float, token_unit: str) -> dict[str, float]:
 
 
 def eval_batch_size(config: Config, mesh: Mesh) -> int:
-    """`data.eval_batch_size`, or else one microbatch, rounded up to suit the mesh."""
-    multiple = row_multiple(mesh)
-    rows = config.data.eval_batch_size or config.data.batch_size // config.optim.accumulate
-    return -(-rows // multiple) * multiple
+    """`data.eval_batch_size`, or else one microbatch."""
+    return rows_for(mesh, config.data.eval_batch_size or config.data.batch_size // config.optim.accumulate)
 
 
 @functools.partial(jax.jit, static_argnums=0)

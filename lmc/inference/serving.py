@@ -9,6 +9,7 @@ from lmc.config import Config
 from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import Record
 from lmc.errors import UserError
+from lmc.inference.devices import dtype_for
 from lmc.inference.generation import Decoding, Show, checked, generate
 from lmc.inference.replies import Completion
 from lmc.model.decoder import Decoder
@@ -19,7 +20,7 @@ from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
 SECTIONS = ("mesh", "compute", "hosts", "data")
-MEDIA_LIMITS = ("data.max_pixels", "data.max_seconds", "data.max_frames")
+MEDIA_LIMITS = ("data.max_pixels", "data.max_seconds")
 PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field", *MEDIA_LIMITS)
 TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "compute.attention", "mesh.microbatches")
 
@@ -30,7 +31,7 @@ class Served:
     def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
         for name in options:
             usable = name in PROMPT_OPTIONS if name.startswith("data.") else name.startswith(SECTIONS)
-            if name in TRAINING_OPTIONS or not usable:
+            if name.startswith(TRAINING_OPTIONS) or not usable:
                 raise UserError(f"{name} does not apply to generation.")
         self.source, self.tokenizer = source, source.tokenizer
         own: dict[str, Any] = {"init.base": source.name, "data.length": source.model.max_positions}
@@ -40,11 +41,8 @@ class Served:
             own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
         config = Config().replace(own | dict(options)).model_copy(update={"model": source.model})
         self.mesh = build_mesh(config.mesh)
-        if not config.compute.dtype:
-            accelerator = self.mesh.devices.flat[0].platform != "cpu"
-            config = config.model_copy(
-                update={"compute": config.compute.replace({"dtype": "bfloat16" if accelerator else "float32"})}
-            )
+        compute = config.compute.replace({"dtype": dtype_for(self.mesh, config.compute)})
+        config = config.model_copy(update={"compute": compute})
         # Rows and lengths are padded to suit the mesh, so only the model's own sizes can fail to.
         shapes = Config().data.replace({"batch_size": row_multiple(self.mesh), "length": 2 * self.mesh.size})
         check_mesh(config.model_copy(update={"data": shapes}), self.mesh)
@@ -59,9 +57,7 @@ class Served:
     @property
     def chats(self) -> bool:
         """Whether the model is a run that trained on conversations, or was given a format for them."""
-        data = self.config.data
-        trained = any(kind == "chat" for kind, _, _ in data.sources)
-        return bool(trained or data.prompt_format or (self.source.config and self.source.model.slot_tokens))
+        return self.config.data.chats or bool(self.source.config and self.source.model.slot_tokens)
 
     def text_record(self, text: str, chat: bool | None = None, system: str | None = None) -> dict[str, Any]:
         """Text to continue or, with `chat`, a user's turn to answer."""

@@ -97,3 +97,10 @@ def test_chat_puts_questions_in_the_models_format(folder):
         lmc.load_model(folder / "model", {"mesh.data": 2}), "a cat", chat=True, max_new_tokens=6, stop="\n"
     )
     assert sample["filtered_resps"] == [done.text]
+    assert model._is_chat(sample["arguments"][0][0]) and not model._is_chat("a cat")  # it can go on to plain tasks
+
+
+def test_a_token_that_the_model_lacks_is_refused(folder):
+    model = lmc.harness_model(lmc.load_model(folder / "model", {"mesh.data": 2}))
+    with pytest.raises(lmc.UserError, match="token id 37, but the model has 37"):
+        model._loglikelihood_tokens([(None, [1], [37])])
