@@ -44,7 +44,7 @@ setup(
         "etils[epath]>=1.15",
         "jaxtyping>=0.3",
         "matplotlib>=3.9",
-        "ml_dtypes>=0.5",
+        "ml_dtypes>=0.5,!=0.7.0",  # that release adds 0.7 s to every start
         "numpy>=2",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
