@@ -1,24 +1,50 @@
-"""Run folders that released versions wrote, which every later one must open. Never regenerate them."""
+"""Run folders that released versions wrote, which every later one must open. Never regenerate them.
+
+The language run has latent attention and experts, the adapter is LoRA on it, and the media run has every kind of
+encoder, frozen at random values. released-runs.json holds what the version that wrote them went on to do with them.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from tests.runs import checkpoints, metrics
+from tests.runs import metrics
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-DATA = [f"--data-path={FIXTURES}/text.txt", "--mesh.data=1"]
+RECORDED = json.loads((FIXTURES / "released-runs.json").read_text(encoding="utf-8"))
+TEXT, BASE = f"--data-path={FIXTURES}/text.txt", FIXTURES / "language"
+# Where the data and the base of each run are now.
+DATA = {"language": [TEXT], "adapter": [TEXT], "media-run": []}
+
+pytestmark = pytest.mark.parametrize("name", DATA)
 
 
-@pytest.mark.parametrize(("name", "base_flags"), [("language", ()), ("adapter", ("--base", "--init-from"))])
-def test_a_released_run_scores_as_it_did_and_resumes(command, tmp_path, name, base_flags):
-    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
-    base = [f"{flag}={FIXTURES}/language" for flag in base_flags]
-    status, out, err = command("eval", folder, *DATA, *base[:1], "--json")
+def result(command, *words, name):
+    status, out, err = command(*words, *[f"--base={BASE}"] * (name == "adapter"), "--mesh.data=1", "--json")
     assert status == 0, err
-    assert json.loads(out)["loss"] == pytest.approx(metrics(folder)[-1]["eval_loss"], rel=1e-5)
+    return json.loads(out)
 
-    status, _, err = command("train", folder / "config.yaml", f"--run-dir={folder}", *DATA, *base[1:], "--max_step=21")
-    assert status == 0 and "Resuming from step 20" in err and "21" in checkpoints(folder), err
+
+def test_it_scores_as_it_did(command, name):
+    loss = result(command, "eval", FIXTURES / name, *DATA[name], name=name)["loss"]
+    assert loss == pytest.approx(metrics(FIXTURES / name)[-1]["eval_loss"], rel=1e-5)
+
+
+def test_it_generates_what_it_did(command, tmp_path, name):
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png")
+    prompt = ["--prompt=Which colour?", f"--image={tmp_path}/a.png"] if name == "media-run" else ["--prompt=the "]
+    text = result(command, "generate", FIXTURES / name, *prompt, "--max-new-tokens=8", name=name)["text"]
+    assert text == RECORDED[name]["text"]
+
+
+def test_it_is_found_under_its_default_name_and_resumes_as_it_did(command, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+    folder = shutil.copytree(FIXTURES / name, tmp_path / RECORDED[name]["folder"])
+    places = [f"--model-save-dir={tmp_path}", *DATA[name], *[f"--init-from={BASE}"] * (name == "adapter")]
+    step = metrics(folder)[-1]["step"]
+    status, _, err = command("train", folder / "config.yaml", *places, "--mesh.data=1", f"--max_step={step + 2}")
+    assert status == 0 and f"Resuming from step {step} of {folder}" in err, err
+    assert metrics(folder)[-1]["eval_loss"] == pytest.approx(RECORDED[name]["eval_loss_two_steps_later"], rel=1e-4)
