@@ -1,6 +1,7 @@
 """The `lmc` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -89,6 +90,8 @@ def main(argv: Sequence[str]) -> int:
 
 def run(*command: str) -> NoReturn:
     """The entry point of `lmc`, `train.py` and `eval.py`."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # data and paths may hold what the locale lacks
     try:
         status = main([*command, *sys.argv[1:]])
         sys.stdout.flush()

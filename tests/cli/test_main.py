@@ -2,12 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import jax
 import pytest
 
-from tests.runs import STEP, checkpoints, signal_at
+from tests.runs import STEP, TINY, checkpoints, signal_at
 
 
 def failing_with(error):
@@ -28,6 +29,12 @@ def test_a_bug_keeps_its_traceback(command, monkeypatch):
     monkeypatch.setattr("lmc.cli.train.run", failing_with(KeyError("bug")))
     with pytest.raises(KeyError):
         command("train")
+
+
+def test_characters_that_the_locale_lacks_are_spelt_out(tiny_text):
+    words = [sys.executable, "-m", "lmc", "inspect", *TINY, f"--data-path={tiny_text}"]
+    result = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and rb"\u27e6marked" in result.stdout, result.stderr
 
 
 def test_ctrl_c_saves_even_though_it_killed_the_reader_of_the_log(train_tiny, tmp_path, monkeypatch):
