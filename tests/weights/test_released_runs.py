@@ -35,7 +35,7 @@ def test_it_scores_as_it_did(command, name):
 
 def test_it_generates_what_it_did(command, tmp_path, name):
     Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png")
-    prompt = ["--prompt=Which colour?", f"--image={tmp_path}/a.png"] if name == "media-run" else ["--prompt=the "]
+    prompt = ["--prompt=Which colour?", f"--image={tmp_path}/a.png"] if name == "media-run" else ["--prompt=a cat sl"]
     text = result(command, "generate", FIXTURES / name, *prompt, "--max-new-tokens=8", name=name)["text"]
     assert text == RECORDED[name]["text"]
 
