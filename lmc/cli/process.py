@@ -5,18 +5,15 @@ import ctypes
 import gc
 import glob
 import logging
-import mmap
 import os
 import platform
 import sys
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 ACCELERATOR_DEVICES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
-CACHE_BYTES, PEAK_STEP_BYTES = 2 * 10**9, 3 * 10**7
+CACHE_BYTES = 2 * 10**9
 
 
 def tune() -> None:
@@ -52,22 +49,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1), (M_ARENA_MAX, 1)):
             libc.mallopt(parameter, value)
-        threading.Thread(target=_trim_at_peaks, args=(libc,), daemon=True).start()
-
-
-def _trim_at_peaks(libc: ctypes.CDLL) -> None:
-    """At each new peak of memory, hand back the pages of the heap's holes, which were evidently of no use.
-
-    The hole that an aligned buffer leaves can be a few bytes too small for the next one of its size.
-    """
-    peak = 0
-    with suppress(OSError):
-        while True:
-            time.sleep(0.05)
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-            if resident > peak + PEAK_STEP_BYTES:
-                peak = resident
-                libc.malloc_trim(ctypes.c_size_t(sys.maxsize))  # a pad so large that the heap's top stays
 
 
 def cache_compilations() -> None:

@@ -97,8 +97,7 @@ class Loop:
                 raise RunError(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
             if self.mesh.devices.flat[0].platform == "cpu":
-                # A queued step already holds its scratch memory, and a CPU gains nothing from the queue.
-                jax.block_until_ready(self.state.step)
+                self._wait_for_scratch()
             with jax.set_mesh(self.mesh):
                 self.state, metrics = self.trainer.step(self.state, to_devices(batch, self.mesh))
             self.step += 1
@@ -115,6 +114,15 @@ class Loop:
                 running = None
                 self._evaluate_and_save(evaluate, save)
                 self._meter.skip_pause()
+
+    def _wait_for_scratch(self) -> None:
+        """A queued step already holds its scratch memory, and a CPU gains nothing from the queue.
+
+        XLA frees that memory a moment after the results are ready. Without the pause, the next step would sometimes
+        ask first, and the heap would come to hold several copies.
+        """
+        jax.block_until_ready(self.state.step)
+        time.sleep(min((self._meter.step_seconds or 1) / 200, 0.005))
 
     def _save_before_failing(self, running: Running | None = None, eval_owed: bool = False) -> None:
         """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""

@@ -17,18 +17,6 @@ before, block = resident(), b"x" * 2**26
 del block
 print(resident() - before)
 """
-HOLE_RETURNED = """
-import mmap, time
-from lmc.cli.process import tune
-tune()
-resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
-before, hole, above = resident(), b"x" * 2**26, b"x" * 2**22
-del hole
-too_large, deadline = b"x" * 2**28, time.monotonic() + 30
-while resident() - before > 1.1 * 2**28 and time.monotonic() < deadline:
-    time.sleep(0.05)
-print(resident() - before)
-"""
 COMPILES = """
 from lmc.cli.process import tune
 tune()
@@ -49,11 +37,6 @@ def test_freed_memory_stays_in_the_process_unless_refused(tmp_path):
     pages = 2**26 / os.sysconf("SC_PAGE_SIZE")
     assert int(output(PAGES_KEPT, tmp_path)) > 0.9 * pages
     assert int(output(PAGES_KEPT, tmp_path, LMC_MALLOC="default")) < 0.1 * pages
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
-def test_a_hole_too_small_to_reuse_is_handed_back(tmp_path):
-    assert 0.9 < int(output(HOLE_RETURNED, tmp_path)) / 2**28 <= 1.1
 
 
 def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path):
