@@ -7,14 +7,15 @@ from typing import Any
 from benchmarks.turns import Timing
 
 Row = dict[str, Any]
+SPREAD = "{0[0]:.2f} ({0[1]:.2f}-{0[2]:.2f})"
 COLUMNS = {
     "side": ("Side", "{}"),
     "tokens_per_second": ("Tokens/s", "{:,.0f}"),
-    "ratio": ("lmc / side (range)", "{0[0]:.2f} ({0[1]:.2f}-{0[2]:.2f})"),
+    "ratio": ("lmc / side (range)", SPREAD),
     "peak_share": ("Share of peak", "{:.0%}"),
     "first_step_seconds": ("First step, s", "{:.1f}"),
     "peak_gigabytes": ("Peak memory, GB", "{:.2f}"),
-    "time_share": ("lmc's time / side's", "{:.2f}"),
+    "time_share": ("lmc's time / side's (range)", SPREAD),
 }
 
 
