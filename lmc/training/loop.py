@@ -31,6 +31,7 @@ from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+SHORT_STEP_SECONDS = 0.2
 Running = tuple[int, Metrics, float]  # a step on the devices: its number, its metrics, and its wait for data
 
 
@@ -116,13 +117,14 @@ class Loop:
                 self._meter.skip_pause()
 
     def _wait_for_scratch(self) -> None:
-        """A queued step already holds its scratch memory, and a CPU gains nothing from the queue.
+        """On a CPU, a queued step already holds its scratch memory. Only short steps, with little, gain by queueing.
 
         XLA frees that memory a moment after the results are ready. Without the pause, the next step would sometimes
         ask first, and the heap would come to hold several copies.
         """
-        jax.block_until_ready(self.state.step)
-        time.sleep(min((self._meter.step_seconds or 1) / 200, 0.005))
+        if (self._meter.step_seconds or math.inf) > SHORT_STEP_SECONDS:
+            jax.block_until_ready(self.state.step)
+            time.sleep(0.002)
 
     def _save_before_failing(self, running: Running | None = None, eval_owed: bool = False) -> None:
         """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""
