@@ -92,7 +92,7 @@ def _reserve_standard_output() -> None:
     """Gloo and NCCL report on descriptor 1, which would spoil the results. From here on only Python writes there."""
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
         sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
         os.dup2(2, 1)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from lmc.config.section import Section, option, setting
 
@@ -78,6 +78,12 @@ class DataConfig(Section):
     max_pixels: int = setting(80_000_000, "Refuse a larger picture or frame", gt=0, le=175_000_000)
     max_seconds: float = setting(600.0, "Refuse a longer recording or video", gt=0)
     workers: int | None = setting(None, "Threads that decode media; default one for each core, up to 32", gt=0, le=1024)
+
+    @field_validator("splits")
+    @classmethod
+    def _in_order(cls, splits: tuple[str, ...]) -> tuple[str, ...]:
+        """The order in which they are written must not make another run."""
+        return tuple(sorted(splits))
 
     @property
     def fields(self) -> dict[str, str]:

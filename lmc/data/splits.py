@@ -55,7 +55,10 @@ def _names(chosen: Mapping[str, str]) -> dict[str, list[str]]:
 
 def _check_chosen(chosen: Mapping[str, str], found: Iterable[str], place: Any, present: Sequence[str]) -> None:
     for name in (name for split, name in chosen.items() if split not in found):
-        raise UserError(f"data.splits: {place} has no split {name}, only {_listed(present, 20)}")
+        raise UserError(
+            f"data.splits: {place} has no split {name}, only {_listed(present, 20)}. "
+            "Give other names, or a bare --data.splits for the usual ones."
+        )
 
 
 def _listed(names: Sequence[str], most: int) -> str:
@@ -100,7 +103,8 @@ def find_splits(folder: Path, chosen: Mapping[str, str] | None = None) -> dict[s
         found = loose
     for (one, files), (other, more) in combinations(found.items(), 2):
         if both := set(files) & set(more):
-            raise UserError(f"{min(both)} is named like both the {one} and the {other} split: rename it")
+            fix = "name each of them in data.splits" if chosen else "rename it"
+            raise UserError(f"{min(both)} is named like both the {one} and the {other} split: {fix}")
     return found
 
 

@@ -73,7 +73,7 @@ class HarnessModel(TemplateLM):
             for first in (turns[0], turns[0]._replace(content="\0"))
         )
         opening = os.path.commonprefix([text, other])  # noqa: RUF071  (what precedes the first turn's words)
-        self._chat_openings.add(opening.rstrip())
+        self._chat_openings.add(opening.rstrip() or turns[0].content.strip())
         last = turns[-1].content.strip()
         return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
 

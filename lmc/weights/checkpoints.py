@@ -45,6 +45,7 @@ class Checkpoint:
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             digest = manifest.pop("digest", None)
+            # Only this version passes, so the next one needs a migration of the manifest here.
             if digest != _digest(manifest | {"format_version": FORMAT_VERSION}):
                 check_version(manifest, f"Checkpoint {path}")  # a newer one must not be set aside as damaged
                 raise ValueError("it does not match its checksum")

@@ -116,6 +116,10 @@ def test_a_split_that_is_chosen_to_validate_does_not_also_test(tmp_path):
     assert data.splits == ("train", "valid") and numbers(data, everything(data)) == list(range(50, 60))
 
 
+def test_the_order_of_the_splits_is_no_part_of_a_runs_identity():
+    assert DataConfig(splits=["valid=b", "train=a"]) == DataConfig(splits=["train=a", "valid=b"])
+
+
 @pytest.mark.parametrize("items", [["train"], ["train="], ["eval=a"], ["train=a", "train=b"], ["train=a", "valid=a"]])
 def test_each_split_needs_a_name_of_its_own(items):
     with pytest.raises(UserError, match=r"data\.splits takes"):

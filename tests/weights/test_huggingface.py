@@ -300,6 +300,9 @@ def test_an_export_replaces_only_an_export_and_only_when_whole(copy_of, monkeypa
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"notes\.txt, which no export wrote"):
         export(source, folder, overwrite=True)
+    (folder / "lmc.json").write_text('{"format_version": 2, "files": ["notes.txt"]}')
+    with pytest.raises(UserError, match="format version 2"):
+        export(source, folder, overwrite=True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from lmc.config.files import FORMAT_VERSION
+from lmc.config.files import FORMAT_VERSION, check_version
 from lmc.data.chat import chat_format, format_name, stop_ids
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.counterparts import find_counterpart
@@ -81,9 +81,11 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | 
     with writing(folder, UserError):
         held = set(os.listdir(folder)) if folder.exists() else set()
     try:
-        ours = {NOTES, *Folder(str(folder)).json(NOTES)["files"]}
+        notes = Folder(str(folder)).json(NOTES)
+        ours = {NOTES, *notes["files"]}
     except (UserError, KeyError, TypeError):
-        ours = set()
+        notes, ours = {}, set()
+    check_version(notes, str(folder / NOTES))
     if foreign := sorted(held - ours):
         raise UserError(f"{out} already holds {foreign[0]}, which no export wrote. Choose a new or empty folder.")
     if held and not overwrite:
