@@ -30,7 +30,7 @@ def shakespeare(bench: Bench) -> list[Row]:
     return rows
 
 
-def _whole_runs(clock: Clock, text: Path, scratch: Path) -> None:
+def _whole_runs(clock: Clock, text: Path | None, scratch: Path) -> None:
     """Each tick is a run with the next seed. None is spent on warming up, since each is to start cold."""
     for _ in range(WARM_UP_STEPS):
         clock.tick(0)
