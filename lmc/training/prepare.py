@@ -78,5 +78,5 @@ def _check_hosts_agree(config: Config, data: Data) -> None:
     mine["the content of data.path"] = data.fingerprint
     first, *others = hosts.gather({name: repr(value) for name, value in mine.items()})
     for number, other in enumerate(others, 1):
-        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+        if names := sorted(name for name in first | other if first.get(name) != other.get(name)):
             raise UserError(f"Processes 0 and {number} differ in {', '.join(names)}. Give all the same run.")

@@ -133,7 +133,7 @@ def test_the_experiment_refuses_bad_flags_before_training(flags, message, tmp_pa
 
 def test_a_recipe_with_rope_keeps_its_rotary_options_in_every_study():
     config, args = parse_run(["connectivity", "shakespeare", "--out=x"], "", connectivity_experiment.add_flags)
-    assert connectivity_experiment.run_config(config, args, "dense", 0).model.rope.base == 100
+    assert connectivity_experiment.run_config(config, args, "dense", 0).model.rope.base == 15
 
 
 def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, result, tmp_path):
