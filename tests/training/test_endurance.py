@@ -75,7 +75,6 @@ def test_fifty_kills_at_random_moments_change_nothing(children, train_tiny, tiny
         outcome = child.wait()
         assert outcome.status == -9 and "damaged" not in outcome.err and "Traceback" not in outcome.err, outcome.err
     cleaned = sum("left unfinished" in child.wait().err for child in children.started)
-    print(f"{cleaned} kills fell inside a save or a deletion; the last came at step {last_step(folder)}")
     assert cleaned and last_step(folder) > 50
 
     assert train_tiny(folder, *flags, "--save-frequency=400").status == 0
