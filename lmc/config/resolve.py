@@ -36,7 +36,7 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         "optim.steps": steps,
         "optim.epochs": None,
         "optim.warmup_steps": warmup,
-        "compute.dtype": config.compute.dtype or ("bfloat16" if accelerator else "float32"),
+        "compute.dtype": config.compute.chosen_dtype(accelerator),
     }
     for name, modality in (("image", model.image), ("audio", model.audio)):
         changes |= {f"model.{name}.{key}": value for key, value in modality.spelt_out().items()}

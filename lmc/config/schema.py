@@ -93,6 +93,9 @@ class ComputeConfig(Section):
     attention: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = setting("auto", "Attention kernel")
     experts: Literal["auto", "tiled", "batched", "megablox"] = setting("auto", "Kernel for the routed experts")
 
+    def chosen_dtype(self, accelerator: bool) -> DType:
+        return self.dtype or ("bfloat16" if accelerator else "float32")
+
 
 class MeshConfig(Section):
     data: int | None = setting(None, "Replicas; default all the devices that the other axes leave", gt=0)

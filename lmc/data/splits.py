@@ -117,11 +117,11 @@ def split_files(place: Path, chosen: Mapping[str, str], *, records: bool) -> dic
         wanted = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
         return {split: _without_copies(paths) for split, paths in wanted.items() if paths}
 
-    splits = kept(find_splits(place, chosen))
-    _check_chosen(chosen, splits, place, [child.name for child in visible(place)])
+    splits, children = kept(find_splits(place, chosen)), visible(place)
+    _check_chosen(chosen, splits, place, [child.name for child in children])
     used = {path for paths in splits.values() for path in paths}
     endings = set(map(extension, used)) - {""}
-    unread = [path.name for path in visible(place) if path not in used and extension(path) in endings]
+    unread = [path.name for path in children if path not in used and extension(path) in endings]
     if unread and not chosen:
         log.warning("Not read in %s, where the splits go by their names: %s", place, _listed(unread, 5))
     if splits := splits or kept({"train": files_under(place)}):

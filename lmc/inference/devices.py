@@ -12,4 +12,4 @@ def rows_for(mesh: Mesh, rows: int) -> int:
 
 
 def dtype_for(mesh: Mesh, compute: ComputeConfig) -> str:
-    return compute.dtype or ("float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16")
+    return compute.chosen_dtype(accelerator=mesh.devices.flat[0].platform != "cpu")

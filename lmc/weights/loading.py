@@ -115,10 +115,11 @@ def _rows(parts: list[jax.Array], first: int, count: int) -> jax.Array:
 def abstract_params(model: Decoder, mesh: Mesh | None, frozen: Collection[str] = ()) -> dict[str, Any]:
     """Each parameter's shape, type and place. Only frozen matrices are ever held in less than float32."""
     mesh = mesh or Mesh(jax.local_devices()[:1], ("data",))
-    narrow = {name for name, spec in specs(model).items() if name in frozen and spec.role in ("kernel", "embedding")}
+    all_specs = specs(model)
+    narrow = {name for name, spec in all_specs.items() if name in frozen and spec.role in ("kernel", "embedding")}
     return {
         name: _abstract(spec, model.compute.frozen_dtype if name in narrow else "float32", mesh)
-        for name, spec in specs(model).items()
+        for name, spec in all_specs.items()
     }
 
 

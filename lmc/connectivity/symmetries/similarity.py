@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from lmc.config import MoeConfig
 from lmc.connectivity.symmetries.groups import TINY, Array, Rotary, Scales, assign
 from lmc.connectivity.symmetries.symmetry import Slot, Symmetry, Weights, gather
-from lmc.ops.activations import ACTIVATIONS
+from lmc.ops.activations import activate
 
 
 class Router(NamedTuple):
@@ -43,8 +43,7 @@ class Units(NamedTuple):
         up, down = gather(weights, self.up), gather(weights, self.down)
         gate = [gather(weights, self.gate)] if self.gate else []
         if self.up[0].source in weights:
-            activate = ACTIVATIONS[self.activation]
-            up = np.asarray(activate(gate.pop()) * up if gate else activate(up))
+            up = np.asarray(activate(self.activation, up, gate[0] if gate else None))
             up = up * self.router.gates(weights)[..., None] if self.router else up
             up = (up - up.mean(1, keepdims=True)) / np.float32(up.shape[1] ** 0.5)
             return [up, down]
