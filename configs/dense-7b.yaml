@@ -16,7 +16,13 @@ model:
   tie_embeddings: false
   dropout: 0.0
 data: {dataset: text, tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct, batch_size: 512, length: 4096}
-optim: {learning_rate: 3.0e-4, min_learning_rate: 3.0e-5, beta2: 0.95, weight_decay: 0.1, steps: 480000, accumulate: 4}
+optim:
+  learning_rate: 3.0e-4
+  min_learning_rate: 3.0e-5
+  beta2: 0.95
+  weight_decay: 0.1
+  steps: 480000
+  rows_per_device: 2
 compute: {remat: full, scan_layers: true}
 mesh: {fsdp: 64}
 run: {log_every: 10, eval_every: 1000, save_every: 500, eval_batches: 20}

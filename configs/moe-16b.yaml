@@ -25,7 +25,13 @@ model:
     balance_loss: 0.001
     layers: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26]
 data: {dataset: text, tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct, batch_size: 1024, length: 4096}
-optim: {learning_rate: 4.2e-4, min_learning_rate: 4.2e-5, beta2: 0.95, weight_decay: 0.1, steps: 240000, accumulate: 4}
+optim:
+  learning_rate: 4.2e-4
+  min_learning_rate: 4.2e-5
+  beta2: 0.95
+  weight_decay: 0.1
+  steps: 240000
+  rows_per_device: 4
 compute: {remat: full, scan_layers: true}
 mesh: {fsdp: 16, expert: 4}
 run: {log_every: 10, eval_every: 1000, save_every: 500, eval_batches: 20}

@@ -30,6 +30,8 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
     "optim.schedule": (("cosine",), ("optim.decay_fraction",)),
     "optim.steps": (None, ("optim.epochs",)),
     "optim.epochs": (None, ("optim.steps",)),
+    "optim.accumulate": (None, ("optim.rows_per_device",)),
+    "optim.rows_per_device": (None, ("optim.accumulate",)),
     "data.path": (None, ("data.mixture",)),
     "data.mixture": (None, ("data.path",)),
     "run.save_dir": (None, ("run.dir",)),

@@ -50,6 +50,9 @@ class OptimConfig(Section):
     min_learning_rate: float = setting(1e-8, "AdamW's rate at the end; other rates fall in proportion", ge=0)
     decay_fraction: float = setting(0.2, "Share of the run over which wsd decays", ge=0, le=1)
     accumulate: int = setting(1, "Microbatches into which a step's batch is cut", gt=0)
+    rows_per_device: int | None = setting(
+        None, "Most rows that a device runs at once. optim.accumulate then follows from the mesh", gt=0
+    )
     max_bad_steps: int = setting(20, "Stop after this many non-finite gradients in a row", gt=0)
 
     @property
@@ -113,6 +116,7 @@ class HostsConfig(Section):
     coordinator: str | None = setting(None, "HOST:PORT of process 0")
     num_processes: int | None = setting(None, "Processes in the job", gt=0)
     process_id: int | None = setting(None, "This process's number, from 0", ge=0)
+    heartbeat_seconds: int = setting(100, "The job ends when a host has been silent this long", gt=0)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -135,6 +139,8 @@ class RunConfig(Section):
     log_every: int = setting(200, "Steps between lines of metrics", gt=0)
     eval_every: int = setting(4000, "Steps between evaluations", gt=0)
     save_every: int = setting(4000, "Steps between checkpoints", gt=0)
+    save_minutes: float = setting(30.0, "Also save once this long has passed since the last save; 0 never", ge=0)
+    watchdog_minutes: float = setting(30.0, "Exit with status 75 when training stalls for this long; 0 never", ge=0)
     keep_every: int | None = setting(None, "Besides best and last, keep a checkpoint every so many steps", gt=0)
     eval_batches: int | None = setting(None, "Cap on the batches of an evaluation during training", gt=0)
     profile: tuple[int, ...] = setting((), "First and last step of a profiler trace")
@@ -180,6 +186,8 @@ class Config(Section):
             raise ValueError(
                 f"data.batch_size ({self.data.batch_size}) must divide by optim.accumulate ({self.optim.accumulate})"
             )
+        if self.optim.rows_per_device and self.optim.accumulate > 1:
+            raise ValueError("give optim.rows_per_device or optim.accumulate, not both")
         if self.adapter.kind and not self.init.base:
             raise ValueError("adapter.kind needs a model to adapt: give init.base")
         if self.adapter.kind and self.init.layers:
@@ -195,6 +203,16 @@ class Config(Section):
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
             self.check_against_model()
         return self
+
+    def microbatch_rows(self, devices: int = 1) -> int:
+        """The rows that run at once, over all the `devices` that share a step's rows."""
+        batch, most = self.data.batch_size, self.optim.rows_per_device
+        if not most:
+            return batch // self.optim.accumulate
+        # A pipeline cuts them again. The fallback serves a batch that `check_mesh` will refuse.
+        unit = devices * (self.mesh.microbatches or self.mesh.stage) // self.mesh.stage
+        fitting = range(unit, min(batch, max(most * devices, unit)) + 1, unit)
+        return max((rows for rows in fitting if batch % rows == 0), default=batch)
 
     def check_against_model(self) -> None:
         """The checks that must wait until a base has supplied the architecture."""

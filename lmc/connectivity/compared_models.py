@@ -57,7 +57,7 @@ class ComparedModels:
 
         self._training_rows = self.config.data.batch_size
         if first.config and "data.batch_size" not in overrides:
-            self._training_rows = first.config.data.batch_size // first.config.optim.accumulate
+            self._training_rows = first.config.microbatch_rows()
 
     def weights(self, index: int) -> Weights:
         """One model's, read afresh."""

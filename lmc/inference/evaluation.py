@@ -80,7 +80,7 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         own = {f"data.{name}": value for name, value in run.data.flat(given=True).items()}
         own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
         own |= {"data.length": run.data.eval_length or run.data.length, "data.eval_length": None}
-        own |= {"data.batch_size": run.data.eval_batch_size or run.data.batch_size // run.optim.accumulate}
+        own |= {"data.batch_size": run.data.eval_batch_size or run.microbatch_rows()}
         own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
         own |= _run_answers(run, overrides) | ({"data.path": ""} if overrides.get("data.mixture") else {})
     else:

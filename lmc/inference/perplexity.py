@@ -19,7 +19,7 @@ from lmc.inference.devices import rows_for
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
 from lmc.ops.sharded_loss import cross_entropy
-from lmc.parallel.mesh import local_rows, to_devices
+from lmc.parallel.mesh import local_rows, row_multiple, to_devices
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def loss_units(loss: float, token_unit: str) -> dict[str, float]:
 
 def eval_batch_size(config: Config, mesh: Mesh) -> int:
     """`data.eval_batch_size`, or else one microbatch."""
-    return rows_for(mesh, config.data.eval_batch_size or config.data.batch_size // config.optim.accumulate)
+    return rows_for(mesh, config.data.eval_batch_size or config.microbatch_rows(row_multiple(mesh)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -75,7 +75,8 @@ def _encoder_bytes(trainer: Trainer) -> int:
 
 
 def _rows_per_device(trainer: Trainer) -> int:
-    return trainer.config.data.batch_size // trainer.config.optim.accumulate // row_multiple(trainer.mesh)
+    devices = row_multiple(trainer.mesh)
+    return trainer.config.microbatch_rows(devices) // devices
 
 
 def capacity(device: Any) -> int | None:
@@ -123,13 +124,10 @@ def advice(trainer: Trainer) -> tuple[str, ...]:
         working.append("--compute.remat full: recompute each layer, for up to a third more FLOPs")
     if rows > 1 and not config.mesh.microbatches:
         factor = min(size for size in range(2, rows + 1) if rows % size == 0)
-        working.append(
-            f"--optim.accumulate {config.optim.accumulate * factor}: {rows // factor} rows at a time on a device, "
-            f"not {rows}"
-        )
+        working.append(f"--optim.rows_per_device {rows // factor}: run that many rows at a time, not {rows}")
     if rows == 1:
         working.append(
-            f"--mesh.context {2 * sizes['context']}, halving mesh.data or mesh.fsdp and doubling optim.accumulate: "
+            f"--mesh.context {2 * sizes['context']} --optim.rows_per_device 1, halving mesh.data or mesh.fsdp: "
             "split each row"
         )
     if sizes["tensor"] > 1 and not config.mesh.sequence_parallel:

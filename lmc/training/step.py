@@ -16,6 +16,7 @@ from lmc.ops.dropout import row_keys
 from lmc.ops.fences import CPU_STEP_OPTIONS
 from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.axes import free_axes
+from lmc.parallel.mesh import row_multiple
 from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import Metrics, TrainState, trainable_names
 from lmc.weights.loading import abstract_params
@@ -128,7 +129,7 @@ class Trainer:
                 grads = jax.lax.with_sharding_constraint(grads, stored)
             return grads, metrics
 
-        count = self.config.optim.accumulate
+        count = self.config.data.batch_size // self.config.microbatch_rows(row_multiple(self.mesh))
         if count == 1:
             return microbatch((batch, keys))
         # Every microbatch takes rows from all over the batch, so that it stays spread over the devices.

@@ -53,7 +53,7 @@ def test_a_step_that_does_not_fit_ends_with_status_1_and_advice(capsys, monkeypa
     monkeypatch.setattr(memory, "capacity", lambda device: 1000)
     assert main(f"plan {TINY} --mesh.data 2 --compile".split()) == 1
     report = capsys.readouterr().out
-    for text in ("It does not fit", "--compute.remat full", "--optim.accumulate 2: 4 rows", "--mesh.fsdp 2"):
+    for text in ("It does not fit", "--compute.remat full", "--optim.rows_per_device 4: ", "--mesh.fsdp 2"):
         assert text in report
 
 
