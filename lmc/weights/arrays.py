@@ -48,8 +48,11 @@ def checksum(array: Array) -> Array:
 
 
 def entries(arrays: Mapping[str, Array]) -> dict[str, Entry]:
-    """Describe each array. One call per array, rather than one for all, compiles once per distinct shape."""
-    sums = jax.device_get({name: checksum(array) for name, array in arrays.items()})
+    """Describe each array. One call per array, rather than one for all, compiles once per distinct shape.
+
+    Each sum is a collective, and is awaited before the next is queued: hundreds at once deadlock a mesh of CPUs.
+    """
+    sums = {name: checksum(array).block_until_ready() for name, array in arrays.items()}
     return {name: Entry(array.shape, str(array.dtype), int(sums[name])) for name, array in arrays.items()}
 
 
@@ -62,7 +65,9 @@ def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[
 
     # Creating folders in the background would leave the writers waiting for minutes when that fails.
     options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-    writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False), async_options=options)
+    # On GPUs Orbax would keep all the shards in XLA's pinned memory, of which a process gets only 64 GB.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, enable_pinned_host_transfer=False)
+    writer = ocp.AsyncCheckpointer(handler, async_options=options)
     with _as_os_error():
         writer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
 

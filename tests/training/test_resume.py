@@ -156,3 +156,13 @@ def test_two_runs_cannot_write_one_folder(train_tiny, copy):
 def test_a_new_stride_starts_best_again(train_tiny, copy):
     status, _, err = train_tiny(copy, "--max_step=13", "--data.eval_stride=8")
     assert status == 0 and "'best' starts again" in err and checkpoints(copy) == ["12", "13"]
+
+
+@pytest.mark.full
+def test_a_model_of_hundreds_of_arrays_saves_and_resumes_on_a_mesh_of_cpus(children, tiny_text, tmp_path):
+    """In a process of its own, since XLA answers a deadlock by aborting."""
+    flags = ["--n_layer=6", "--num-routed-experts=4", "--mesh.fsdp=2", "--compute.scan_layers", "--dropout=0"]
+    train = ["train", *TINY, *flags, f"--data-path={tiny_text}", f"--run-dir={tmp_path}"]
+    assert children.start(*train, devices=2, trap=(STEP, 5, signal.SIGTERM)).wait().status == 143
+    status, _, err = children.start(*train, devices=2).wait()
+    assert status == 0 and "Resuming from step 5" in err and len(checksums(tmp_path)) > 300

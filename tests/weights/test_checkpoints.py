@@ -150,3 +150,19 @@ def test_a_full_disk_costs_only_the_save_in_hand(folder, monkeypatch):
         save(writer, 2, 1.0)
     assert [path.name for path in folder.iterdir()] == ["1"]
     np.testing.assert_array_equal(load(folder / "1"), VALUES + 1)
+
+
+def test_hundreds_of_sharded_arrays_are_saved_and_read_with_one_collective_in_flight(folder, monkeypatch):
+    def watched(array):
+        in_flight.append(sum(not total.is_ready() for total in sums))
+        sums.append(checksum(array))
+        return sums[-1]
+
+    sums, in_flight = [], []
+    monkeypatch.setattr(arrays, "checksum", watched)
+    values = {f"params.{number}": placed(VALUES + number, "a", "b") for number in range(300)}
+    writer = CheckpointWriter(folder)
+    writer.save(1, values, {})
+    writer.wait()
+    jax.tree.map(np.testing.assert_array_equal, Checkpoint.open(folder / "1").read(values), values)
+    assert in_flight == [0] * 600
