@@ -1,5 +1,6 @@
 # A dense model of Llama 2 7B's shape on 64 TPU v5e chips: a trillion tokens, two million a step.
-# Chips beyond 64 become replicas. Check a change with: lmc plan dense-7b --topology v5e:8x8
+# Devices beyond 64 become replicas, and fewer shrink the mesh.
+# Check a change with: lmc plan dense-7b --topology v5e:8x8
 # lmc train dense-7b --distributed --data-path corpus/ --run-dir gs://BUCKET/dense-7b
 model:
   layers: 32
@@ -24,5 +25,5 @@ optim:
   steps: 480000
   rows_per_device: 2
 compute: {remat: full, scan_layers: true}
-mesh: {fsdp: 64}
+mesh: {fsdp: 64, shrink: true}
 run: {log_every: 10, eval_every: 1000, save_every: 500, eval_batches: 20}

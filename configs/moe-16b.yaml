@@ -1,5 +1,6 @@
 # MoE and MLA of DeepSeek-V2-Lite's shape on 64 TPU v5p chips: a trillion tokens, four million a step.
-# Chips beyond 64 become replicas. Check a change with: lmc plan moe-16b --topology v5p:4x4x4
+# Devices beyond 64 become replicas, and fewer shrink the mesh.
+# Check a change with: lmc plan moe-16b --topology v5p:4x4x4
 # lmc train moe-16b --distributed --data-path corpus/ --run-dir gs://BUCKET/moe-16b
 model:
   layers: 27
@@ -33,5 +34,5 @@ optim:
   steps: 240000
   rows_per_device: 4
 compute: {remat: full, scan_layers: true}
-mesh: {fsdp: 16, expert: 4}
+mesh: {fsdp: 16, expert: 4, shrink: true}
 run: {log_every: 10, eval_every: 1000, save_every: 500, eval_batches: 20}

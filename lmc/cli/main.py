@@ -23,8 +23,8 @@ COMMANDS = {
     "plot": "Draw the curves of runs",
 }
 LESS_MEMORY = {
-    "train": "Try --optim.accumulate, --compute.remat full or --mesh.fsdp. lmc plan, with the same arguments, "
-    "shows what takes the memory.",
+    "train": "Try a lower --optim.rows_per_device, --compute.remat full or --mesh.fsdp. lmc plan, with the same "
+    "arguments, shows what takes the memory.",
     "": "Try a smaller batch, shorter rows or more devices.",
 }
 

@@ -132,7 +132,7 @@ REFUSED = {
     "use-distributed-optimizer": "--mesh.fsdp slices the optimiser's state along with the weights",
     "bf16": "use --dtype bfloat16",
     "fp16": "use --dtype float16",
-    "micro-batch-size": "give --global-batch-size, and --optim.accumulate to cut it into microbatches",
+    "micro-batch-size": "give --global-batch-size, and --optim.rows_per_device for a device's microbatch",
     "recompute-method": "--recompute-granularity applies to every layer",
     "recompute-num-layers": "--recompute-granularity applies to every layer",
     "load": "a run resumes from --save by itself, and --init-from starts from another model's safetensors",

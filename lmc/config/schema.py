@@ -109,6 +109,7 @@ class MeshConfig(Section):
     stage: int = setting(1, "Pipeline stages", gt=0)
     sequence_parallel: bool = setting(False, "Between sublayers, also split tokens over the tensor axis")
     microbatches: int | None = setting(None, "Microbatches in the pipeline; default mesh.stage", gt=0)
+    shrink: bool = setting(False, "Where the devices are too few, shrink mesh.fsdp and then mesh.expert to fit them")
 
 
 class HostsConfig(Section):

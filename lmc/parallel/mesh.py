@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from lmc.parallel.axes import MESH_AXES, ROW_AXES, SEQUENCE_PARALLEL, batch_shar
 
 log = logging.getLogger(__name__)
 
+Split = tuple[str, int, dict[str, int]]  # an option, its size, and the factors that must divide it
+
 
 def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
     """The size of each axis on `count` devices. Unless it is given, `data` takes those that the others leave."""
@@ -25,6 +28,8 @@ def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
     if config.microbatches and config.stage == 1:
         raise UserError("mesh.microbatches feeds a pipeline: it needs mesh.stage above 1. See also optim.accumulate")
     shape = {name: getattr(config, name) or 1 for name in MESH_AXES}
+    if config.shrink:
+        shape = _shrunk(shape, count)
     needed = math.prod(shape.values())
     if needed > count:
         raise UserError(
@@ -39,6 +44,15 @@ def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
             )
         shape["data"] = count // needed
     return shape | ({SEQUENCE_PARALLEL: 1} if config.sequence_parallel else {})
+
+
+def _shrunk(shape: dict[str, int], count: int) -> dict[str, int]:
+    """`expert` and then `fsdp` keep as much of their size as divides the devices that the other axes leave."""
+    shrunk = shape | {"expert": 1, "fsdp": 1}
+    for name in ("expert", "fsdp"):
+        left = max(1, count // math.prod(shrunk.values()))
+        shrunk[name] = math.gcd(shape[name], left)
+    return shrunk
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -84,8 +98,17 @@ def check_mesh(config: Config, mesh: Mesh | AbstractMesh) -> None:
         raise UserError("mesh.expert splits routed experts, but the model has none: use mesh.fsdp instead")
     if mesh.shape["stage"] > model.layers:
         raise UserError(f"mesh.stage ({mesh.shape['stage']}) exceeds model.layers ({model.layers})")
+    _check_sizes([*_batch_sizes(config, mesh), *_model_sizes(config, mesh)], mesh)
+
+
+def check_batch(config: Config, mesh: Mesh | AbstractMesh) -> None:
+    """The part of `check_mesh` that need not wait for a base to supply the model's sizes."""
+    _check_sizes(_batch_sizes(config, mesh), mesh)
+
+
+def _check_sizes(sizes: Iterable[Split], mesh: Mesh | AbstractMesh) -> None:
     problems = []
-    for name, size, factors in _sizes_to_split(config, mesh):
+    for name, size, factors in sizes:
         multiple = math.prod(factors.values())
         if size % multiple:
             below = size - size % multiple
@@ -96,13 +119,12 @@ def check_mesh(config: Config, mesh: Mesh | AbstractMesh) -> None:
         raise UserError(f"The mesh ({describe_mesh(mesh)}) does not suit this run: " + ". ".join(problems))
 
 
-def _sizes_to_split(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[tuple[str, int, dict[str, int]]]:
-    """Each size that is split, with the factors that must divide it. The vocabulary may be any size."""
-    model, data = config.model, config.data
+def _axis_sizes(mesh: Mesh | AbstractMesh, *names: str) -> dict[str, int]:
+    return {f"mesh.{name}": mesh.shape[name] for name in names}
 
-    def axes(*names: str) -> dict[str, int]:
-        return {f"mesh.{name}": mesh.shape[name] for name in names}
 
+def _batch_sizes(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[Split]:
+    data, axes = config.data, partial(_axis_sizes, mesh)
     rows = axes(*ROW_AXES) | {"optim.accumulate": config.optim.accumulate}
     if config.mesh.microbatches:
         stages = rows.pop("mesh.stage")
@@ -120,6 +142,10 @@ def _sizes_to_split(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[tuple
     if data.eval_length:
         yield f"data.eval_length{plus}", data.eval_row_length, tokens
 
+
+def _model_sizes(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[Split]:
+    """The vocabulary may be any size."""
+    model, axes = config.model, partial(_axis_sizes, mesh)
     yield "model.heads", model.heads, axes("tensor")
     if model.kv_heads:
         yield "model.kv_heads", model.kv_heads, axes("tensor")

@@ -82,8 +82,8 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
 
 def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
     """The mesh on `count` devices; by default on those here, or on the fewest that it needs if those will not do."""
-    needed = _fewest_devices(config)
-    count = count or (jax.device_count() if jax.device_count() % needed == 0 else needed)
+    whole, needed = math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES), _fewest_devices(config)
+    count = count or (jax.device_count() if jax.device_count() % whole == 0 else whole)
     if not needed <= count <= MAX_DEVICES:
         raise UserError(f"The mesh needs {needed:,} devices or more, and a plan takes {MAX_DEVICES:,} at most")
     shape = mesh_shape(config.mesh, count)
@@ -111,7 +111,8 @@ def pod_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
 
 
 def _fewest_devices(config: Config) -> int:
-    return math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES)
+    fixed = set(MESH_AXES) - ({"fsdp", "expert"} if config.mesh.shrink else set())
+    return math.prod(getattr(config.mesh, name) or 1 for name in fixed)
 
 
 def planned_trainer(config: Config, mesh: Any) -> Trainer:

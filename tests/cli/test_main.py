@@ -22,7 +22,7 @@ def failing_with(error):
 def test_running_out_of_memory_is_reported_in_a_sentence(command, monkeypatch, error):
     monkeypatch.setattr("lmc.cli.train.run", failing_with(error))
     status, _, err = command("train")
-    assert status == 1 and "--optim.accumulate" in err and err.count("\n") == 1
+    assert status == 1 and "--optim.rows_per_device" in err and err.count("\n") == 1
 
 
 def test_a_bug_keeps_its_traceback(command, monkeypatch):

@@ -17,6 +17,7 @@ shown_by(
     "hosts.process_id",
 )
 shown_by("test_distributed_leaves_the_finding_of_peers_to_jax", "hosts.distributed")
+shown_by("test_a_mesh_that_may_shrink_gives_up_fsdp_and_then_expert", "mesh.shrink")
 
 MOE, QUERY = "--model.moe.experts 4", "a device's query"  # rows, tokens, heads and values
 
@@ -79,7 +80,14 @@ def residuals(*words):
     return {"hidden units kept": sum(leaf.shape == (8, 8, 24) for leaf in jax.tree.leaves(backward))}
 
 
-@cases({"--optim.accumulate 4": {QUERY: [(2, 8, 4, 4)], "program": Has("length=4")}}, TINY)
+@cases(
+    {
+        "--optim.accumulate 4": {QUERY: [(2, 8, 4, 4)], "program": Has("length=4")},
+        "--optim.rows_per_device 3": {QUERY: [(2, 8, 4, 4)], "program": Has("length=4")},
+        "--mesh.data 2 --optim.rows_per_device 2": {QUERY: [(2, 8, 4, 4)], "program": Has("length=2")},
+    },
+    TINY,
+)
 def test_microbatches(case):
     def step(*words):
         config, mesh, model, batch = on_mesh(*words)

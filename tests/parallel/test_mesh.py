@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from lmc.cli.arguments import parse_run
 from lmc.config import MeshConfig
+from lmc.config.files import recipes
 from lmc.errors import UserError
 from lmc.parallel.axes import param_sharding
-from lmc.parallel.mesh import arrange, build_mesh, check_mesh, describe_mesh
+from lmc.parallel.mesh import arrange, build_mesh, check_mesh, describe_mesh, mesh_shape, row_multiple
 from lmc.parallel.peak_flops import peak_flops
 from tests.parallel.layouts import options
 from tests.support import MOE, tiny_config
@@ -30,6 +32,7 @@ def test_spare_devices_go_to_data_and_megatrons_spellings_work():
     [
         ({"tensor": 3}, "does not divide the 8 devices. Nearest products that do: 2 or 4"),
         ({"fsdp": 4, "tensor": 4}, "needs 16 devices, but JAX finds 8"),
+        ({"fsdp": 4, "tensor": 16, "shrink": True}, "^mesh.tensor 16 needs 16 devices"),
         ({"sequence_parallel": True}, "needs mesh.tensor above 1"),
         ({"microbatches": 4}, "needs mesh.stage above 1"),
     ],
@@ -37,6 +40,50 @@ def test_spare_devices_go_to_data_and_megatrons_spellings_work():
 def test_a_mesh_that_does_not_suit_the_devices_is_refused(mesh, message):
     with pytest.raises(UserError, match=message):
         build_mesh(MeshConfig(**mesh))
+
+
+def imagined(config, count):
+    shape = mesh_shape(config, count)
+    return AbstractMesh(tuple(shape.values()), tuple(shape))
+
+
+@pytest.mark.parametrize(
+    ("others", "count", "expected"),
+    [
+        ({}, 128, "data 2 x fsdp 16 x expert 4"),
+        ({}, 24, "data 3 x fsdp 2 x expert 4"),
+        ({}, 2, "expert 2"),
+        ({"tensor": 2}, 16, "fsdp 2 x expert 4 x tensor 2"),
+        ({"data": 4}, 16, "data 4 x expert 4"),
+    ],
+)
+def test_a_mesh_that_may_shrink_gives_up_fsdp_and_then_expert(others, count, expected):
+    assert describe_mesh(imagined(MeshConfig(fsdp=16, expert=4, shrink=True, **others), count)) == expected
+
+
+COUNTS = [2**power for power in range(9)]
+
+
+@pytest.mark.parametrize("recipe", ["gpt2-124m", "dense-7b", "moe-16b"])
+def test_a_recipe_for_accelerators_serves_1_to_256_devices_as_it_is(command, recipe):
+    config = parse_run([recipe], "train")[0]
+    for count in COUNTS:
+        check_mesh(config, mesh := imagined(config.mesh, count))
+        rows = config.microbatch_rows(row_multiple(mesh)) / count
+        assert mesh.size == count and rows == min(config.optim.rows_per_device, config.data.batch_size / count)
+    assert command("plan", recipe, "--devices=2").status == 0
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_every_recipe_serves_as_many_devices_as_can_share_its_rows(recipe):
+    config = parse_run([recipe, "--init-from=base"], "train")[0]
+    for count in COUNTS:
+        mesh = imagined(config.mesh, count)
+        if config.data.batch_size % count:
+            with pytest.raises(UserError, match=rf"data.batch_size is \d+, which does not divide by {count} .* would"):
+                check_mesh(config, mesh)
+        else:
+            check_mesh(config, mesh)
 
 
 @pytest.mark.parametrize(
