@@ -1,12 +1,17 @@
 """Greedy decoding of distilgpt2, against transformers' `generate`."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Clock, Side
+
+if TYPE_CHECKING:
+    from lmc.weights.source import Source
 
 MODEL, PROMPT_TOKENS, NEW_TOKENS = "distilbert/distilgpt2", 16, 64
 
@@ -28,16 +33,22 @@ def _race(bench: Bench, rows: int) -> list[Row]:
 
 
 def _ours(clock: Clock, ids: list[list[int]]) -> None:
+    from lmc.weights.loading import open_model
+
+    decode_lmc(clock, partial(open_model, MODEL), ids, NEW_TOKENS)
+
+
+def decode_lmc(clock: Clock, find: Callable[[], "Source"], ids: list[list[int]], count: int) -> None:
+    """`count` greedy tokens after each prompt, from the model that `find` opens, held as `lmc generate` holds it."""
     from lmc.data.prompts import Prompt
     from lmc.inference.generation import Decoding
     from lmc.inference.serving import Served
-    from lmc.weights.loading import open_model
 
-    served = Served(open_model(MODEL), {"mesh.data": 1})
+    served = Served(find(), {"mesh.data": 1})
     prompts, _ = [Prompt(row, stop_ids=[]) for row in ids], served.loaded
     clock.start()
     while True:
-        clock.tick(sum(len(done.tokens) for done in served.generate(prompts, Decoding(NEW_TOKENS))))
+        clock.tick(sum(len(done.tokens) for done in served.generate(prompts, Decoding(count))))
 
 
 def _theirs(clock: Clock, ids: list[list[int]], compiled: bool) -> None:

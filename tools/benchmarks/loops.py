@@ -42,6 +42,7 @@ def train_lmc(clock: Clock, options: dict[str, Any], scratch: Path) -> None:
             clock.tick(self.tokens)
 
     fixed = dict.fromkeys(("optim.steps", "run.eval_every", "run.save_every"), ENDLESS)
+    fixed |= {"run.save_minutes": 0, "run.watchdog_minutes": 0}  # these clocks would count the other sides' turns
     fixed_paths = {"run.dir": str(folder / "run"), "data.cache_dir": str(folder / "tokens")}
     rate = {"optim.learning_rate": LEARNING_RATE, "optim.warmup_steps": 0}
     train(merge([rate, options, fixed, fixed_paths]), [Ticks()])

@@ -15,6 +15,7 @@ COLUMNS = {
     "peak_share": ("Share of peak", "{:.0%}"),
     "first_step_seconds": ("First step, s", "{:.1f}"),
     "peak_gigabytes": ("Peak memory, GB", "{:.2f}"),
+    "device_gigabytes": ("Peak device memory, GB", "{:.2f}"),
     "time_share": ("lmc's time / side's (range)", SPREAD),
 }
 
@@ -27,6 +28,7 @@ def spread(values: Sequence[float]) -> tuple[float, float, float]:
 def compare(timings: Sequence[Timing], peak_flops: float) -> list[Row]:
     """A row for each side. A ratio is the first side's speed over this one's, taken round by round."""
     ours, rows = timings[0], []
+    on_device = any("device_bytes" in timing.facts for timing in timings)
     for timing in timings:
         rate, facts = median(timing.rates), ours.facts | timing.facts
         ratios = [a / b for a, b in zip(ours.rates, timing.rates, strict=True)]
@@ -40,6 +42,9 @@ def compare(timings: Sequence[Timing], peak_flops: float) -> list[Row]:
                 "peak_gigabytes": facts["peak_bytes"] / 1e9,
             }
         )
+        if on_device:
+            device_bytes = timing.facts.get("device_bytes")
+            rows[-1]["device_gigabytes"] = device_bytes and device_bytes / 1e9
     return rows
 
 

@@ -1,12 +1,13 @@
 """What the workloads of one run of the benchmark share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 from benchmarks.report import Row, compare
 from benchmarks.turns import Clock, Side, alternate
+from lmc.errors import RunError
 
 # Each way to run PyTorch: its label, whether it is compiled, and whether it has lmc's allocator setting.
 PEERS = {
@@ -26,6 +27,11 @@ class Bench:
     rounds: int
     seconds: float
     data_path: Path | None
+    # The rest are for the large workloads.
+    gpu: str | None = None  # its name
+    reduced: bool = False
+    timeout: float | None = None
+    failures: list[str] = field(default_factory=list)  # why sides have no row
 
     def torch_sides(self, run: Callable[..., None]) -> list[Side]:
         """`run(clock, compiled=...)` in each of the ways that were asked for."""
@@ -36,9 +42,20 @@ class Bench:
         """Time the sides in turn. lmc's comes first."""
         return compare(alternate(sides, self.rounds, self.seconds), self.peak_flops)
 
+    def one_by_one(self, ours: Side, *others: Side) -> list[Row]:
+        """Time each side alone, with all of the device's memory. Only the failure of `ours` costs the other rows."""
+        peak_flops = self.peak_flops
+        timings = alternate([ours], self.rounds, self.seconds, self.timeout)
+        for side in others:
+            try:
+                timings += alternate([side], self.rounds, self.seconds, self.timeout)
+            except RunError as error:
+                self.failures.append(str(error))
+        return compare(timings, peak_flops)
+
     @cached_property
     def peak_flops(self) -> float:
-        """The best rate of a large matrix product on all local devices, in the type that training uses."""
+        """The best rate of a large matrix product on the sides' devices, in the type that training uses."""
         return max(alternate([Side("matrix products", _multiply, keep_memory=True)], 5, 0.2)[0].rates)
 
 

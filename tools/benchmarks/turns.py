@@ -6,7 +6,6 @@ Each side has a process of its own, and so its own allocator and peak memory. It
 
 import multiprocessing
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from benchmarks.devices import peak_memory, use_one_gpu
 from lmc.cli.process import keep_freed_memory
 from lmc.errors import RunError
 
@@ -42,9 +42,8 @@ class Clock:
             return
         self._settle()
         rate = self._work / (time.perf_counter() - self._started)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         try:
-            self._parent.send((rate, self.facts | {"peak_bytes": peak}))
+            self._parent.send((rate, self.facts | peak_memory()))
             self._turn = self._parent.recv()
         except (EOFError, OSError):
             os._exit(0)
@@ -66,40 +65,46 @@ class Timing:
     facts: dict[str, float] = field(default_factory=dict)
 
 
-def alternate(sides: Sequence[Side], rounds: int, seconds: float) -> list[Timing]:
-    """Warm the sides up one by one, then give each a turn of at least `seconds` in every round."""
+def alternate(sides: Sequence[Side], rounds: int, seconds: float, timeout: float | None = None) -> list[Timing]:
+    """Warm the sides up one by one, then give each a turn of at least `seconds` in every round.
+
+    A side fails if it takes `timeout` seconds to warm up, or overruns a turn by as much.
+    """
     context = multiprocessing.get_context("spawn")
     timings, pipes = [Timing(side) for side in sides], []
     with ExitStack() as cleanup:
         for side in sides:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(side, theirs))
+            process = context.Process(target=_serve, args=(side, theirs, len(sides) > 1))
             process.start()
             theirs.close()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             pipes.append(ours)
-            _report(side, ours)
+            _report(side, ours, timeout)
         for _ in range(rounds):
             for timing, pipe in zip(timings, pipes, strict=True):
                 time.sleep(PAUSE)
                 pipe.send(seconds)
-                rate, timing.facts = _report(timing.side, pipe)
+                rate, timing.facts = _report(timing.side, pipe, timeout and seconds + timeout)
                 timing.rates.append(rate)
     return timings
 
 
-def _report(side: Side, pipe: Connection) -> tuple[float, dict[str, float]]:
+def _report(side: Side, pipe: Connection, timeout: float | None) -> tuple[float, dict[str, float]]:
     try:
+        if not pipe.poll(timeout):
+            raise RunError(f"The side '{side.name}' was ended after {timeout:g} s with no result; see --timeout.")
         return pipe.recv()
     except (EOFError, OSError):
         raise RunError(f"The side '{side.name}' ended early; its own message, if any, is above.") from None
 
 
-def _serve(side: Side, parent: Connection) -> None:
+def _serve(side: Side, parent: Connection, shares_gpu: bool) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the results
-    # By default JAX takes most of a GPU's memory, which the sides must share.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    use_one_gpu()
+    if shares_gpu:  # by default JAX takes most of its memory
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if side.keep_memory:
         keep_freed_memory()
     side.run(Clock(parent))
