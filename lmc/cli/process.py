@@ -22,9 +22,16 @@ def tune() -> None:
         return
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(glob.glob, ACCELERATOR_DEVICES)):
         keep_freed_memory()
+    claim_gpu_memory()
     cache_compilations()
     quieten_orbax()
     atexit.register(gc.freeze)  # or Python spends half a second collecting the libraries' objects as it exits
+
+
+def claim_gpu_memory() -> None:
+    """JAX would leave a quarter of each GPU unused. Its variable has two names, and it refuses to get both."""
+    if not (os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.9"
 
 
 def quieten_orbax() -> None:
