@@ -9,11 +9,26 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """A mistake in options or files. The message names the cause and the fix. Exit status 2."""
+    """A mistake in options or files. The message names the cause and the fix."""
+
+    status = 2  # with which the command exits
 
 
 class RunError(Exception):
-    """A run that could not go on: divergence, a full disk, a lost host. Exit status 1."""
+    """A run that could not go on, as after divergence."""
+
+    status = 1
+
+
+class TransientError(RunError):
+    """A fault that may pass, such as a lost host or a failed write. Launchers start the run again."""
+
+    status = 75  # EX_TEMPFAIL
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    cause = str(error).partition("\n")[0]
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause or "Out of memory" in cause
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -159,6 +159,7 @@ class Children:
         """The outcomes of one command on two hosts, each with its own `signal_at` and extra flags."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             peers = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num-processes=2"]
+        peers.append("--hosts.heartbeat_seconds=15")  # so that a killed host is soon missed
         hosts = [self.start(*words, *peers, f"--process-id={n}", *extra[n], trap=traps[n], **options) for n in (0, 1)]
         return [host.wait() for host in hosts]
 

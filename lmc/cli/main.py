@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from lmc.errors import RunError, UserError, suggestion
+from lmc.errors import RunError, UserError, is_out_of_memory, suggestion
 
 COMMANDS = {
     "train": "Train a model, or resume its run",
@@ -74,16 +74,16 @@ def main(argv: Sequence[str]) -> int:
         return int(importlib.import_module(f"lmc.cli.{argv[0]}").run(list(argv[1:])))
     except (UserError, RunError) as error:
         say(f"error: {error}")
-        return 2 if isinstance(error, UserError) else 1
+        return error.status
     except SystemExit as stop:  # argparse, after --help
         return int(stop.code or 0)
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
     except Exception as error:
-        cause = str(error).partition("\n")[0][:200]
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause or "Out of memory" in cause):
+        if not is_out_of_memory(error):
             raise
+        cause = str(error).partition("\n")[0][:200]
         say(f"error: Out of memory ({cause or 'on the host'}). {LESS_MEMORY.get(argv[0], LESS_MEMORY[''])}")
         return 1
 

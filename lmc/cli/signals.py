@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from lmc.config import HostsConfig
-from lmc.errors import UserError
+from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LINGER_SECONDS = 5
+NETWORK_LAYERS = ("Gloo", "NCCL", "coordination service", "CoordinationService")
 
 
 @contextmanager
@@ -60,15 +61,15 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
     """Join the job, if there is one, and yield whether this process speaks for it.
 
     After a failure JAX would wait at exit for hosts that are gone or stuck, so the process gives them a few seconds,
-    or none if it knows that one is gone.
+    or none if the job itself has broken.
     """
     import jax
 
     from lmc.parallel import hosts
 
-    hosts.join(config)
     if config.distributed or config.coordinator:
         _reserve_standard_output()
+    hosts.join(config)
     if jax.process_count() == 1:
         yield True
         return
@@ -77,15 +78,30 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
     try:
         yield hosts.is_leader()
     except BaseException as error:
-        if any(sign in str(error) for sign in ("Gloo", "NCCL", "coordination service", "CoordinationService")):
-            cause = str(error).partition("\n")[0][:200]
-            print(f"error: Lost contact with another host ({cause}). Start the job again to resume.", file=sys.stderr)
-            _leave(1)
-        status = 2 if isinstance(error, UserError) else 130 if isinstance(error, KeyboardInterrupt) else 1
-        timer = threading.Timer(LINGER_SECONDS, _leave, [error.code if isinstance(error, SystemExit) else status])
+        if _broke_the_job(error):
+            print(f"error: The job failed on process {jax.process_index()}: {error}", file=sys.stderr)
+            _leave(TransientError.status)
+        timer = threading.Timer(LINGER_SECONDS, _leave, [_status(error)])
         timer.daemon = True
         timer.start()
         raise
+
+
+def _broke_the_job(error: BaseException) -> bool:
+    """Whether the devices or the network failed. A lost host and a bad set-up look alike: only a restart tells."""
+    import jax
+
+    if isinstance(error, UserError | RunError) or is_out_of_memory(error):
+        return False
+    return isinstance(error, jax.errors.JaxRuntimeError) or any(layer in str(error) for layer in NETWORK_LAYERS)
+
+
+def _status(error: BaseException) -> int:
+    if isinstance(error, UserError | RunError):
+        return error.status
+    if isinstance(error, SystemExit):
+        return int(error.code or 0)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _reserve_standard_output() -> None:

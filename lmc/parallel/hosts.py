@@ -8,24 +8,27 @@ import json
 import logging
 import os
 import socket
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from etils import epath
 from jax._src.distributed import global_state  # JAX has no public handle on its key-value store
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import HostsConfig
-from lmc.errors import RunError, UserError
+from lmc.errors import RunError, TransientError, UserError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-HEARTBEAT_SECONDS = 15  # the job ends when a host has been silent this long
 PATIENCE_MS = 24 * 3600 * 1000  # a live host may keep the others waiting for hours, say while it tokenises
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+ERRORS: dict[int, type[Exception]] = {kind.status: kind for kind in (UserError, RunError, TransientError)}
 _rounds = itertools.count()
 
 
@@ -46,13 +49,17 @@ def join(config: HostsConfig) -> None:
             config.process_id,
             cluster_detection_method=None if config.distributed else "deactivate",
             coordinator_bind_address=config.coordinator if private else None,
-            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            heartbeat_timeout_seconds=config.heartbeat_seconds,
         )
     except ValueError as error:
         raise UserError(
             f"--distributed found no TPU pod, Slurm job or Open MPI job ({error}) "
             "Elsewhere, give --coordinator HOST:PORT, --num-processes and --process-id."
         ) from None
+    except jax.errors.JaxRuntimeError as error:
+        raise TransientError(f"The job's processes could not connect: {error}") from None
+    if jax.process_count() > 1:
+        _check_compile_cache()
 
 
 def _check_port(coordinator: str) -> None:
@@ -64,6 +71,33 @@ def _check_port(coordinator: str) -> None:
         raise UserError(
             f"Cannot listen at {coordinator}: {os.strerror(error.errno or 0)}. Choose another port."
         ) from None
+
+
+def _check_compile_cache() -> None:
+    """Switch JAX's cache of compiled programs off, unless all hosts see the same folder.
+
+    Only process 0 writes to it. On GPUs the hosts share the tuning of a program, so if some load it and others compile
+    it, those wait for a day.
+    """
+    name = jax.config.values["jax_compilation_cache_dir"]
+    probe = gather(f"probe-{uuid.uuid4().hex}")[0]
+    file = epath.Path(name) / probe if name else None
+    if file and is_leader():
+        with suppress(Exception):  # it may lie in a bucket, whose libraries have errors of their own
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.write_bytes(b"")
+    gather(None)
+    seen = False
+    with suppress(Exception):
+        seen = file is not None and file.exists()
+    shared = all(gather(seen))
+    if file and is_leader():
+        with suppress(Exception):
+            file.unlink()
+        if not shared:
+            log.info("The compile cache is off, since not all hosts see %s. JAX_COMPILATION_CACHE_DIR moves it.", name)
+    if not shared:
+        jax.config.update("jax_compilation_cache_dir", None)
 
 
 def is_leader() -> bool:
@@ -90,11 +124,11 @@ def together(task: Callable[[], T]) -> T:
     try:
         result = task()
     except (UserError, RunError) as error:
-        gather([isinstance(error, UserError), f"Process {jax.process_index()}: {error}"])
+        gather([error.status, f"Process {jax.process_index()}: {error}"])
         raise
     failures: list[Any] = gather(None)
-    for mistake, message in filter(None, failures):
-        raise (UserError if mistake else RunError)(message)
+    for status, message in filter(None, failures):
+        raise ERRORS[status](message)
     return result
 
 

@@ -11,7 +11,7 @@ import jax
 from etils import epath
 
 from lmc.data.loader import Data
-from lmc.errors import RunError, UserError
+from lmc.errors import RunError, TransientError, UserError
 from lmc.inference.answers import Exam
 from lmc.inference.grading import as_error
 from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_units
@@ -95,7 +95,8 @@ class Loop:
                 self._save_before_failing(running)
                 if isinstance(error, UserError | RunError):
                     raise
-                raise RunError(f"The data of step {self.step + 1} could not be read: {error!r}") from error
+                kind = TransientError if isinstance(error, OSError) else RunError
+                raise kind(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
             if self.mesh.devices.flat[0].platform == "cpu":
                 self._wait_for_scratch()

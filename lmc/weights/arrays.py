@@ -5,21 +5,30 @@ Orbax is imported at first use, since that takes a second which a new run need n
 
 import errno
 import os
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from etils import epath
 from jax import Array, lax
 
-from lmc.errors import RunError
+from lmc.errors import RunError, TransientError
 from lmc.parallel import hosts
+from lmc.weights.storage import is_storage_error
+
+T = TypeVar("T")
+
+READ_PAUSES = (2, 10)  # seconds before each further try of a read that failed
+# How TensorStore reports a file that is missing, cut short or garbled.
+DAMAGE_CODES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
 class Damaged(RunError):
-    """Stored data that cannot be read, or is not what was written."""
+    """Stored data that is missing, or is not what was written."""
 
 
 class Entry(NamedTuple):
@@ -80,8 +89,6 @@ def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[
 
 def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, Any]) -> dict[str, Array]:
     """Load and verify the `wanted` arrays, each with the sharding and type of its ShapeDtypeStruct."""
-    import orbax.checkpoint as ocp
-
     if not wanted:
         return {}
     anywhere = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
@@ -89,26 +96,70 @@ def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, A
         name: jax.ShapeDtypeStruct(like.shape, jnp.dtype(stored[name].dtype), sharding=like.sharding or anywhere)
         for name, like in wanted.items()
     }
-    how = ocp.checkpoint_utils.construct_restore_args(target)
-    # A cut file fails only on the host that needs it, and the others would wait in Orbax's barrier.
-    me, problem = jax.process_index(), None
-    who = ocp.options.MultiprocessingOptions(me, {me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
+    problem: tuple[bool, str] | None = None
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=who) as reader:
-            arrays = reader.restore(folder, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
+        arrays = retried(lambda: _restore(folder, target))
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises bare Exceptions
-        problem = f"its arrays cannot be read ({_gist(error)})"
+        problem = is_damage(error), _gist(_root_cause(error))
     # What fits on this host's own devices is read without waiting for the others, so one host may do it alone.
     alone = all(like.sharding.is_fully_addressable for like in target.values())
-    for found in filter(None, [problem] if alone else hosts.gather(problem)):
-        raise Damaged(found)
+    # If any host met an outage, what the others took for damage may be part of it.
+    for damaged, cause in sorted(filter(None, [problem] if alone else hosts.gather(problem))):
+        raise Damaged(f"its arrays cannot be read ({cause})") if damaged else unreadable(folder, cause)
     for name, entry in entries(arrays).items():
         if entry.checksum != stored[name].checksum:
             raise Damaged(f"{name} does not match its checksum")
     return {name: arrays.pop(name).astype(like.dtype) for name, like in wanted.items()}
+
+
+def _restore(folder: epath.Path, target: dict[str, Any]) -> dict[str, Array]:
+    import orbax.checkpoint as ocp
+
+    how = ocp.checkpoint_utils.construct_restore_args(target)
+    # A cut file fails only on the host that needs it, and the others would wait in Orbax's barrier.
+    me = jax.process_index()
+    who = ocp.options.MultiprocessingOptions(me, {me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
+    with ocp.Checkpointer(handler, multiprocessing_options=who) as reader:
+        return reader.restore(folder, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
+
+
+def retried(attempt: Callable[[], T]) -> T:
+    """A failed read gets more tries. So does a missing file, since `exists` denies one that it cannot reach."""
+    for pause in READ_PAUSES:
+        try:
+            return attempt()
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:
+            time.sleep(0 if is_damage(error) else pause)
+    return attempt()
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether a read failed for what is stored, and not on the way to it."""
+    cause = _root_cause(error)
+    if is_storage_error(cause):
+        return isinstance(cause, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    if code := re.match(r"([A-Z_]+): ", str(cause)):
+        return code[1] in DAMAGE_CODES
+    return isinstance(cause, ValueError | LookupError | TypeError | AttributeError | AssertionError)  # bad metadata
+
+
+def unreadable(path: epath.Path, cause: object) -> TransientError:
+    return TransientError(
+        f"Cannot read {path} ({cause}). It may be sound, so it was left as it is. Run the command again; if this "
+        "lasts, move that checkpoint away."
+    )
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Orbax wraps errors in its own. A storage library's error says more than what it wraps in turn."""
+    while error.__cause__ and not is_storage_error(error):
+        error = error.__cause__
+    return error
 
 
 @contextmanager
@@ -125,5 +176,5 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(_gist(error)) from None
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: BaseException) -> str:
     return str(error).partition("\n")[0].partition(" [")[0][:200]

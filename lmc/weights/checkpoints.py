@@ -2,7 +2,7 @@
 
 A checkpoint is `checkpoints/STEP/`, holding `arrays/` and `checkpoint.json`. While it is being written or deleted, an
 empty file `STEP.unfinished` stands beside it. That needs no renaming, so it works alike on disks and in buckets, and
-it tells the leavings of a kill, which may be removed, from a damaged checkpoint, which may not.
+it tells what a kill left, which may be removed, from a damaged checkpoint, which may not.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, Entry
-from lmc.weights.storage import free_name, write_file, writing
+from lmc.weights.storage import free_name, is_storage_error, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: epath.Path) -> "Checkpoint":
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
+            manifest = json.loads(arrays.retried((path / MANIFEST).read_bytes))
             digest = manifest.pop("digest", None)
             # Only this version passes, so the next one needs a migration of the manifest here.
             if digest != _digest(manifest | {"format_version": FORMAT_VERSION}):
@@ -51,6 +51,10 @@ class Checkpoint:
                 raise ValueError("it does not match its checksum")
         except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"Checkpoint {path} is damaged: {MANIFEST} cannot be read ({error}).") from None
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            raise arrays.unreadable(path / MANIFEST, error) from None
         entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest["entries"].items()}
         return cls(path, manifest["step"], entries, manifest["notes"], manifest["score"], manifest["measure"])
 

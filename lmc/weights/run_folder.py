@@ -106,9 +106,12 @@ class RunFolder:
 
     def check_owner(self) -> None:
         """Raise unless the folder is still this run's."""
-        if not self._lock_file.exists():
-            raise RunError(f"{self.path} was moved or deleted while the run was writing to it.")
-        if self._token and self._lock_file.read_text() != self._token:
+        try:
+            owner = self._lock_file.read_text() if self._token else None
+            self._lock_file.stat()
+        except FileNotFoundError:  # `exists` would take an outage for this too
+            raise RunError(f"{self.path} was moved or deleted while the run was writing to it.") from None
+        if owner != self._token:
             raise RunError(f"Another run has taken over {self.path}, so this one has stopped writing to it.")
 
     def _claim(self) -> None:

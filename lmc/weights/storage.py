@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 
 from etils import epath
 
-from lmc.errors import RunError, UserError, import_extra
+from lmc.errors import TransientError, UserError, import_extra
 
 BUCKET_LIBRARIES = ("gcsfs", "aiohttp", "google.")  # whose errors are not OSErrors
+OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN)
 ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
@@ -64,14 +65,30 @@ def free_name(path: epath.Path, label: str) -> epath.Path:
     return candidate
 
 
+def is_storage_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) or type(error).__module__.startswith(BUCKET_LIBRARIES)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether the storage is out of reach, rather than wrongly chosen."""
+    if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("aiohttp"):
+        return True
+    return getattr(error, "errno", None) in OUTAGES or getattr(error, "code", None) in (408, 429, 500, 502, 503, 504)
+
+
 @contextmanager
-def writing(what: object, kind: type[Exception] = RunError) -> Iterator[None]:
-    """Turn the system's refusal to write `what` into an error of this `kind` that says what to do."""
+def writing(what: object, kind: type[Exception] = TransientError) -> Iterator[None]:
+    """Turn the system's refusal to write `what` into an error of this `kind` that says what to do.
+
+    An outage is a `TransientError` whatever the `kind`.
+    """
     try:
         yield
     except Exception as error:
-        if not isinstance(error, OSError) and not type(error).__module__.startswith(BUCKET_LIBRARIES):
+        if not is_storage_error(error):
             raise
+        if _is_outage(error):
+            kind = TransientError
         advice = ADVICE.get(getattr(error, "errno", None) or 0, "Put that right")
         raise kind(
             f"Cannot write {what}: {getattr(error, 'strerror', None) or error}. {advice} and run the command again; "

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,10 +26,20 @@ import jax
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
 jax.jit(lambda x: x * 3)(1.0)
 """
+JOINS = """
+import os
+from lmc.cli.process import tune
+tune()
+from lmc.config import HostsConfig
+from lmc.parallel import hosts
+hosts.join(HostsConfig(coordinator=os.environ["PEER"], num_processes=2, process_id=os.environ["ID"]))
+import jax
+jax.jit(lambda x: x * 3)(1.0)
+"""
 
 
 def output(program, cache, **variables):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "LMC_"))}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "LMC_", "XLA_"))}
     env = inherited | {"XDG_CACHE_HOME": str(cache), "JAX_PLATFORMS": "cpu"} | variables
     return subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True).stdout
 
@@ -46,6 +58,29 @@ def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path):
     assert "cache_hits" not in output(COMPILES, tmp_path)
     events = output(COMPILES, tmp_path)
     assert "cache_hits" in events and "cache_misses" not in events
+
+
+@pytest.mark.parametrize(("homes", "kept"), [(["a", "a"], True), (["a", "b"], False)])
+def test_a_job_keeps_the_cache_only_if_all_its_hosts_see_one_folder(tmp_path, homes, kept):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        peer = f"127.0.0.1:{free.getsockname()[1]}"
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda number: output(JOINS, tmp_path / homes[number], PEER=peer, ID=str(number)), (0, 1)))
+    assert [file.name.endswith("-cache") for file in tmp_path.glob("*/lmc/compiled/*")] == [True] * kept
+
+
+@pytest.mark.parametrize(
+    ("variables", "fraction"),
+    [({}, "0.9"), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, "0.5"), ({"XLA_CLIENT_MEM_FRACTION": ".6"}, "0.6")],
+)
+def test_a_gpu_s_backend_gets_nine_tenths_of_its_memory_or_the_user_s_share(tmp_path, variables, fraction):
+    program = """
+from lmc.cli.process import tune
+tune()
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
+print(options()["memory_fraction"])
+"""
+    assert output(program, tmp_path, **variables).strip() == fraction
 
 
 @pytest.fixture

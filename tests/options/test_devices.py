@@ -17,6 +17,7 @@ shown_by(
     "hosts.process_id",
 )
 shown_by("test_distributed_leaves_the_finding_of_peers_to_jax", "hosts.distributed")
+shown_by("test_jax_is_told_the_heartbeat_and_a_job_that_cannot_connect_may_be_started_again", "hosts.heartbeat_seconds")
 shown_by("test_a_mesh_that_may_shrink_gives_up_fsdp_and_then_expert", "mesh.shrink")
 
 MOE, QUERY = "--model.moe.experts 4", "a device's query"  # rows, tokens, heads and values

@@ -3,13 +3,16 @@
 import json
 import signal
 import socket
+from unittest.mock import Mock, call
 
 import jax
 import pytest
 import tensorstore
+from jax.errors import JaxRuntimeError
 
+from lmc.cli import signals
 from lmc.config import HostsConfig
-from lmc.errors import UserError
+from lmc.errors import RunError, TransientError, UserError
 from lmc.parallel import hosts
 from lmc.weights import run_folder
 from tests.runs import EVAL_BATCH, STEP, TINY, checkpoints, metrics, write_text
@@ -57,7 +60,7 @@ def test_when_a_host_is_killed_the_other_ends_and_the_job_can_start_again(
     traps = [(STEP, 10, signal.SIGKILL) if host == victim else None for host in (0, 1)]
     outcomes = children.job(*train, traps=traps, devices=devices)
     assert outcomes[victim].status == -signal.SIGKILL
-    assert outcomes[1 - victim].status in (1, -signal.SIGABRT)  # by lmc, or by JAX's own watch
+    assert outcomes[1 - victim].status in (75, -signal.SIGABRT)  # by lmc, or by JAX's own watch
 
     leader, other = children.job(*train, devices=devices)
     assert statuses([leader, other]) == [0, 0], leader.err + other.err
@@ -119,6 +122,42 @@ def test_distributed_leaves_the_finding_of_peers_to_jax(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
     with pytest.raises(UserError, match="found no TPU pod, Slurm job or Open MPI job"):
         hosts.join(HostsConfig(distributed=True))
+
+
+def test_jax_is_told_the_heartbeat_and_a_job_that_cannot_connect_may_be_started_again(monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", initialize := Mock(side_effect=JaxRuntimeError("UNAVAILABLE")))
+    with pytest.raises(TransientError, match="could not connect: UNAVAILABLE"):
+        hosts.join(HostsConfig(distributed=True, heartbeat_seconds=7))
+    assert initialize.call_args.kwargs["heartbeat_timeout_seconds"] == 7
+
+
+@pytest.mark.parametrize("kind", [UserError, RunError, TransientError])
+def test_one_host_s_error_gives_the_others_the_same_status(monkeypatch, kind):
+    monkeypatch.setattr(hosts, "gather", gather := Mock())
+    with pytest.raises(kind):
+        hosts.together(Mock(side_effect=kind("cause")))
+    gather.return_value = [None, json.loads(json.dumps(*gather.call_args.args))]
+    with pytest.raises(kind, match="Process 0: cause") as passed_on:
+        hosts.together(lambda: None)
+    assert passed_on.type is kind
+
+
+@pytest.mark.parametrize(
+    ("error", "left"),
+    [
+        (JaxRuntimeError("INTERNAL: NCCL operation failed\nLast NCCL warning: no such interface"), True),
+        (JaxRuntimeError("UNAVAILABLE: a chip of the slice has halted"), True),
+        (JaxRuntimeError("RESOURCE_EXHAUSTED: NCCL buffer"), False),
+        (UserError("NCCL.txt is missing"), False),
+    ],
+)
+def test_a_failure_of_the_devices_or_the_network_ends_with_75_and_its_whole_cause(monkeypatch, capsys, error, left):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(signals, "_leave", leave := Mock())
+    monkeypatch.setattr(signals.threading, "Timer", Mock())
+    with pytest.raises(type(error)), signals.one_of_many(HostsConfig()):
+        raise error
+    assert leave.call_args_list == [call(75)] * left and (str(error) in capsys.readouterr().err) == left
 
 
 def test_a_port_in_use_is_named():

@@ -4,10 +4,13 @@ import json
 import math
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
+from orbax.checkpoint._src.serialization import serialization
 
 from lmc.training import loop
+from lmc.weights import arrays
 from lmc.weights.run_folder import RunFolder
 from tests.runs import EVAL_BATCH, STEP, TINY, checkpoints, checksums, contents, metrics, signal_at, write_text
 
@@ -144,6 +147,23 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(stopped, train_tiny,
     before = contents(tmp_path)
     status, _, err = train_tiny(tmp_path)
     assert status == 1 and "no sound checkpoint" in err and contents(tmp_path) == before
+
+
+def test_an_outage_in_reading_is_waited_out_and_never_condemns_a_checkpoint(train_tiny, copy, monkeypatch):
+    async def read_shard(**arguments):
+        if outage:
+            raise ValueError("UNAVAILABLE: HTTP response code: 503")
+        return await original(**arguments)
+
+    outage, original, before = [True], serialization._read_shard, contents(copy)
+    monkeypatch.setattr(serialization, "_read_shard", read_shard)
+    monkeypatch.setattr(arrays, "time", SimpleNamespace(sleep=lambda seconds: None))
+    status, _, err = train_tiny(copy, "--max_step=13")
+    assert status == 75 and "503" in err and contents(copy) == before
+
+    monkeypatch.setattr(arrays, "time", SimpleNamespace(sleep=lambda seconds: outage.clear()))
+    status, _, err = train_tiny(copy, "--max_step=13")
+    assert status == 0 and "Resuming from step 12" in err and "damaged" not in err
 
 
 def test_two_runs_cannot_write_one_folder(train_tiny, copy):

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import resource
 import shutil
 from unittest.mock import Mock
@@ -178,7 +179,7 @@ def test_a_loader_that_dies_ends_the_run_and_loses_no_step(train_tiny, tiny_run,
     with monkeypatch.context() as patch:
         patch.setattr(Shuffled, "take", dying)
         status, _, err = train_tiny(tmp_path)
-    assert status == 1 and "Stale file handle" in err and checkpoints(tmp_path) == ["4", "5"]
+    assert status == 75 and "Stale file handle" in err and checkpoints(tmp_path) == ["4", "5"]
     assert train_tiny(tmp_path).status == 0
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
@@ -209,15 +210,19 @@ def test_a_save_that_does_not_fit_loses_nothing_already_saved(train_tiny, tiny_r
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop.CheckpointWriter, "save", cramped)
         status, _, err = train_tiny(folder, "--max_step=14")
-    assert status == 1 and f"Cannot write checkpoint {folder}/checkpoints/14: File too large" in err
+    assert status == 75 and f"Cannot write checkpoint {folder}/checkpoints/14: File too large" in err
     assert contents(folder / "checkpoints").items() >= before.items()
     assert train_tiny(folder, "--max_step=14").status == 0 and checkpoints(folder) == ["14"]
 
 
-def test_a_read_only_folder_is_named(train_tiny, tmp_path, monkeypatch):
-    def refuse(path, mode):  # permissions would not stop root
-        raise OSError(errno.EROFS, "Read-only file system")
-
+@pytest.mark.parametrize(
+    ("code", "expected", "message"),
+    [(errno.EROFS, 2, "Read-only file system. Choose a folder"), (errno.ESTALE, 75, "Stale file handle")],
+)
+def test_a_read_only_folder_is_a_mistake_and_an_outage_is_not(
+    train_tiny, tmp_path, monkeypatch, code, expected, message
+):
+    refuse = Mock(side_effect=OSError(code, os.strerror(code)))  # permissions would not stop root
     monkeypatch.setattr("lmc.weights.run_folder.open", refuse, raising=False)
     status, _, err = train_tiny(tmp_path)
-    assert status == 2 and f"Cannot write {tmp_path}: Read-only file system. Choose a folder" in err
+    assert status == expected and f"Cannot write {tmp_path}: {message}" in err

@@ -2,6 +2,7 @@ import errno
 import json
 import math
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lmc.errors import RunError, UserError
+from lmc.errors import TransientError, UserError
 from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, checksum
 from lmc.weights.checkpoints import Checkpoint, CheckpointWriter, saved_steps
@@ -107,6 +108,17 @@ def test_every_kind_of_damage_is_noticed_and_named(folder, tmp_path):
         assert (copy / "7").exists()
 
 
+@pytest.mark.parametrize("pattern", ["checkpoint.json", "arrays/manifest.ocdbt", "arrays/ocdbt.process_0/d/*"])
+def test_a_file_that_the_system_will_not_read_is_not_taken_for_damage(folder, monkeypatch, pattern):
+    monkeypatch.setattr(arrays, "READ_PAUSES", (0,))
+    save(CheckpointWriter(folder), 7)
+    for file in list(Path(folder, "7").glob(pattern)):
+        file.unlink()
+        file.symlink_to(file.name)  # a loop, which fails for root too
+    with pytest.raises(TransientError, match="left as it is"):
+        load(folder / "7")
+
+
 def test_a_checkpoint_of_another_shape_is_refused(folder):
     save(CheckpointWriter(folder), 1)
     assert json.loads((folder / "1/checkpoint.json").read_text())["entries"]["params.w"][:2] == [[64, 32], "float32"]
@@ -146,7 +158,7 @@ def test_a_full_disk_costs_only_the_save_in_hand(folder, monkeypatch):
         return fail
 
     monkeypatch.setattr(arrays, "start_writing", onto_a_full_disk)
-    with pytest.raises(RunError, match=r"checkpoints/2: No space left on device. Free some space"):
+    with pytest.raises(TransientError, match=r"checkpoints/2: No space left on device. Free some space"):
         save(writer, 2, 1.0)
     assert [path.name for path in folder.iterdir()] == ["1"]
     np.testing.assert_array_equal(load(folder / "1"), VALUES + 1)
