@@ -4,12 +4,14 @@ import atexit
 import importlib
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import random
 import signal
 import socket
 import sys
+import threading
 from multiprocessing import forkserver
 from typing import NamedTuple
 
@@ -53,18 +55,42 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def signal_at(function, call, number, patch=setattr):
-    """Make this process signal itself just before that call, counted from 1, of a function given by its full name."""
+def before_call(function, action, patch=setattr):
+    """Run `action` with the number of each call, counted from 1, of a function given by its full name."""
     module, _, name = function.rpartition(".")
     owner, calls = importlib.import_module(module), itertools.count(1)
     original = getattr(owner, name)
 
     def trapped(*args, **kwargs):
-        if next(calls) == call:
-            signal.raise_signal(number)
+        action(next(calls))
         return original(*args, **kwargs)
 
     patch(owner, name, trapped)
+
+
+def signal_at(function, call, number, patch=setattr):
+    """Make this process signal itself just before that call."""
+    before_call(function, lambda count: count == call and signal.raise_signal(number), patch)
+
+
+def hang_at(function, call):
+    before_call(function, lambda count: count == call and threading.Event().wait())
+
+
+def minute_a_step(patch=setattr):
+    """The clock by which runs save stands still, but for a minute at each step."""
+    steps = []
+    before_call(STEP, steps.append, patch)
+    patch(importlib.import_module("lmc.training.interrupts"), "monotonic", lambda: 60.0 * len(steps))
+
+
+def keep_all_checkpoints():
+    importlib.import_module("lmc.weights.checkpoints").CheckpointWriter._needed = lambda self, checkpoint: True
+
+
+def signal_in_a_slow_step(call):
+    importlib.import_module("lmc.training.interrupts").SLOW_STEP_SECONDS = 0
+    signal_at(STEP, call, signal.SIGTERM)
 
 
 @pytest.fixture(scope="session")
@@ -107,7 +133,10 @@ def train_tiny(command, tiny_text, monkeypatch):
 
 
 class Child:
-    """A command in a process of its own, forked from a server that has done the slow imports."""
+    """A command in a process of its own, forked from a server that has done the slow imports.
+
+    `trap` holds the arguments of `signal_at`, or is a function that the child calls first.
+    """
 
     def __init__(self, words, output, devices=1, trap=None, environment=None):
         context = multiprocessing.get_context("forkserver")
@@ -130,7 +159,7 @@ def _be_child(words, output, devices, trap, environment):
     import jax
 
     from lmc.cli.main import main
-    from lmc.training import trackers
+    from lmc.training import interrupts, trackers
 
     os.environ.update(environment)
     if config := sys.modules.get("fsspec.config"):  # it read the environment when the server imported it
@@ -139,7 +168,10 @@ def _be_child(words, output, devices, trap, environment):
         os.dup2(os.open(output.with_suffix(end), os.O_WRONLY | os.O_CREAT), descriptor)
     jax.config.update("jax_num_cpu_devices", devices)
     trackers.draw_curves = lambda runs: b""
-    if trap:
+    interrupts.SLOW_STEP_SECONDS = math.inf  # or a busy machine would change the step at which a job stops
+    if callable(trap):
+        trap()
+    elif trap:
         signal_at(*trap)
     status = main(words)
     sys.stdout.flush()

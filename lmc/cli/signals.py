@@ -1,4 +1,4 @@
-"""How the process ends: on Ctrl-C and SIGTERM, and when it is one host of several."""
+"""How the process ends: on Ctrl-C and SIGTERM, when it stalls, and when it is one host of several."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LINGER_SECONDS = 5
+STACK_FRAMES = 8
 NETWORK_LAYERS = ("Gloo", "NCCL", "coordination service", "CoordinationService")
 
 
@@ -56,6 +58,15 @@ def _tell(message: bytes) -> None:
         os.write(2, message)
 
 
+def end_stalled_run(message: str) -> None:
+    """The main thread is stuck, perhaps in writing to standard error, so the exit waits neither for it nor for that."""
+    _leave_soon(TransientError.status)
+    stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=STACK_FRAMES)
+    cursor = "\x1b[?25h\n" if os.isatty(2) else ""  # the progress bar hid it
+    _tell(f"{cursor}error: {message} Start it again to resume. It was waiting here:\n{''.join(stack)}".encode())
+    os._exit(TransientError.status)
+
+
 @contextmanager
 def one_of_many(config: HostsConfig) -> Iterator[bool]:
     """Join the job, if there is one, and yield whether this process speaks for it.
@@ -81,9 +92,7 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
         if _broke_the_job(error):
             print(f"error: The job failed on process {jax.process_index()}: {error}", file=sys.stderr)
             _leave(TransientError.status)
-        timer = threading.Timer(LINGER_SECONDS, _leave, [_status(error)])
-        timer.daemon = True
-        timer.start()
+        _leave_soon(_status(error))
         raise
 
 
@@ -110,6 +119,12 @@ def _reserve_standard_output() -> None:
         sys.stdout.flush()
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
         os.dup2(2, 1)
+
+
+def _leave_soon(status: int) -> None:
+    timer = threading.Timer(LINGER_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def _leave(status: int) -> None:

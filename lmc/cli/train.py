@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from lmc.cli.arguments import parse_run
 from lmc.cli.generate import printable
 from lmc.cli.process import tune
-from lmc.cli.signals import one_of_many, stop_requests
+from lmc.cli.signals import end_stalled_run, one_of_many, stop_requests
 from lmc.inference.grading import as_error
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def run(argv: list[str]) -> int:
             from lmc.cli.progress import Display
             from lmc.training.run import train
 
-            result = train(config, [Display()], stop)
+            result = train(config, [Display()], stop, end_stalled_run)
         if result.signal:
             log.info("Stopped and saved at step %d. The same command resumes%s.", result.step, _but(result))
             return 128 + result.signal

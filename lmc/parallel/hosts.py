@@ -9,7 +9,7 @@ import logging
 import os
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -36,7 +36,7 @@ def join(config: HostsConfig) -> None:
     """Connect to the job's other processes, if there are any. Must come before the first use of a device."""
     if not (config.distributed or config.coordinator) or jax.distributed.is_initialized():
         return
-    # JAX's own service would swallow SIGTERM, and knows nothing of Ctrl-C. `StopVote` serves both.
+    # JAX's own service would swallow SIGTERM, and knows nothing of Ctrl-C. A `Vote` serves both.
     jax.config.update("jax_enable_preemption_service", False)
     private = config.coordinator and config.coordinator.rpartition(":")[0] in LOOPBACK
     if config.coordinator and config.process_id == 0:
@@ -144,26 +144,21 @@ def leader_first(task: Callable[[], T]) -> T:
     return together(lambda: first[0] if first else task())
 
 
-class StopVote:
-    """Turns any one host's wish to stop into an answer that all hosts get at the same call.
+class Vote:
+    """Each host casts a few integers that are not negative, and all learn the largest of each at the same call."""
 
-    `wish` returns a signal's number, or 0. The votes are counted on the devices and read one call late, so asking
-    never drains their queue. Once it is not 0, the answer stays in `signal`.
-    """
-
-    def __init__(self, wish: Callable[[], int]) -> None:
-        self.signal = 0
-        self._wish = wish
-        self._previous: Any = 0
+    def __init__(self) -> None:
         mesh = Mesh(np.array(jax.devices()), ("voters",))
         self._ballots = NamedSharding(mesh, PartitionSpec("voters"))
-        self._count = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._count = jax.jit(lambda ballots: ballots.max(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._previous: jax.Array | None = None
 
-    def __call__(self) -> int:
+    def __call__(self, ballot: Sequence[int], wait: bool) -> list[int]:
+        """The devices count, after the work in their queue. Unless it may `wait`, this returns the previous count."""
         if jax.process_count() == 1:
-            self.signal = self.signal or self._wish()
-        elif not self.signal:
-            mine = np.full(jax.local_device_count(), self._wish(), np.int32)
-            counted = self._count(jax.make_array_from_process_local_data(self._ballots, mine))
-            self.signal, self._previous = int(self._previous), counted
-        return self.signal
+            return list(ballot)
+        mine = np.tile(np.array(ballot, np.int32), (jax.local_device_count(), 1))
+        current = self._count(jax.make_array_from_process_local_data(self._ballots, mine))
+        counted = current if wait else self._previous
+        self._previous = current
+        return [0] * len(ballot) if counted is None else np.asarray(counted).tolist()

@@ -46,7 +46,7 @@ def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
         return {}, None
     params = _best_params(loop)
     scores = {split: loop.score(params, split) for split in splits}
-    if loop.stop.signal:
+    if loop.interrupts.signal:
         return {}, None
     if scores:
         line = {"best_step": (best := loop.checkpoints.best) and best.step}

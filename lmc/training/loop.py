@@ -1,5 +1,6 @@
 """The training loop: step, log, evaluate, save, stop."""
 
+import itertools
 import logging
 import math
 import time
@@ -20,12 +21,14 @@ from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.parallel.mesh import local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
+from lmc.training.interrupts import Interrupts
 from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.resume import saved_arrays
 from lmc.training.state import Metrics, TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Progress, Trackers
+from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import Checkpoint, CheckpointWriter
 from lmc.weights.run_folder import RunFolder
 
@@ -37,7 +40,7 @@ Running = tuple[int, Metrics, float]  # a step on the devices: its number, its m
 
 @dataclass
 class Loop:
-    """Every host runs it, and all decide alike, since decisions rest only on replicated values and on `stop`."""
+    """Every host runs it, and all decide alike, since decisions rest only on replicated values and on votes."""
 
     trainer: Trainer
     data: Data
@@ -47,7 +50,8 @@ class Loop:
     checkpoints: CheckpointWriter
     metrics: MetricsFile | None  # the leader's alone
     trackers: Trackers
-    stop: hosts.StopVote
+    interrupts: Interrupts
+    watchdog: Watchdog
     exam: Exam | None = None
     step: int = field(default=0, init=False)
 
@@ -70,7 +74,7 @@ class Loop:
         with closing(self.data.train_batches(self.step, rows, notes.get("stream"))) as self._batches:
             if resumed:
                 self._catch_up(resumed)
-            with ExitStack() as self._profiler:
+            with ExitStack() as self._profiler, self.watchdog.paused():  # the steps' beats turn it on
                 self._train()
 
     def _catch_up(self, resumed: Checkpoint) -> None:
@@ -86,7 +90,7 @@ class Loop:
 
     def _train(self) -> None:
         running: Running | None = None  # a step is read once the next has been queued
-        while self.step < self._steps and not self.stop.signal:
+        while self.step < self._steps and not self.interrupts.signal:
             self._profile()
             asked = time.perf_counter()
             try:
@@ -107,14 +111,18 @@ class Loop:
                 self._finish_step(*running)
             running = self.step, metrics, waited
 
-            self.checkpoints.check()
-            run, stopping = self.config.run, self.stop()
-            evaluate = self._due(run.eval_every)
-            save = bool(stopping) or self._save_owed or self._due(run.save_every) or self._milestone()
-            if evaluate or save:
+            if self.interrupts.slow:  # a step queued now would hold up the save that a signal asks for
                 self._finish_step(*running)
                 running = None
-                self._evaluate_and_save(evaluate, save)
+            self.checkpoints.check()
+            self.interrupts.poll(wait=running is None)
+            evaluate, save = self._due(self.config.run.eval_every), self._save_due()
+            if evaluate or save:
+                if running:
+                    self._finish_step(*running)
+                    running = None
+                with self.watchdog.paused():
+                    self._evaluate_and_save(evaluate, save)
                 self._meter.skip_pause()
 
     def _wait_for_scratch(self) -> None:
@@ -134,12 +142,17 @@ class Loop:
         if running:
             self._finish_step(*running)
         if self.step > max((each.step for each in self.checkpoints.kept), default=0) and not self._meter.bad_steps:
-            self._save(None, None, eval_owed)
-            self.checkpoints.wait()
+            with self.watchdog.paused():
+                self._save(None, None, eval_owed)
+                self.checkpoints.wait()
             log.info("Saved step %d.", self.step)
 
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self._steps
+
+    def _save_due(self) -> bool:
+        interrupted = bool(self.interrupts.signal) or self.interrupts.save_due
+        return interrupted or self._save_owed or self._due(self.config.run.save_every) or self._milestone()
 
     def _milestone(self) -> bool:
         return bool(self.config.run.keep_every and self.step % self.config.run.keep_every == 0)
@@ -157,7 +170,9 @@ class Loop:
     def _finish_step(self, step: int, metrics: Metrics, waited: float) -> None:
         meter, data, per_epoch = self._meter, self.config.data, self.data.steps_per_epoch
         meter.add(metrics, waited)
+        self.watchdog.beat()
         seconds = meter.step_seconds
+        self.interrupts.step_seconds = seconds or 0.0
         progress = Progress(
             step,
             epoch=step / per_epoch if per_epoch else None,
@@ -181,7 +196,8 @@ class Loop:
             raise self.diverged(f"the gradient was not finite in {meter.bad_steps} steps in a row, up to step {step}")
 
     def diverged(self, evidence: str) -> RunError:
-        self.checkpoints.wait()
+        with self.watchdog.paused():
+            self.checkpoints.wait()
         steps = ", ".join(str(each.step) for each in self.checkpoints.kept) or "none"
         return RunError(
             f"The run diverged: {evidence}. Checkpoints kept: {steps}. "
@@ -195,7 +211,7 @@ class Loop:
             self._save_before_failing(eval_owed=True)
             raise
         improved = loss is not None and measure is not None and self.checkpoints.improves(loss, measure)
-        cannot_wait = improved or self.stop.signal or self.step >= self._steps or self._milestone()
+        cannot_wait = improved or self.interrupts.signal or self.step >= self._steps or self._milestone()
         if cannot_wait or (save and not self._meter.bad_steps):
             self._save(loss, measure, eval_owed=evaluate and not measure)
         elif save:
@@ -203,11 +219,11 @@ class Loop:
 
     def _evaluate(self) -> tuple[float, str] | tuple[None, None]:
         """The number by which this step competes to be best, and what it was measured on. A stop leaves neither."""
-        if "valid" not in self.data.splits or self.stop.signal:
+        if "valid" not in self.data.splits or self.interrupts.signal:
             return None, None
         score = self.score(self.state.params, "valid", self.config.run.eval_batches)
-        answers = self._answers() if math.isfinite(score.loss) and not self.stop.signal else {}
-        if self.stop.signal:
+        answers = self._answers() if math.isfinite(score.loss) and not self.interrupts.signal else {}
+        if self.interrupts.signal:
             return None, None
         self.last_score = score
         capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
@@ -225,7 +241,7 @@ class Loop:
     def _answers(self) -> dict[str, Any]:
         folder = epath.Path(self.config.answers.dir or self.folder.path / "answers")
         file, model = folder / f"step-{self.step}.jsonl", self.trainer.model
-        return self.exam.run(model, self.state.params, self.mesh, file, self.stop) if self.exam else {}
+        return self.exam.run(model, self.state.params, self.mesh, file, self.interrupts.poll) if self.exam else {}
 
     def _save(self, score: float | None, measure: str | None, eval_owed: bool = False) -> None:
         self._save_owed = False
@@ -240,10 +256,18 @@ class Loop:
         arrays = saved_arrays(self.state, self.config)
         healthy = not self._meter.bad_steps and (score is None or math.isfinite(score))
         self.checkpoints.save(self.step, arrays, notes, score, measure, prune=healthy)
+        self.interrupts.saved()
 
     def score(self, params: Params, split: str, max_batches: int | None = None) -> Score:
-        rows = eval_batch_size(self.config, self.mesh)
-        return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, max_batches, self.stop)
+        rows, batches = eval_batch_size(self.config, self.mesh), itertools.count()
+
+        def stop() -> int:
+            if next(batches) >= 2:  # the first batch, which compiles, has been read by now
+                self.watchdog.beat()
+            return self.interrupts.poll()
+
+        with self.watchdog.paused():
+            return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, max_batches, stop)
 
     def named(self, prefix: str, score: Score) -> dict[str, Any]:
         values = loss_units(score.loss, self.data.tokenizer.unit) | {"tokens": score.tokens}

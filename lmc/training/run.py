@@ -18,6 +18,7 @@ from lmc.ops.kernels import choose_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, describe_mesh
 from lmc.training import finish, memory
+from lmc.training.interrupts import Interrupts
 from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.prepare import prepare
@@ -25,6 +26,7 @@ from lmc.training.resume import Origin, find_origin, state_from
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for
+from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.init_base import initial_params
 from lmc.weights.run_folder import RunFolder
@@ -48,11 +50,16 @@ class Result(NamedTuple):
         return f"{self.config.run.dir}@{self.best_step or self.step}"
 
 
-def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], int] | None = None) -> Result:
+def train(
+    config: Config,
+    trackers: Iterable[Tracker] = (),
+    stop: Callable[[], int] | None = None,
+    on_stall: Callable[[str], None] = log.error,
+) -> Result:
     """Train, or resume if the run's folder has a checkpoint. In a job of several hosts, all call it.
 
     `stop` is polled from the moment that there is work to lose. When it returns a signal's number rather than 0 on any
-    host, all save the same step and return.
+    host, all save the same step and return. The watchdog's thread gives its message to `on_stall`.
     """
     hosts.join(config.hosts)
     mesh = build_mesh(config.mesh)
@@ -70,7 +77,8 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
         resumed = origin.checkpoint if origin else None
         state = _first_state(trainer, base, origin)
-        vote = hosts.StopVote(stop or (lambda: 0))
+        interrupts = Interrupts(stop or (lambda: 0), config.run.save_minutes)
+        watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
         folder.begin(config, data.tokenizer)
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
@@ -84,13 +92,13 @@ def train(config: Config, trackers: Iterable[Tracker] = (), stop: Callable[[], i
         if metrics:
             cleanup.callback(metrics.flush)
 
-        loop = Loop(trainer, data, state, inputs, folder, checkpoints, metrics, watchers, vote, exam)
+        loop = Loop(trainer, data, state, inputs, folder, checkpoints, metrics, watchers, interrupts, watchdog, exam)
         del state, origin
         loop.run(resumed)
-        scores, sample = ({}, None) if vote.signal else finish.examine_best(loop)
+        scores, sample = ({}, None) if interrupts.signal else finish.examine_best(loop)
         checkpoints.wait()
         best_step, best_loss = (best.step, best.score) if (best := checkpoints.best) else (None, None)
-        result = Result(config, loop.step, vote.signal, best_step, best_loss, scores, sample)
+        result = Result(config, loop.step, interrupts.signal, best_step, best_loss, scores, sample)
         if not result.signal:
             finish.export_adapter(config, result.model)
         return result

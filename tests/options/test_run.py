@@ -39,6 +39,8 @@ shown_by(
     "run.profile",
     "run.sample_prompt",
 )
+shown_by("test_the_clock_saves_between_other_saves_and_changes_no_result", "run.save_minutes")
+shown_by("test_a_run_that_hangs_ends_with_75_says_where_and_resumes", "run.watchdog_minutes")
 shown_by("test_the_real_wandb_and_tensorboard_take_the_leaders_numbers", "run.tensorboard")
 shown_by("test_training_scores_each_kind_and_keeps_each_steps_answers", "answers.shuffle_media")
 shown_by("test_the_score_and_not_the_loss_chooses_the_best_checkpoint", "answers.best")
