@@ -12,7 +12,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--out", default="curves.png", metavar="FILE.png", help="default curves.png, here")
     args, _ = parse_with_options(parser, argv)
 
-    from lmc.training.curves import draw_curves
+    from lmc.training.curves import draw_curves, drawn_part
     from lmc.training.metrics_file import read_metrics
     from lmc.weights.run_source import parse_ref
     from lmc.weights.storage import locate, write_file, writing
@@ -26,7 +26,7 @@ def run(argv: list[str]) -> int:
     for name, folder in zip(args.runs, folders, strict=True):
         if not (lines := read_metrics(folder.metrics)):
             raise UserError(f"{name} has no metrics to draw: {folder.metrics} is missing or empty.")
-        runs[folder.path.name if short else name] = lines
+        runs[folder.path.name if short else name] = [drawn_part(line) for line in lines]
     with writing(out, UserError):
         write_file(out, draw_curves(runs))
     print(out)

@@ -1,44 +1,47 @@
 """A picture of the metrics of one run or several."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Line = Mapping[str, Any]
 
-
-def _over_layers(prefix: str, pick: Callable[[list[Any]], float]) -> Callable[[Line], float | None]:
-    def value(line: Line) -> float | None:
-        values = [value for name, value in line.items() if name.startswith(prefix) and value is not None]
-        return pick(values) if values else None
-
-    return value
-
-
-def _busiest(loads: list[list[float | None]]) -> float:
-    return max((share or 0.0) * len(load) for load in loads for share in load)
-
-
-# A panel with no values in any run is left out.
-PANELS: dict[str, Callable[[Line], float | None]] = {
-    "Loss (nats)": lambda line: line.get("loss"),
-    "Exact answers (%)": lambda line: line.get("eval_exact_match"),
-    "VQA accuracy (%)": lambda line: line.get("eval_vqa_official"),
-    "Word error rate (%)": lambda line: line.get("eval_wer"),
-    "Learning rate": lambda line: line.get("learning_rate"),
-    "Gradient norm": lambda line: line.get("grad_norm"),
-    "Tokens per second": lambda line: line.get("tokens_per_second"),
-    "Busiest expert's load (1 is even)": _over_layers("expert_load/", _busiest),
-    "Lowest router entropy (nats)": _over_layers("router_entropy/", min),
+# Each panel's title, and the value that it draws. A panel with no values in any run is left out.
+PANELS = {
+    "Loss (nats)": "loss",
+    "Exact answers (%)": "eval_exact_match",
+    "VQA accuracy (%)": "eval_vqa_official",
+    "Word error rate (%)": "eval_wer",
+    "Learning rate": "learning_rate",
+    "Gradient norm": "grad_norm",
+    "Tokens per second": "tokens_per_second",
+    "Busiest expert's load (1 is even)": "expert_load_max",
+    "Lowest router entropy (nats)": "router_entropy_min",
 }
+DRAWN = ("step", "eval_loss", "eval_capped_batches", *PANELS.values())
+
+
+def drawn_part(line: Line) -> dict[str, Any]:
+    """The few values that the picture needs from a line of metrics."""
+    values = {name: line[name] for name in DRAWN if name in line}
+    if entropies := _by_layer(line, "router_entropy/"):
+        values["router_entropy_min"] = min(entropies)
+    if "expert_load_max" not in line and (loads := _by_layer(line, "expert_load/")):
+        values["expert_load_max"] = max((share or 0.0) * len(load) for load in loads for share in load)
+    return values
+
+
+def _by_layer(line: Line, prefix: str) -> list[Any]:
+    return [value for name, value in line.items() if name.startswith(prefix) and value is not None]
 
 
 def draw_curves(runs: Mapping[str, Sequence[Line]]) -> bytes:
-    """A PNG of the lines of metrics.jsonl, by run name. It uses no global state, so any thread may call."""
+    """A PNG of each line's `drawn_part`, by run name. It uses no global state, so any thread may call."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    titles = [title for title, value in PANELS.items() if any(_points(lines, value) for lines in runs.values())]
+    titles = [title for title, key in PANELS.items() if any(_points(lines, key) for lines in runs.values())]
     titles = list(dict.fromkeys([next(iter(PANELS)), *titles]))
     columns = min(len(titles), 3 if len(titles) > 4 else 2)
     rows = -(-len(titles) // columns)
@@ -51,7 +54,7 @@ def draw_curves(runs: Mapping[str, Sequence[Line]]) -> bytes:
             if points := _points(lines, PANELS[title]):
                 marker = "." if len(points) == 1 else None
                 axes.plot(*zip(*points, strict=True), color=f"C{number}", lw=1.2, marker=marker, label=f"{prefix}train")
-            if place == 1 and (points := _points(lines, lambda line: line.get("eval_loss"))):
+            if place == 1 and (points := _points(lines, "eval_loss")):
                 capped = " (capped)" if any("eval_capped_batches" in line for line in lines) else ""
                 color = f"C{number}" if len(runs) > 1 else "C1"
                 axes.plot(*zip(*points, strict=True), "o--", color=color, ms=4, lw=1, label=f"{prefix}valid{capped}")
@@ -68,5 +71,6 @@ def draw_curves(runs: Mapping[str, Sequence[Line]]) -> bytes:
     return picture.getvalue()
 
 
-def _points(lines: Sequence[Line], value: Callable[[Line], float | None]) -> list[tuple[int, float]]:
-    return [(line["step"], y) for line in lines if isinstance(y := value(line), int | float)]
+def _points(lines: Sequence[Line], name: str) -> list[tuple[int, float]]:
+    values = ((line["step"], line.get(name)) for line in lines)
+    return [(step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)]

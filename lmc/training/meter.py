@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from lmc.training.state import Metrics
+
+MAX_LISTED_EXPERTS = 256  # in all layers together; a list of 26 x 64 loads makes a line of 38 KB
 
 
 class Meter:
@@ -53,11 +56,26 @@ class Meter:
         """The averages, as floats and lists, with `skipped` as a count. The next ones start from nothing."""
         values = {name: _mean(total, count).tolist() for name, (total, count) in self._sums.items()}
         values["skipped"] = int(self._sums["skipped"][0])
+        loads = {name: load for name, load in values.items() if name.startswith("expert_load/")}
+        if sum(map(len, loads.values())) > MAX_LISTED_EXPERTS:
+            values = {name: value for name, value in values.items() if name not in loads}
+        if loads:
+            values |= _load_summary(loads.values())
         self._sums, self._seconds, self._waited, self._timed_steps = {}, 0.0, 0.0, 0
         return values
 
     def sums(self) -> dict[str, Any]:
         return {name: (total.tolist(), count) for name, (total, count) in self._sums.items()}
+
+
+def _load_summary(loads: Iterable[Sequence[float]]) -> dict[str, float]:
+    """Over all layers: the largest and smallest load, where 1 is an even share, and the experts that got no token."""
+    relative = np.concatenate([np.array(load) * len(load) for load in loads])
+    return {
+        "expert_load_max": float(relative.max()),
+        "expert_load_min": float(relative.min()),
+        "experts_unused": int((relative == 0).sum()),
+    }
 
 
 def _mean(total: Any, count: Any) -> np.ndarray:

@@ -1,16 +1,21 @@
 """metrics.jsonl: one line for each step that has something to report."""
 
 import json
+import logging
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from etils import epath
 
+from lmc.errors import TransientError
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import is_remote, write_file, writing
 
-REMOTE_FLUSH_SECONDS = 60  # a bucket's objects cannot grow, so each flush uploads the whole file
+log = logging.getLogger(__name__)
+
+UPLOAD_SECONDS = 60  # a bucket's objects cannot grow, so the whole file goes up each time, in the background
 
 
 def read_metrics(path: epath.Path) -> list[dict[str, Any]]:
@@ -33,42 +38,71 @@ class MetricsFile:
     """
 
     def __init__(self, folder: RunFolder, start: int, history: epath.Path) -> None:
-        self._folder, self._flushed = folder, time.monotonic()
-        lines = [line for line in read_metrics(history) if line["step"] <= start]
+        self._folder = folder
         with writing(folder.metrics):
-            write_file(folder.metrics, _encoded(lines))
+            lines = [line for line in read_metrics(history) if line["step"] <= start]
+            self._encoded = [_encode(line) for line in lines]
+            write_file(folder.metrics, b"".join(self._encoded))
         self._last = lines[-1] if lines else {}
-        self._waiting: list[dict[str, Any]] = []
-        self._amends = False  # whether the first line waiting replaces the file's last
+        self._uploader = ThreadPoolExecutor(1, "metrics")
+        self._upload: Future[None] | None = None
+        self._uploaded_at = time.monotonic()
+        self._behind = False  # whether there is more here than in the bucket or on its way there
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         """Add a line, or add to the last one if it has this step."""
-        if step != self._last.get("step"):
+        amends = step == self._last.get("step")
+        if amends:
+            self._encoded.pop()
+        else:
             self._last = {"step": step}
-            self._waiting.append(self._last)
-        elif not self._waiting:
-            self._waiting, self._amends = [self._last], True
         self._last |= {name: _finite(value) for name, value in values.items()}
-        if not is_remote(self._folder.path) or time.monotonic() - self._flushed > REMOTE_FLUSH_SECONDS:
-            self.flush()
+        self._encoded.append(_encode(self._last))
+        if is_remote(self._folder.path):
+            self._behind = True
+            self._upload_if_due()
+        elif amends:
+            self._replace(self._encoded)
+        else:
+            self._append(self._encoded[-1])
 
     def flush(self) -> None:
-        path, new, amends = self._folder.metrics, _encoded(self._waiting), self._amends
-        self._waiting, self._amends, self._flushed = [], False, time.monotonic()
-        if not new:
-            return
-        with writing(path):
+        """Return once every line is stored."""
+        self._await_upload()
+        if self._behind:
+            self._behind = False
+            self._replace(self._encoded)
+
+    def _upload_if_due(self) -> None:
+        busy = self._upload is not None and not self._upload.done()
+        if not busy and time.monotonic() - self._uploaded_at > UPLOAD_SECONDS:
+            self._await_upload()
+            self._behind, self._uploaded_at = False, time.monotonic()
+            self._upload = self._uploader.submit(self._replace, list(self._encoded))
+
+    def _await_upload(self) -> None:
+        upload, self._upload = self._upload, None
+        try:
+            if upload:
+                upload.result()
+        except TransientError as error:  # no checkpoint depends on it yet
+            log.warning("The metrics will be uploaded again later. %s", str(error).partition(". ")[0])
+            self._behind = True
+
+    def _replace(self, lines: list[bytes]) -> None:
+        with writing(self._folder.metrics):
             self._folder.check_owner()
-            if amends or is_remote(path):
-                old = path.read_bytes()
-                write_file(path, (old[: old.rfind(b"\n", 0, -1) + 1] if amends else old) + new)
-            else:
-                with open(path, "ab") as file:
-                    file.write(new)
+            write_file(self._folder.metrics, b"".join(lines))
+
+    def _append(self, line: bytes) -> None:
+        with writing(self._folder.metrics):
+            self._folder.check_owner()
+            with open(self._folder.metrics, "ab") as file:
+                file.write(line)
 
 
-def _encoded(lines: list[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+def _encode(line: dict[str, Any]) -> bytes:
+    return (json.dumps(line) + "\n").encode()
 
 
 def _finite(value: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lmc.config import Config
 from lmc.config.identity import run_name
 from lmc.errors import import_extra
-from lmc.training.curves import draw_curves
+from lmc.training.curves import draw_curves, drawn_part
 from lmc.training.metrics_file import read_metrics
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import write_file
@@ -55,20 +55,22 @@ class Curves(Tracker):
     def start(self, config: Config, folder: RunFolder, step: int) -> None:
         self._folder, self._drawn = folder, time.monotonic()
         self._drawing: Thread | None = None
+        self._lines = {line["step"]: drawn_part(line) for line in read_metrics(folder.metrics)}
 
     def log(self, step: int, values: dict[str, Any]) -> None:
+        self._lines[step] = self._lines.get(step, {"step": step}) | drawn_part(values)
         if time.monotonic() - self._drawn > REDRAW_SECONDS and not (self._drawing and self._drawing.is_alive()):
-            self._drawn, self._drawing = time.monotonic(), Thread(target=self._draw)
+            self._drawn, self._drawing = time.monotonic(), Thread(target=self._draw, args=[list(self._lines.values())])
             self._drawing.start()
 
     def close(self) -> None:
         if self._drawing:
             self._drawing.join()
-        self._draw()
+        self._draw(list(self._lines.values()))
 
-    def _draw(self) -> None:
+    def _draw(self, lines: list[dict[str, Any]]) -> None:
         try:
-            picture = draw_curves({"": read_metrics(self._folder.metrics)})
+            picture = draw_curves({"": lines})
             self._folder.check_owner()
             write_file(self._folder.curves, picture)
         except Exception as error:

@@ -6,16 +6,20 @@ import shutil
 import signal
 import struct
 import sys
+import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from lmc.errors import RunError
-from lmc.training import loop
+from lmc.training import loop, metrics_file, trackers
+from lmc.training.curves import drawn_part
+from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile, read_metrics
 from lmc.weights.run_folder import RunFolder
-from tests.runs import STEP, TINY, checksums, metrics, signal_at
+from tests.runs import STEP, TINY, before_call, checksums, metrics, signal_at
 
 
 @pytest.fixture
@@ -100,6 +104,55 @@ def test_each_step_has_one_line_of_strict_json(tmp_path):
     lines = [json.loads(text, parse_constant=pytest.fail) for text in folder.metrics.read_text().splitlines()]
     expected = [{"step": 1, "a": 1}, {"step": 2, "a": 2, "b": None}, {"step": 3, "a": [0.1, None], "c": 3_000_000_001}]
     assert lines == read_metrics(folder.metrics) == expected
+
+
+def test_a_bucket_gets_the_lines_in_the_background_and_a_failed_upload_is_made_up_for(tmp_path, monkeypatch):
+    def upload(path, content):
+        uploads.append((threading.current_thread() is threading.main_thread(), content.count(b"\n")))
+        if len(uploads) == 1:
+            assert released.wait(60)
+            raise ConnectionError("reset")
+
+    uploads, released = [], threading.Event()
+    with RunFolder(tmp_path) as folder:
+        file = MetricsFile(folder, 0, folder.metrics)
+        folder.metrics.unlink()  # nothing is downloaded
+        for name, value in {"is_remote": lambda path: True, "write_file": upload, "UPLOAD_SECONDS": -1}.items():
+            monkeypatch.setattr(metrics_file, name, value)
+        file.add(1, {"a": 1})
+        file.add(2, {"a": 2})  # while the first is still going up
+        released.set()
+        file.flush()
+        file.flush()
+    assert uploads == [(False, 1), (True, 2)]
+
+
+@pytest.mark.parametrize(("layers", "listed"), [(4, True), (26, False)])
+def test_a_line_sums_up_the_experts_and_lists_them_only_for_a_small_model(layers, listed):
+    one, even = np.ones(()), np.full(64, 10.0)
+    loads = {f"expert_load/{layer}": (even, even.sum()) for layer in range(layers)}
+    loads["expert_load/2"] = (np.concatenate([[0, 0, 30], even[3:]]), even.sum())
+    meter = Meter()
+    meter.add(loads | {"skipped": (0 * one, one), "bad_steps": (0 * one, one)}, 0.0)
+    line = meter.take()
+    assert (line["expert_load_max"], line["expert_load_min"], line["experts_unused"]) == (3, 0, 2)
+    assert [name for name in line if name.startswith("expert_load/")] == sorted(loads) * listed
+
+
+def test_the_busiest_expert_is_drawn_from_the_lists_of_a_line_that_has_no_summary():
+    line = {"step": 1, "expert_load/0": [0.5, 0.5], "expert_load/1": [0.25, 0.75]}
+    line |= {"router_entropy/0": 0.6, "router_entropy/1": 0.4}
+    assert drawn_part(line) == {"step": 1, "expert_load_max": 1.5, "router_entropy_min": 0.4}
+
+
+def test_the_curves_of_a_resumed_run_are_kept_in_memory_and_equal_its_file(command, tiny_run, tmp_path, monkeypatch):
+    folder, drawn, reads = shutil.copytree(tiny_run, tmp_path / "run"), [], []
+    monkeypatch.setattr(trackers, "draw_curves", lambda runs: drawn.append(runs[""]) or b"")
+    monkeypatch.setattr(trackers, "REDRAW_SECONDS", -1)
+    before_call("lmc.training.trackers.read_metrics", reads.append, monkeypatch.setattr)
+    assert command("train", folder / "config.yaml", "--max_step=16").status == 0
+    assert len(drawn) > 1 and reads == [1]
+    assert drawn[-1] == [drawn_part(line) for line in read_metrics(folder / "metrics.jsonl")]
 
 
 def test_plot_draws_each_runs_own_numbers(command, tiny_run, tmp_path, monkeypatch):
