@@ -25,12 +25,17 @@ log = logging.getLogger(__name__)
 KEPT_BYTES = 2**28  # Decoded media stay in memory up to this size, so a small data set is decoded once.
 
 
+def _usable_cores() -> int:
+    """A scheduler such as Slurm may allow a process only a few of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class SlotFiller:
     """Pillow, FFmpeg and NumPy release Python's lock, so the workers are threads."""
 
     def __init__(self, model: ModelConfig, config: DataConfig) -> None:
         self.model, self.config = model, config
-        self._workers = ThreadPoolExecutor(config.workers or min(32, os.cpu_count() or 1), "lmc-media")
+        self._workers = ThreadPoolExecutor(config.workers or min(32, _usable_cores()), "lmc-media")
         self._kept: dict[Any, np.ndarray] = {}
         self._kept_bytes = 0
         self._bad: set[str] = set()
