@@ -1,7 +1,6 @@
 """Command lines that take the config's options, and their help."""
 
 import argparse
-import os
 import shutil
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -36,22 +35,6 @@ def parse_run(
     if flags.get("run.dir") and flags.get("run.save_dir"):
         raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
     return merge([*map(read_options, args.files), flags]), args
-
-
-def parse_launch(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[Config, argparse.Namespace]:
-    """A launcher's arguments, whose `train` is checked before any machine is asked for. `files` are the YAML in it."""
-    parser.add_argument("--max-restarts", type=int, default=100)
-    parser.add_argument("--dry-run", action="store_true", help="print what would run, and run nothing")
-    parser.add_argument("train", nargs="+", help="after --, the arguments of lmc train")
-    args = parser.parse_args(argv)
-    try:
-        config, given = parse_run(args.train, "train")
-    except UserError as error:
-        parser.error(str(error))
-    if config.run.fresh:
-        parser.error("--fresh would start again after every preemption. Use a new --run-dir.")
-    args.files = [name for name in given.files if os.path.isfile(name)]
-    return config, args
 
 
 def model_parser(command: str, description: str) -> argparse.ArgumentParser:
