@@ -2,7 +2,7 @@
 #   lmc train llava-lora --data-path DIR
 init: {base: artifacts/llava-pretrain}
 adapter: {kind: lora}
-data: {dataset: chat, prompt_format: chatml, batch_size: 4, length: 128, packing_buffer: 1000}
+data: {dataset: chat, prompt_format: chatml, batch_size: 4, length: 128, fit_length: true, packing_buffer: 1000}
 optim:
   train: [projector]
   rate_scales: [projector=0.5]

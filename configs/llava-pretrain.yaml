@@ -7,7 +7,7 @@ init:
   allow_missing_projector: true
 model:
   image: {height: 84, encoder: {feature_layer: -2, drop_class_tokens: true}}
-data: {dataset: chat, prompt_format: chatml, batch_size: 4, length: 128, packing_buffer: 1000}
+data: {dataset: chat, prompt_format: chatml, batch_size: 4, length: 128, fit_length: true, packing_buffer: 1000}
 optim:
   freeze: [decoder, encoders]
   learning_rate: 1.0e-3

@@ -2,6 +2,6 @@
 init: {base: distilbert/distilgpt2}
 adapter: {kind: lora}
 model: {dropout: 0}
-data: {dataset: text, batch_size: 4, length: 128}
+data: {dataset: text, batch_size: 4, length: 128, fit_length: true}
 optim: {steps: 50, warmup_steps: 5}
 run: {log_every: 10}

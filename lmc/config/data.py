@@ -47,10 +47,14 @@ class TaskTemplate(Section):
 
 class DataConfig(Section):
     dataset: Dataset = option("wt103", "The kind of data")
-    path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, whose last tenth validates")
+    path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, a tenth of which validates")
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
     subset: str | None = option(None, "The configuration of a Hugging Face data set")
     splits: tuple[str, ...] = option((), "An hf or tfds data set's own names, such as train=train_sft valid=test_sft")
+    holdout: Literal["hash", "tail"] | None = option(
+        None, "The tenth that validates where no split does; default records by a hash of their content, text's tail"
+    )
+    skip_other_files: bool = setting(False, "In a folder of splits, pass over the files that belong to none")
     text_field: str = option("text", "The field or column that holds a document")
     streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
@@ -61,6 +65,9 @@ class DataConfig(Section):
     task_templates: tuple[TaskTemplate, ...] = option((), "For tasks: how each task's records become text (in YAML)")
     batch_size: int = option(96, "Rows in one step, over all devices", gt=0, le=2**20)
     length: int = option(256, "Targets in a training row", gt=0, le=MAX_LENGTH)
+    fit_length: bool | None = setting(
+        None, "Lengthen the rows to hold the longest chat or task; default on unless data.length is given"
+    )
     context: int = option(0, "Unscored tokens before a window's targets", ge=0, le=MAX_LENGTH)
     shuffle: bool | None = option(None, "Shuffle the rows; default off for the ordered corpora and on otherwise")
     packing_buffer: int = option(0, "Pack whole records into rows, choosing among this many at a time", ge=0, le=2**20)
@@ -97,6 +104,10 @@ class DataConfig(Section):
     def chats(self) -> bool:
         """Whether prompts are turns of a chat. A run on chats from a data set library records its prompt format."""
         return bool(self.prompt_format) or any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
+
+    @property
+    def fits_length(self) -> bool:
+        return "length" not in self.model_fields_set if self.fit_length is None else self.fit_length
 
     @property
     def row_length(self) -> int:

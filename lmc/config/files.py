@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import yaml
 from yaml.reader import ReaderError
 
+from lmc.config.migration import FORMAT_VERSION, current_options
 from lmc.config.schema import Config
 from lmc.config.validation import validated
 from lmc.errors import UserError, suggestion
 
-FORMAT_VERSION = 1
 MAX_BYTES, MAX_DEPTH = 2**18, 16
 
 
@@ -94,14 +94,6 @@ def find_config(name: str) -> Path:
     raise UserError(f"{name} is neither a file nor a recipe.{suggestion(name, known)} Recipes: {', '.join(known)}.")
 
 
-def check_version(tree: dict[str, Any], name: str) -> dict[str, Any]:
-    """The options in a file, without its format version, which must be one that this lmc reads."""
-    version = str(tree.get("format_version", FORMAT_VERSION))
-    if version != str(FORMAT_VERSION):
-        raise UserError(f"{name} has format version {version[:20]}, and this lmc reads {FORMAT_VERSION}: upgrade lmc.")
-    return {key: value for key, value in tree.items() if key != "format_version"}
-
-
 def dump_config(config: Config) -> str:
     """Every option, defaults included, so that the file means the same if a default ever changes."""
     spelt_out = {"model.attention": config.model.explicit().attention, "wandb.enabled": config.wandb.on}
@@ -116,7 +108,7 @@ def parse_saved_config(content: str | bytes, name: str) -> Config:
     tree = _mapping(content, name)
     if "format_version" not in tree:
         raise UserError(f"{name} was not written by a run, as it has no format_version. Give a run its own folder.")
-    options = check_version(tree, name)
+    options = current_options(tree, name)
     try:
         return validated(Config, options)
     except UserError as error:

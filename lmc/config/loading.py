@@ -7,7 +7,8 @@ from typing import Any, get_args, get_origin
 
 from lmc.config import megatron
 from lmc.config.aliases import ALIASES, HARMLESS, NEMO_KEYS, REFUSED, canonical
-from lmc.config.files import check_version, find_config, parse_yaml, read_yaml
+from lmc.config.files import find_config, parse_yaml, read_yaml
+from lmc.config.migration import current_options
 from lmc.config.schema import Config
 from lmc.config.section import role
 from lmc.config.validation import validated
@@ -34,6 +35,7 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
     "optim.rows_per_device": (None, ("optim.accumulate",)),
     "data.path": (None, ("data.mixture",)),
     "data.mixture": (None, ("data.path",)),
+    "data.length": (None, ("data.fit_length",)),
     "run.save_dir": (None, ("run.dir",)),
     **{f"wandb.{name}": (None, ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
 }
@@ -142,7 +144,7 @@ def read_options(name: str) -> dict[str, Any]:
     """The options in a file or a recipe. A run's own config.yaml names the folder where the run is now."""
     path = find_config(name)
     tree = read_yaml(path)
-    options = check_version(tree, name)
+    options = current_options(tree, name)
     try:
         values = flatten(options, skip=WORKED_OUT if "format_version" in tree else ())
     except UserError as error:

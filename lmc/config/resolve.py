@@ -32,6 +32,8 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         "model.attention": model.explicit().attention,
         "model.max_positions": model.max_positions or config.data.row_length,
         "model.moe.top_k": model.moe.chosen,
+        "data.length": config.data.length,
+        "data.fit_length": config.data.fits_length,
         "optim.learning_rate": optim.learning_rate or DEFAULT_RATES[config.adapter.kind],
         "optim.steps": steps,
         "optim.epochs": None,

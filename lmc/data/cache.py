@@ -25,7 +25,7 @@ from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-VERSION = 3  # Raise it when the same input would be stored differently.
+VERSION = 4  # Raise it when the same input would be stored differently.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lmc.data.cache import Cache
-from lmc.data.files import BadFile, extension, read_bytes, read_joined, read_text, whole_words
+from lmc.data.files import BadFile, between, extension, read_bytes, read_joined, read_text, whole_words
 from lmc.data.records import EXTENSIONS
-from lmc.data.splits import SPLIT_NAMES, Part, between, find_splits
+from lmc.data.splits import SPLIT_NAMES, Part, find_splits
 from lmc.data.tokenizers import Vocabulary, count_symbols
 from lmc.errors import UserError
 

@@ -39,7 +39,11 @@ class Tally:
     def __init__(self, facts: dict[str, Any], name: str) -> None:
         self.facts, self.where = facts, name  # the place of the record in hand
         self.counts: Counter[str] = Counter()
-        facts.update(name=name, counts=self.counts, places={})
+        facts.update(name=name, counts=self.counts, places={}, longest=0)
+
+    def needs(self, length: int) -> None:
+        """The record in hand is laid out alike in any row of this `length` or more."""
+        self.facts["longest"] = max(self.facts["longest"], length)
 
     def note(self, what: str, why: str = "") -> None:
         self.counts[what] += 1
@@ -203,6 +207,7 @@ def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally:
             raise BadRecord("the last answer is empty")
         pieces = [piece._replace(text=tokenizer.shortened(piece.text, length)) for piece in layout.render(turns)]
         tokens, trained, _ = _started(layout.start_ids, *tokenizer.encode_pieces(pieces))
+        tally.needs(int(np.flatnonzero(trained).max(initial=0)))
         if trained[length + 1 :].any():
             tally.note(TRUNCATED)
         return Example(tokens[: length + 1], trained[: length + 1])
@@ -215,6 +220,7 @@ def _task_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally:
 
     def render(fields: dict[str, Any]) -> Example | None:
         tokens, trained, cut = encode_task(fields, template_of(fields, config.task_templates), tokenizer, limit, end)
+        tally.needs(length if cut else len(tokenizer.start_ids) + len(tokens) - 1)
         if len(tokens) > limit:
             tally.note(TOO_LONG)
             return None

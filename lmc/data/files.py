@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import AnyStr
 
 from lmc.errors import UserError, suggestion
 
@@ -60,9 +61,11 @@ def visible(folder: Path) -> list[Path]:
 
 
 def files_under(path: Path) -> list[Path]:
-    """A file itself, or the files that are `visible` below a folder."""
+    """A file itself, or the files that are `visible` below a folder, other than those of a run that lies there."""
     if not path.is_dir():
         return [path]
+    if (path / "config.yaml").is_file() and (path / "tokenizer").is_dir():
+        return []
     if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
         raise BadFile(f"{path} links to a folder that holds it: remove the link")
     return [file for child in visible(path) for file in files_under(existing(str(child)))]
@@ -117,6 +120,17 @@ def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[st
             yield last
     if end_line and not last.endswith("\n"):
         yield "\n"
+
+
+def between(chunks: Iterable[AnyStr], start: int, stop: int) -> Iterator[AnyStr]:
+    """A slice of a text that comes in chunks."""
+    offset = 0
+    for chunk in chunks:
+        if offset >= stop:
+            return
+        if piece := chunk[max(0, start - offset) : stop - offset]:
+            yield piece
+        offset += len(chunk)
 
 
 def whole_words(chunks: Iterable[str]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any
 from lmc.config.data import DataConfig
 from lmc.data.cache import Cache
 from lmc.data.files import files_under
+from lmc.data.holdout import Holdout
 from lmc.data.records import Record
 from lmc.data.splits import Part, kind_of, name_splits
 from lmc.data.streams import stream_parts
@@ -54,7 +55,7 @@ def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterat
     return records(), dataset.state_dict
 
 
-def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: bool) -> dict[str, Part]:
+def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Holdout) -> dict[str, Part]:
     """A hub name, a folder that `datasets` knows, or an Arrow file."""
     datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
     digest = cache.digest(files_under(place)) if place.exists() else None
@@ -75,7 +76,7 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, whole_file: 
     if config.streaming:
         undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
         readers = {split: partial(_read_stream, undecoded[name], f"{path} ({name})") for split, name in names.items()}
-        return stream_parts(readers, path, digest, config.stream_buffer, whole_file)
+        return stream_parts(readers, path, digest, config.stream_buffer, holdout)
 
     def part(name: str) -> Part:
         def read() -> Iterator[Record]:

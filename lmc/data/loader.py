@@ -12,6 +12,7 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.chat import format_name
+from lmc.data.fitting import LONGEST, fitted_length
 from lmc.data.media.rows import Decoded, MediaData, most_slots
 from lmc.data.media.samples import KINDS
 from lmc.data.order import Chain, Draws, Mixture, Rows
@@ -40,9 +41,10 @@ def open_data(
 
     A given `tokenizer`, from a base model or a saved run, is used in place of a new one. Only `splits` must exist and
     are read; by default they are `train` and any others. With `whole_file`, a lone file is all `valid`.
-    Records may have the kinds of media that `model` reads.
+    Records may have the kinds of media that `model` reads. The result's `config` has the rows' fitted length.
     """
     cache = Cache(config.cache_dir)
+    positions = model.max_positions if model else None
     model = model if model and model.slot_tokens else None
     sources = open_sources(config, model, cache, whole_file)
     present = [split for split in SPLIT_NAMES if any(split in source.parts for source in sources)]
@@ -55,14 +57,23 @@ def open_data(
     _check_options(config, sources, "train" in wanted, model)
     tokenizer = choose_tokenizer(config, sources, tokenizer, cache)
     media = MediaData(model, config, tokenizer) if model else None
-    rows = {
-        split: [
+
+    def rows_of(split: str, config: DataConfig) -> list[SplitRows]:
+        return [
             SplitRows(source, split, config, seed + (index << 32), tokenizer, cache, media)
             for index, source in enumerate(sources)
             if split in source.parts
         ]
-        for split in present
-    }
+
+    measured: dict[int, SplitRows] = {}
+    if "train" in wanted and config.fits_length:
+        widest = config.replace({"length": max(config.length, min(positions or LONGEST, LONGEST))})
+        measured = {n: rows for n, rows in enumerate(rows_of("train", widest)) if rows.part.kind not in WINDOWED}
+    if measured:
+        config = config.replace({"length": fitted_length(list(measured.values()), config.length)})
+    rows = {split: rows_of(split, config) for split in present}
+    for number, wide in measured.items():  # The tokens are the same at the fitted length.
+        rows["train"][number].entry = wide.entry
     return Data(config, tokenizer, rows, wanted, media)
 
 
@@ -90,6 +101,9 @@ def _check_options(config: DataConfig, sources: Sequence[Source], training: bool
                 "media files",
             ),
         }
+        if config.holdout == "hash":
+            records = any(part.held_out and part.kind != "text" for s in sources for part in s.parts.values())
+            needs["holdout"] = (records, "records, such as JSON Lines, and no validation split")
         needs |= dict.fromkeys(MEDIA_OPTIONS, (bool(model) and "chat" in kinds, "a model and records with media"))
         needs |= {f"{k}_slots": (bool(model and k in model.slot_tokens), f"a model that reads {k}") for k in KINDS}
     for name, (met, need) in needs.items():

@@ -1,12 +1,13 @@
-"""The splits of a source, before any tokenizer sees them: found by their names, or held out from the training data."""
+"""The splits of a source, before any tokenizer sees them: and how their names are found."""
 
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations, islice
+from dataclasses import dataclass
+from functools import cache as memoize
+from itertools import combinations
 from pathlib import Path
-from typing import Any, AnyStr, Literal
+from typing import Any, Literal
 
 from lmc.data.cache import Cache
 from lmc.data.chat import is_chat
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev", "eval"), "test": ("test",)}
 Kind = Literal["text", "documents", "chat", "tasks"]
 WINDOWED = ("text", "documents")  # The kinds that can be cut anywhere.
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|citation|changelog|vocab|metadata|dataset_infos?|sample_submission)\..*", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Part:
     read: Callable[[], Iterator[Any]]  # chunks of a text, or else records
     kind: Kind = "text"
     stream: Any = None  # for a stream, the feed that training reads; `read` then gives only its start
+    held_out: Literal["hash", "tail"] | None = None  # how it was parted from the rest of one split, if it was
+    whole: bool = True  # False for the start of a stream that goes on
 
     @staticmethod
     def of_files(
@@ -38,7 +44,7 @@ class Part:
         """Files that are read in the manner named by `how`."""
         others = f"{len(paths) - 1:,} more" if paths[3:] else " and ".join(path.name for path in paths[1:])
         name = f"{paths[0]} and {others}" if others else str(paths[0])
-        return Part(name, [cache.digest(paths), how], read, kind)
+        return Part(name, [cache.digest(paths), [extension(path) for path in paths], how], read, kind)
 
 
 def kind_of(records: Iterable[Record]) -> Kind:
@@ -77,56 +83,92 @@ def name_splits(present: Sequence[str], chosen: Mapping[str, str], place: str) -
             f"{place} has the splits {_listed(present, 20)}. Say which to use: --data.splits train=NAME valid=NAME"
         )
     if unread and not chosen:
-        log.warning("Not read in %s, unless data.splits names them: %s", place, _listed(unread, 5))
+        log.info("%s has further splits, which data.splits can choose: %s", place, _listed(unread, 5))
     return found
 
 
 def find_splits(folder: Path, chosen: Mapping[str, str] | None = None) -> dict[str, list[Path]]:
     """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
 
-    Failing that, names such as my_train.csv and my_test.csv count, so that held-out files are never trained on.
+    Failing that, a split's name may stand among other words, as in my_train.csv and my_test.csv.
     """
-    children = visible(folder)
+    children, files_of = visible(folder), memoize(lambda name: files_under(folder / name))
 
-    def named(pattern: str) -> dict[str, list[Path]]:
+    def named(pattern: str) -> dict[str, list[re.Match[str]]]:
         found = {}
         for split, names in _names(chosen or {}).items():
             for name in names:
-                matches = re.compile(pattern.format(re.escape(name)), re.IGNORECASE).fullmatch
-                if files := [file for child in children if matches(child.name) for file in files_under(child)]:
-                    found[split] = files
+                matches = (re.fullmatch(pattern.format(re.escape(name)), c.name, re.IGNORECASE) for c in children)
+                if own := [match for match in matches if match and files_of(match.string)]:
+                    found[split] = own
                     break
         return found
 
-    found = named(r"({})([-_]?\d.*|\..*)?")
-    if "train" not in found and len(loose := named(r"(.*[-_. ])?({})([-_. \d].*)?")) > 1 and "train" in loose:
+    found = named(r"{}([-_]?\d.*|\..*)?")
+    if "train" not in found and _are_splits(loose := named(r"(.*[-_. ])?{}([-_. \d].*)?"), children):
         found = loose
-    for (one, files), (other, more) in combinations(found.items(), 2):
+    splits = {split: [file for match in own for file in files_of(match.string)] for split, own in found.items()}
+    for (one, files), (other, more) in combinations(splits.items(), 2):
         if both := set(files) & set(more):
             fix = "name each of them in data.splits" if chosen else "rename it"
             raise UserError(f"{min(both)} is named like both the {one} and the {other} split: {fix}")
-    return found
+    return splits
 
 
-def split_files(place: Path, chosen: Mapping[str, str], *, records: bool) -> dict[str, list[Path]]:
-    """The files of each split. Where `records` are wanted, a folder's other files, such as media, are passed over."""
+def _are_splits(found: Mapping[str, Sequence[re.Match[str]]], children: Sequence[Path]) -> bool:
+    """Whether names that hold the word train, and another split's, mean them as splits and not as parts of titles.
+
+    They do if they are alike but for that word and any numbers, or if they name all of a folder's tables.
+    """
+    if "train" not in found or len(found) < 2:
+        return False
+
+    def other_words(match: re.Match[str]) -> tuple[str, ...]:
+        before, after = match[1] or "", (match[2] or "").partition(".")[0]
+        return tuple(re.findall(r"[^\W\d_]+", f"{before} {after}".lower()))
+
+    trained, *held_out = ({other_words(match) for match in matches} for matches in found.values())
+    if any(trained & words for words in held_out):
+        return True
+    tables = {child.name for child in children if extension(child) in (*EXTENSIONS, ".tar")}
+    return tables == {match.string for matches in found.values() for match in matches}
+
+
+def split_files(
+    place: Path, chosen: Mapping[str, str], endings: Sequence[str] = (), *, skip_others: bool = False
+) -> dict[str, list[Path]]:
+    """The files of each split, of these `endings` if any are given. Where no name says train, the other files train.
+
+    No file that may be data is left out, unless the user has `chosen` the splits or said to `skip_others`.
+    """
     if not place.is_dir():
         return {"train": [place]}
 
-    def kept(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
-        wanted = {s: [p for p in paths if not records or extension(p) in EXTENSIONS] for s, paths in splits.items()}
-        return {split: _without_copies(paths) for split, paths in wanted.items() if paths}
+    def wanted(paths: Iterable[Path]) -> list[Path]:
+        return _without_copies([path for path in paths if not endings or extension(path) in endings])
 
-    splits, children = kept(find_splits(place, chosen)), visible(place)
-    _check_chosen(chosen, splits, place, [child.name for child in children])
+    splits = {split: files for split, paths in find_splits(place, chosen).items() if (files := wanted(paths))}
+    _check_chosen(chosen, splits, place, [child.name for child in visible(place)])
+    if not splits:
+        return {"train": files} if (files := wanted(files_under(place))) else {}
+    others = [] if chosen or skip_others else _other_files(place, splits)
+    if others and "train" in splits:
+        raise UserError(
+            f"In {place} the splits go by their names, and none has "
+            f"{_listed([str(path.relative_to(place)) for path in others], 5)}. To train on such a file, put it with "
+            "the training files in a folder named train. To leave it out, give --data.skip_other_files."
+        )
+    return ({"train": wanted(others)} if others else {}) | splits
+
+
+def _other_files(folder: Path, splits: Mapping[str, Sequence[Path]]) -> list[Path]:
+    """Files of the splits' own types that are in none. Subfolders are searched if a split is one too."""
     used = {path for paths in splits.values() for path in paths}
+    deep = any(path.parent != folder for path in used)
+    candidates = files_under(folder) if deep else [child for child in visible(folder) if not child.is_dir()]
     endings = set(map(extension, used)) - {""}
-    unread = [path.name for path in children if path not in used and extension(path) in endings]
-    if unread and not chosen:
-        log.warning("Not read in %s, where the splits go by their names: %s", place, _listed(unread, 5))
-    if splits := splits or kept({"train": files_under(place)}):
-        return splits
-    raise UserError(f"The folder {place} has no {'.jsonl or .json ' * records}files")
+    others = [path for path in candidates if path not in used and extension(path) in endings]
+    return [path for path in others if not ABOUT_THE_DATA.fullmatch(path.name)]
 
 
 def _without_copies(paths: list[Path]) -> list[Path]:
@@ -137,47 +179,3 @@ def _without_copies(paths: list[Path]) -> list[Path]:
         if seen.setdefault(name, path) != path:
             raise UserError(f"{seen[name]} and {path.name} look like the same data twice: move or rename one")
     return paths
-
-
-def with_validation(parts: dict[str, Part], cache: Cache, whole: bool, *, at_space: bool = False) -> dict[str, Part]:
-    """These splits and one that validates, which with `whole` is all of a lone one."""
-    if whole and len(parts) == 1:
-        return {"valid": next(iter(parts.values()))}
-    if "train" in parts and "valid" not in parts:
-        return parts | _hold_out(parts["train"], cache, at_space=at_space)
-    return parts
-
-
-def between(chunks: Iterable[AnyStr], start: int, stop: int) -> Iterator[AnyStr]:
-    """A slice of a text that comes in chunks."""
-    offset = 0
-    for chunk in chunks:
-        if offset >= stop:
-            return
-        if piece := chunk[max(0, start - offset) : stop - offset]:
-            yield piece
-        offset += len(chunk)
-
-
-def _hold_out(part: Part, cache: Cache, *, at_space: bool = False) -> dict[str, Part]:
-    """Nine tenths to train on and the last to validate, by characters or records, so that all tokenizers agree.
-
-    With `at_space`, the cut moves on to the end of a word.
-    """
-
-    def measure() -> tuple[int, int]:
-        size = sum(len(item) if part.kind == "text" else 1 for item in part.read())
-        cut = size * 9 // 10
-        for chunk in between(part.read(), cut, size) if at_space else ():
-            if space := re.search(r"\s", chunk):
-                return cut + space.end(), size
-            cut += len(chunk)
-        return cut, size
-
-    def piece(label: str, start: int, stop: int) -> Part:
-        take: Any = between if part.kind == "text" else islice
-        key = [part.key, start, stop]
-        return replace(part, name=f"the {label} of {part.name}", key=key, read=lambda: take(part.read(), start, stop))
-
-    cut, size = cache.value(["tenths", part.key, at_space], measure)
-    return {"train": piece("first nine tenths", 0, cut), "valid": piece("last tenth", cut, size)}

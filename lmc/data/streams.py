@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.data.cache import hash_of
 from lmc.data.files import extension
+from lmc.data.holdout import Holdout, choose
 from lmc.data.order import Draws, Rows, gather, shuffled
 from lmc.data.records import Record, read_lines, read_records
 from lmc.data.splits import Part, kind_of
@@ -44,39 +45,63 @@ class Feed:
 
     reader: Reader
     name: str
-    held_out: int = 0  # so many records at its start validate instead
+    trains: Callable[[int, Record], bool] = lambda number, record: True  # The others validate.
+
+    def start(self, size: int) -> list[Record]:
+        return next(self.buffers(size), ([], None))[0]
 
     def buffers(self, size: int, place: Any = None) -> Iterator[tuple[list[Record], Any]]:
         """Lists of `size` records, each with the place after it, as JSON."""
         count, state = (place["records"], copy.deepcopy(place["state"])) if place else (0, None)
         records, tell = self.reader(state, count)
         while group := list(islice(records, size)):
-            kept, count = group[max(0, self.held_out - count) :], count + len(group)
+            kept = [record for number, record in enumerate(group, count) if self.trains(number, record)]
+            count += len(group)
             yield kept, {"records": count, "state": tell()}
 
 
 def stream_parts(
-    readers: Mapping[str, Reader], path: str, digest: str | None, size: int, whole_file: bool
+    readers: Mapping[str, Reader], path: str, digest: str | None, size: int, holdout: Holdout
 ) -> dict[str, Part]:
     """Each part reads only the start of its stream. That of `train` also has the feed from which training reads."""
-    if whole_file and digest and len(readers) == 1:
+    if holdout.whole_file and digest and len(readers) == 1:
         [reader] = readers.values()
         return {"valid": Part(path, [digest, "stream"], lambda: reader(None, 0)[0], kind_of(reader(None, 0)[0]))}
 
-    def part(name: str, records: list[Record], feed: Feed | None = None) -> Part:
+    def part(name: str, records: list[Record], **more: Any) -> Part:
         key = [digest, hash_of([repr(record.value) for record in records])]
-        return Part(name, key, partial(iter, records), kind_of(records), feed)
+        return Part(name, key, partial(iter, records), kind_of(records), **more)
 
     parts = {}
     for split, reader in readers.items():
-        feed, trains = Feed(reader, f"{path} ({split})"), split == "train"
-        records = next(feed.buffers(size if trains else EVAL_RECORDS), ([], None))[0]
-        held_out = -(-len(records) // 10) if trains and "valid" not in readers else 0
-        name = f"the first {len(records):,} records of {feed.name}"
-        parts[split] = part(name, records[held_out:], replace(feed, held_out=held_out) if trains else None)
-        if trains and "valid" not in readers:
-            parts["valid"] = part(f"the first {held_out:,} records of {feed.name}", records[:held_out])
+        feed = Feed(reader, f"{path} ({split})")
+        if split != "train":
+            records = feed.start(EVAL_RECORDS + 1)
+            whole = len(records) <= EVAL_RECORDS
+            name = feed.name if whole else f"the first {EVAL_RECORDS:,} records of {feed.name}"
+            parts[split] = part(name, records[:EVAL_RECORDS], whole=whole)
+            continue
+        if "valid" not in readers:
+            feed, name, records, method = _hold_out(feed, size, holdout)
+            parts["valid"] = part(name, records, held_out=method)
+        parts["train"] = part(f"the start of {feed.name}", feed.start(size), stream=feed)
     return parts
+
+
+def _hold_out(feed: Feed, size: int, holdout: Holdout) -> tuple[Feed, str, list[Record], str]:
+    """The feed without some records from its start, and those records, with their name and how they were chosen."""
+    records = feed.start(max(size, EVAL_RECORDS) if holdout.by_hash else size)
+    content_hash = partial(holdout.content_hash, kind=kind_of(records))
+    if holdout.by_hash:
+        hashes = np.array([content_hash(record) for record in records], np.uint64)
+        chosen = choose(hashes)
+        if held_out := set(hashes[chosen].tolist()):
+            rest = replace(feed, trains=lambda _, record: content_hash(record) not in held_out)
+            name = f"a tenth of the first {len(records):,} records of {feed.name}"
+            return rest, name, list(compress(records, chosen)), "hash"
+    count = -(-len(records[:size]) // 10)
+    rest = replace(feed, trains=lambda number, _: number >= count)
+    return rest, f"the first {count:,} records of {feed.name}", records[:count], "tail"
 
 
 class Stream(Draws):

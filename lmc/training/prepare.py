@@ -1,10 +1,11 @@
 """From the options that a user gave to a run that can start: its base, its data, its folder and every default."""
 
+from contextlib import suppress
 from typing import Any
 
 from jax.sharding import Mesh
 
-from lmc.config import Config
+from lmc.config import Config, migration
 from lmc.config.identity import identity, run_name
 from lmc.config.resolve import resolve
 from lmc.data.loader import Data, open_data
@@ -17,7 +18,7 @@ from lmc.weights.init_base import apply_base
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import BaseRef, Source
-from lmc.weights.storage import locate
+from lmc.weights.storage import locate, writing
 
 
 def prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, dict[str, Any]]:
@@ -28,26 +29,63 @@ def prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, di
     config = _anchor_paths(config)
     config, base = hosts.leader_first(lambda: apply_base(config))
     check_mesh(config, mesh)
+    weights = hosts.on_leader(base.fingerprint) if base else None
+
+    def settle(command: Config) -> tuple[Config, list[str | None]]:
+        config, data = _with_data(command, base, weights, mesh)
+        return config, [data.fingerprint, weights]
+
+    config, data = _with_data(_as_it_began(config, settle), base, weights, mesh)
+    if config.run.profile and config.run.profile[0] > (config.optim.steps or 0):
+        raise UserError(f"run.profile starts after the run's last step, {config.optim.steps}.")
+
+    inputs = {"data": data.fingerprint, "base": BaseRef(base.name, base.step, weights)._asdict() if base else None}
+    if base and base.base:  # an adapter that goes on from another stands on that one's base
+        inputs["stands_on"] = base.base._asdict()
+    _check_hosts_agree(config, data)
+    return config, base, data, inputs
+
+
+def _with_data(config: Config, base: Source | None, weights: str | None, mesh: Mesh) -> tuple[Config, Data]:
+    """The data, and the config with all that follows from it, down to the run's folder."""
     tokenizer = base.tokenizer if base else None
     data = hosts.leader_first(lambda: open_data(config.data, config.seed, tokenizer, model=config.model))
+    config = config.replace({"data.length": data.config.length, "data.fit_length": config.data.fits_length})
+    check_mesh(config, mesh)
     accelerator = mesh.devices.flat[0].platform != "cpu"
     config = resolve(
         config, vocab_size=data.tokenizer.vocab_size, steps_per_epoch=data.steps_per_epoch, accelerator=accelerator
     )
     if data.prompt_format and not config.data.chats:  # so that whoever opens the run knows that it answers chats
         config = config.replace({"data.prompt_format": data.prompt_format})
-    if config.run.profile and config.run.profile[0] > (config.optim.steps or 0):
-        raise UserError(f"run.profile starts after the run's last step, {config.optim.steps}.")
-
-    weights = hosts.on_leader(base.fingerprint) if base else None
-    inputs = {"data": data.fingerprint, "base": BaseRef(base.name, base.step, weights)._asdict() if base else None}
-    if base and base.base:  # an adapter that goes on from another stands on that one's base
-        inputs["stands_on"] = base.base._asdict()
     name = run_name(config, data.fingerprint, weights)
     folder = locate(config.run.dir) if config.run.dir else locate(config.run.save_dir) / name
-    config = config.replace({"run.dir": str(folder)} | ({"init.base": base.name} if base else {}))
-    _check_hosts_agree(config, data)
-    return config, base, data, inputs
+    return config.replace({"run.dir": str(folder)} | ({"init.base": base.name} if base else {})), data
+
+
+def _as_it_began(command: Config, settle: migration.Settle) -> Config:
+    """The command of a run that exists, under the defaults with which that run began."""
+    run = command.run
+    if run.dir and not run.fresh and hosts.on_leader(RunFolder(run.dir).steps):
+        return migration.continuing(command, RunFolder(run.dir).config())
+    if run.restore:
+        return migration.continuing(command, restorable(run.restore)[0].config())
+    if run.dir or run.fresh:
+        return command
+    runs = {}
+    for path in hosts.on_leader(lambda: _runs_like(command)):
+        with suppress(UserError):  # a folder that cannot be read is refused only if it proves to be the run's own
+            runs[path] = RunFolder(path).config()
+    return migration.finding_its_run(command, runs, settle)
+
+
+def _runs_like(command: Config) -> list[str]:
+    folder = locate(command.run.save_dir)
+    with writing(folder, UserError):
+        try:
+            return sorted(str(path) for path in folder.iterdir() if migration.may_be_its_run(command, path.name))
+        except FileNotFoundError:
+            return []
 
 
 def _anchor_paths(config: Config) -> Config:

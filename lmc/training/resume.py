@@ -101,7 +101,7 @@ def _check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config
     if notes["data"] != inputs["data"]:
         raise UserError(
             f"{run} was trained on other data: the training text or the tokenizer at data.path ({config.data.path}) "
-            f"is not what it was. {WAYS_OUT}"
+            f"is not what it was. {WAYS_OUT} {notes.get('other_data', '')}".strip()
         )
 
 

@@ -18,7 +18,7 @@ from typing import Any
 from etils import epath
 from jax import Array, process_count
 
-from lmc.config.files import FORMAT_VERSION, check_version
+from lmc.config.migration import FORMAT_VERSION, READABLE, check_version, current_notes
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
@@ -45,8 +45,7 @@ class Checkpoint:
         try:
             manifest = json.loads(arrays.retried((path / MANIFEST).read_bytes))
             digest = manifest.pop("digest", None)
-            # Only this version passes, so the next one needs a migration of the manifest here.
-            if digest != _digest(manifest | {"format_version": FORMAT_VERSION}):
+            if all(digest != _digest(manifest | {"format_version": version}) for version in READABLE):
                 check_version(manifest, f"Checkpoint {path}")  # a newer one must not be set aside as damaged
                 raise ValueError("it does not match its checksum")
         except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -56,7 +55,7 @@ class Checkpoint:
                 raise
             raise arrays.unreadable(path / MANIFEST, error) from None
         entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest["entries"].items()}
-        return cls(path, manifest["step"], entries, manifest["notes"], manifest["score"], manifest["measure"])
+        return cls(path, manifest["step"], entries, current_notes(manifest), manifest["score"], manifest["measure"])
 
     def write_manifest(self) -> None:
         manifest = {name: value for name, value in vars(self).items() if name != "path"}

@@ -43,6 +43,7 @@ def _from_base(config: Config, source: Source) -> dict[str, Any]:
     changes["init.redraw"] = redraw
     if "length" not in config.data.model_fields_set and model["max_positions"] > config.data.context:
         changes["data.length"] = min(config.data.length, model["max_positions"] - config.data.context)
+        changes["data.fit_length"] = config.data.fits_length
     return changes
 
 

@@ -73,7 +73,7 @@ def test_files_apply_left_to_right_and_flags_last(tmp_path):
         ("seed: 1\n---\nseed: 2", "expected a single document"),
         ("adapter_tuning: {norm_type: rmsnorm}", "must be mixedfusedlayernorm or layernorm"),
         ("adapter: {new_tokens: 2}", "Unknown option"),
-        ("format_version: 2", "upgrade lmc"),
+        ("format_version: 3", "upgrade lmc"),
     ],
     ids=lambda value: str(value)[:20],
 )

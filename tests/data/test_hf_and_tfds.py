@@ -86,7 +86,10 @@ def test_a_subset_is_chosen_by_name(tmp_path, datasets):
     write(folder / "README.md", f"---\nconfigs:\n{configs}---\n")
     write(folder / "few.jsonl", DOCUMENTS[:10])
     write(folder / "many.jsonl", DOCUMENTS)
-    assert [counts(opened(folder, "hf", subset=name))["records read"] for name in ("few", "many")] == [9, 54]
+    assert [counts(opened(folder, "hf", subset=name, holdout="tail"))["records read"] for name in ("few", "many")] == [
+        9,
+        54,
+    ]
     with pytest.raises(UserError, match=r"Cannot read the data set .*few"):
         opened(folder, "hf", subset="other")
 
@@ -157,7 +160,7 @@ def test_a_stream_that_breaks_off_is_a_failure_and_not_a_mistake(tmp_path, datas
 @pytest.mark.parametrize(("below", "ending"), [("", ".csv"), ("data", ".jsonl"), ("data", ".parquet")])
 def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, datasets, below, ending):
     shards((folder := tmp_path / "stream") / below, DOCUMENTS, ending)
-    data = opened(folder, "hf", streaming=True, stream_buffer=13, length=48, batch_size=4)
+    data = opened(folder, "hf", streaming=True, stream_buffer=11, length=48, batch_size=4)
     whole = steps(data, 30)
     assert data.steps_per_epoch is None
     state, places = None, set()
@@ -175,10 +178,11 @@ def test_a_stream_resumes_exactly_again_and_again_on_any_hosts(tmp_path, dataset
 def test_a_stream_trains_each_record_once_a_pass_and_never_those_that_validate(tmp_path, datasets, below):
     shards((folder := tmp_path / "stream") / below, CHATS, ".jsonl")
     data = opened(folder, "hf", streaming=True, stream_buffer=20, length=64)
-    assert numbers(data, everything(data)) == [0, 1]
-    seen = numbers(data, steps(data, 58))
-    assert sorted(seen[:58]) == sorted(seen[58:]) == list(range(2, 60))
-    assert seen[:58] != seen[58:]
+    held_out = numbers(data, everything(data))
+    assert held_out == [1, 5, 19, 37, 38, 48]
+    seen = numbers(data, steps(data, 54))
+    assert sorted(seen[:54]) == sorted(seen[54:]) == [number for number in range(60) if number not in held_out]
+    assert seen[:54] != seen[54:]
 
 
 def test_a_stream_in_a_mixture_resumes_exactly(tmp_path, datasets):
@@ -247,7 +251,7 @@ def test_tfds_is_read_without_tensorflow(tmp_path, monkeypatch):
     text = tfds.features.Text()
     turns = tfds.features.Sequence({"role": text, "content": text})
     for name, features, records in (("text", {"text": text}, DOCUMENTS), ("chat", {"messages": turns}, CHATS)):
-        expected = opened(write(tmp_path / f"{name}.jsonl", records), name, length=64)
+        expected = opened(write(tmp_path / f"{name}.jsonl", records), name, length=64, holdout="tail")
         for place in (prepared(f"tiny_{name}", features, records), f"tiny_{name}"):
             data = opened(place, "tfds", length=64)
             assert_same(steps(data, 3, start=5) + everything(data), steps(expected, 3, start=5) + everything(expected))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data import splits
 from lmc.data.loader import open_data
 from lmc.data.order import Draws, shuffled
 from lmc.data.prefetch import TrainBatches
@@ -71,30 +70,19 @@ def test_a_folder_names_its_splits(tmp_path, names):
     assert {split: bytes(stream_of(data, split)).decode() for split in data.splits} == texts
 
 
-def test_the_files_that_are_read_and_those_passed_over_are_named(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(splits.log, "handlers", [caplog.handler])
-    for name in (
-        "train.txt",
-        "train.text",
-        "train.txt.bak",
-        "train.txt~",
-        "valid.txt",
-        "dev.txt",
-        "more.txt",
-        "README.md",
-    ):
+def test_the_files_that_are_read_are_named_and_backups_are_not_read(tmp_path):
+    for name in ("train.txt", "train.text", "train.txt.bak", "train.txt~", "valid.txt", "README.md"):
         write(tmp_path / "data" / name, f"the text of {name}")
     data = opened(tmp_path / "data")
     assert bytes(stream_of(data, "valid")) == b"the text of valid.txt"
     assert next(data.reports()).source.endswith("train.text and train.txt")
-    assert caplog.messages[0].endswith(": dev.txt, more.txt")
 
 
 @pytest.mark.parametrize(
     ("names", "message"),
     [
         (["dev_notes_train.txt", "dev_notes_test.txt"], "dev_notes_train.txt is named like both the train and the val"),
-        (["book.txt", "test.txt"], "name the training files train"),
+        (["valid.txt", "test.txt"], "name the training files train"),
         (["train.bin", "val.bin"], "train.bin is not a text file. Give the text"),
         (["a.txt", "a.txt.GZ"], "a.txt and a.txt.GZ look like the same data twice"),
         (["train.csv", "train.jsonl"], "train.csv and train.jsonl look like the same data twice"),

@@ -49,7 +49,7 @@ def test_short_chats_fill_their_rows(tmp_path):
     share = np.mean([batch.segments > 0 for batch in batches])
     assert share >= 0.95 > 0.5 > next(apart.reports()).real_share
     assert next(packed.reports()).real_share == pytest.approx(share)
-    assert Counter(marked(packed, batches)) == Counter(marked(apart, steps(apart, 900)))
+    assert Counter(marked(packed, batches)) == Counter(marked(apart, steps(apart, int(apart.steps_per_epoch))))
 
 
 @pytest.mark.parametrize("attention", [{}, MLA], ids=["ordinary", "latent"])

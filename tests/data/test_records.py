@@ -167,4 +167,4 @@ def test_skipping_is_opt_in_counted_and_capped(tmp_path):
         opened(path, skip_bad=1)
     with pytest.raises(UserError, match=r"line 4: not valid JSON.*--data\.skip_bad N"):
         opened(path)
-    assert counts(data)["records read"] == counts(clean)["records read"] + 1
+    assert counts(data)["records read"] == counts(clean)["records read"] + 2

@@ -128,8 +128,8 @@ def test_a_checkpoint_of_another_shape_is_refused(folder):
 
 def test_a_newer_checkpoint_is_refused_and_not_taken_for_a_damaged_one(folder):
     (folder / "1").mkdir(parents=True)
-    (folder / "1/checkpoint.json").write_text('{"format_version": 2, "of": "another layout"}')
-    with pytest.raises(UserError, match=r"format version 2.*upgrade"):
+    (folder / "1/checkpoint.json").write_text('{"format_version": 3, "of": "another layout"}')
+    with pytest.raises(UserError, match=r"format version 3.*upgrade"):
         CheckpointWriter(folder)
 
 

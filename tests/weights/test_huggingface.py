@@ -163,8 +163,8 @@ def test_a_tied_table_may_be_stored_as_the_head_and_beside_another_trainers_file
 @pytest.mark.parametrize(("options", "name"), [(GPT2, "lmc.json"), ({}, "config.json")])
 def test_an_export_of_a_newer_format_is_refused(tmp_path, options, name):
     export(in_memory(options)[0], tmp_path / "out")
-    edit_json(tmp_path / "out" / name, format_version=2)
-    with pytest.raises(UserError, match=f"{name} has format version 2"):
+    edit_json(tmp_path / "out" / name, format_version=3)
+    with pytest.raises(UserError, match=f"{name} has format version 3"):
         open_model(tmp_path / "out")
 
 
@@ -300,8 +300,8 @@ def test_an_export_replaces_only_an_export_and_only_when_whole(copy_of, monkeypa
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"notes\.txt, which no export wrote"):
         export(source, folder, overwrite=True)
-    (folder / "lmc.json").write_text('{"format_version": 2, "files": ["notes.txt"]}')
-    with pytest.raises(UserError, match="format version 2"):
+    (folder / "lmc.json").write_text('{"format_version": 3, "files": ["notes.txt"]}')
+    with pytest.raises(UserError, match="format version 3"):
         export(source, folder, overwrite=True)
 
 

@@ -94,6 +94,7 @@ class MediaData:
                     f"data.field_map says; the record has {list(fields)[:10]}"
                 )
             tokens, trained, items = self.expander.expand(sample, root, tally.where, length, slots)
+            tally.needs(len(tokens) - 1)
             if trained[length + 1 :].any():
                 tally.note(TRUNCATED, f"it has {len(tokens):,} tokens")
             size = int(np.flatnonzero(trained[: length + 1]).max(initial=0)) + 1

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmc.config.files import read_yaml
-from lmc.data.files import BadFile, files_under
+from lmc.data.files import BadFile
 from lmc.data.media.opening import MediaFile
 from lmc.data.media.samples import FIELDS, map_fields
 from lmc.data.records import MAX_RECORD, BadRecord, Record, parse_json
-from lmc.data.splits import SPLIT_NAMES, Part, find_splits
+from lmc.data.splits import SPLIT_NAMES, Part, split_files
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ class Shards(NamedTuple):
     llava: bool  # whether questions are dropped, as in LLaVA's first stage
 
 
-def open_shards(place: Path) -> list[tuple[float, dict[str, Part]]]:
+def open_shards(place: Path, skip_others: bool) -> list[tuple[float, dict[str, Part]]]:
     """The data sets under a shard, a folder or a blend, each with its share. The first holds all held-out splits."""
     root = place if place.is_dir() else place.parent
-    found = {split: _blend(place, split, False, 0) for split in SPLIT_NAMES}
+    found = {split: _blend(place, split, False, 0, skip_others) for split in SPLIT_NAMES}
     held_out = {
         split: _part([shards for _, shards in sets], root, f"{place} ({split})")
         for split, sets in found.items()
@@ -65,12 +65,12 @@ def _llava(settings: dict[str, Any]) -> bool:
     return str((settings.get("subflavors") or {}).get("is_llava_training")).lower() == "true"
 
 
-def _blend(place: Path, split: str, llava: bool, depth: int) -> list[tuple[float, Shards]]:
+def _blend(place: Path, split: str, llava: bool, depth: int, skip_others: bool) -> list[tuple[float, Shards]]:
     """The data sets of a split, with shares that sum to 1."""
     if not place.exists():
         raise UserError(f"A blend names {place}, which does not exist")
     if not (place.is_file() and place.suffix.lower() in (".yaml", ".yml")):
-        shards = _data_set(place, split, llava)
+        shards = _data_set(place, split, llava, skip_others)
         return [(1.0, shards)] if shards.names else []
     if depth > MAX_NESTING:
         raise UserError(f"{place}: blends nest more than {MAX_NESTING} deep. Does one name itself?")
@@ -89,19 +89,18 @@ def _blend(place: Path, split: str, llava: bool, depth: int) -> list[tuple[float
         ) from None
     sets = []
     for weight, (path, part, flavour) in zip(weights, wanted, strict=True):
-        if not (inner := _blend(path, part, flavour, depth + 1)):
+        if not (inner := _blend(path, part, flavour, depth + 1, skip_others)):
             raise UserError(f"{place} names {path}, which has no {ENERGON_SPLITS[part]} shards")
         sets += [(share * weight / sum(weights), shards) for share, shards in inner]
     return sets
 
 
-def _data_set(place: Path, split: str, llava: bool) -> Shards:
+def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards:
     if place.is_file():
         return Shards(place.parent, [place.name] * (split == "train"), [], {}, {}, llava)
     meta = place / ".nv-meta"
     if not (meta / "split.yaml").exists():
-        splits = {name: _tars(files) for name, files in find_splits(place).items()}
-        files = (splits if any(splits.values()) else {"train": _tars(files_under(place))}).get(split, [])
+        files = split_files(place, {}, (".tar", ".tgz"), skip_others=skip_others).get(split, [])
         return Shards(place, [str(file.relative_to(place)) for file in files], [], {}, {}, llava)
     parts, dataset, info = (
         read_yaml(meta / name) if (meta / name).exists() else {}
@@ -119,10 +118,6 @@ def _data_set(place: Path, split: str, llava: bool) -> Shards:
         raise UserError(
             f"{meta} is not Energon's metadata: split.yaml needs split_parts, with a list of shards for each split"
         ) from None
-
-
-def _tars(files: Sequence[Path]) -> list[Path]:
-    return [file for file in files if file.name.lower().endswith((".tar", ".tar.gz", ".tgz"))]
 
 
 def _expanded(patterns: Any) -> list[str]:
@@ -177,7 +172,7 @@ def _read_shard(shards: Shards, name: str, root: Path) -> Iterator[Record]:
                     try:
                         parts = _read_parts(list(group), file, os.path.relpath(path, root))
                         value = map_fields(parts, shards.field_map) if shards.field_map else _usual_fields(parts)
-                        value["is_llava_training"] = shards.llava or "llava" in f"{name}/{key}"
+                        value["is_llava_training"] = shards.llava
                     except BadRecord as error:
                         value = error
                     yield Record(f"{path}, sample {key}", value)

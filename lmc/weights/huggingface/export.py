@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from lmc.config.files import FORMAT_VERSION, check_version
+from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.chat import chat_format, format_name, stop_ids
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.counterparts import find_counterpart

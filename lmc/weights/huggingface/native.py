@@ -6,7 +6,7 @@ It is a Hugging Face folder in all but its `model_type`: config.json holds our o
 from pydantic import TypeAdapter
 
 from lmc.config import AdapterConfig, Config, ModelConfig
-from lmc.config.files import FORMAT_VERSION, check_version
+from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.config.validation import validated
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from lmc.config import AdapterConfig, Config, ModelConfig
-from lmc.config.files import check_version
+from lmc.config.migration import check_version
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder

@@ -80,12 +80,12 @@ def test_bare_shards_are_read_by_the_endings_of_their_parts(tmp_path):
     ]
 
 
-def test_one_shard_validates_on_its_last_tenth_and_takes_a_field_map(tmp_path):
+def test_one_shard_validates_on_a_tenth_and_takes_a_field_map(tmp_path):
     members = {
         f"{n}.{part}": value for n in range(10) for part, value in (("png", grey(n)), ("json", {"alt": f"t{n}"}))
     }
     data = webdataset(shard(tmp_path / "all.tar", members), field_map=["caption=json[alt]"])
-    assert answers(data) == ["t9"] and shades(valid_batch(data), 0) == [9]
+    assert answers(data) == ["t4", "t8"] and shades(valid_batch(data), 1) == [8]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,112 @@
+"""The version of what lmc saves, and all that it knows of earlier versions.
+
+Format 2 changed defaults. A config of format 1 is read with the former ones, and so is the command of a run that began
+in format 1. Such a run has `data.holdout: tail` for life, and keeps the folder name that format 1 gave it.
+"""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from lmc.config.identity import identity
+from lmc.config.schema import Config
+from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+READABLE = (1, 2)
+# What format 1 did, as the options that format 2 added to do otherwise.
+FORMER_DEFAULTS = {"data.holdout": "tail", "data.skip_other_files": True, "data.fit_length": False}
+READ_DIFFERENTLY = (
+    "If the files are unchanged, this lmc reads them differently from the one that began the run: it takes splits only "
+    "from clear names, and keeps the questions of shards with llava in their names. CHANGELOG.md says how to go on."
+)
+# From a command to its resolved config, and the fingerprints of its data and its base.
+Settle = Callable[[Config], tuple[Config, list[str | None]]]
+
+
+def check_version(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """What a file holds, without its format version, which must be one that this lmc reads."""
+    version = str(tree.get("format_version", FORMAT_VERSION))
+    if version not in map(str, READABLE):
+        raise UserError(
+            f"{name} has format version {version[:20]}, and this lmc reads up to {FORMAT_VERSION}: upgrade lmc."
+        )
+    return {key: value for key, value in tree.items() if key != "format_version"}
+
+
+def _is_format_1(tree: Mapping[str, Any]) -> bool:
+    return str(tree.get("format_version")) == "1"
+
+
+def current_options(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The options of a config file in any format, as they are spelt today."""
+    options = check_version(tree, name)
+    if _is_format_1(tree):
+        for option, value in FORMER_DEFAULTS.items():
+            section, key = option.split(".")
+            if isinstance(given := options.get(section) or {}, dict):
+                options[section] = {key: value} | given
+    return options
+
+
+def current_notes(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The notes of a checkpoint in any format. `other_data` adds a cause for which its data may seem to differ."""
+    return dict(manifest["notes"]) | ({"other_data": READ_DIFFERENTLY} if _is_format_1(manifest) else {})
+
+
+def with_former_defaults(command: Config) -> Config:
+    """The options of a command, as format 1 understood them."""
+    given = command.flat(given=True)
+    kept = {name: given[name] for name in ("data.holdout", "data.skip_other_files") if given.get(name) is not None}
+    return command.replace(FORMER_DEFAULTS | kept)
+
+
+def continuing(command: Config, saved: Config) -> Config:
+    """The options with which a command goes on with the run that it names."""
+    return with_former_defaults(command) if saved.data.holdout == "tail" and not command.data.holdout else command
+
+
+def finding_its_run(command: Config, runs: Mapping[str, Config], settle: Settle) -> Config:
+    """A command without `run.dir`, turned to the run that format 1 would have resumed, if one of `runs` is that.
+
+    `runs` are those that `may_be_its_run`, by their folders' paths.
+    """
+    former = with_former_defaults(command)
+    earlier = {path: run for path, run in runs.items() if run.data.holdout == former.data.holdout == "tail"}
+    if not earlier:
+        return command
+    if len(earlier) < len(runs):  # --fresh may have begun a run in their place
+        with suppress(UserError):
+            if settle(command)[0].run.dir in runs.keys() - earlier.keys():
+                return command
+    try:
+        config, fingerprints = settle(former)
+    except UserError:
+        return command
+    text = json.dumps([_identity(config), [item for item in fingerprints if item]], sort_keys=True)
+    for path in earlier:
+        if path.endswith(hashlib.sha256(text.encode()).hexdigest()[:8]):
+            return former.replace({"run.dir": path})
+    for path, run in earlier.items():
+        if not command.data.holdout and (_identity(run), run.data.sources) == (_identity(config), config.data.sources):
+            log.warning(
+                "%s has these options but other data or weights, so a new run begins. %s", path, READ_DIFFERENTLY
+            )
+    return command
+
+
+def may_be_its_run(command: Config, name: str) -> bool:
+    """Whether a folder's name leaves it open, which spares reading the config of every run."""
+    model, data = command.model, command.data
+    sizes = f"layer{model.layers}-embd{model.width}-heads{model.heads}"
+    return bool(re.fullmatch(rf"{data.dataset}-.*{sizes}-.*-size{data.batch_size}-seed{command.seed}-\w+", name))
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in identity(config).items() if name not in FORMER_DEFAULTS}
