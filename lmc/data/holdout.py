@@ -24,6 +24,7 @@ from lmc.data.splits import Kind, Part
 
 TENTH = 2**64 // 10
 NO_CONTENT = 2**64 - 1  # the hash of a record that is bad or blank, which never validates
+REPEATED = " (which only repeats records that train)"
 CHAT_FIELDS = (*TURN_FIELDS, "system", *(name for names in FIELDS.values() for name in names))
 # Fields that tell copies of a record apart, or that lmc adds.
 NOT_CONTENT = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|key|__.*|is_llava_training", re.IGNORECASE)
@@ -42,8 +43,12 @@ class Holdout:
         if "train" not in parts or "valid" in parts:
             return parts
         part = parts["train"]
-        by_content = self._by_content(part, cache) if self.by_hash and part.kind != "text" else None
-        return parts | (by_content or _by_place(part, cache, at_space))
+        if not self.by_hash or part.kind == "text":
+            return parts | _by_place(part, cache, at_space)
+        if by_content := self._by_content(part, cache):
+            return parts | by_content
+        train, valid = _by_place(part, cache, at_space).values()
+        return parts | {"train": train, "valid": replace(valid, name=f"{valid.name}{REPEATED}")}
 
     def content_hash(self, record: Record, kind: Kind) -> int:
         """The same for copies of a record, in any file format and under any ids."""
@@ -83,10 +88,12 @@ class Holdout:
 
 
 def choose(hashes: np.ndarray) -> np.ndarray:
-    """Which records validate: about a tenth, but neither none nor all, unless they are all alike."""
-    sound = hashes != NO_CONTENT
-    lowest, highest = int(hashes.min(initial=NO_CONTENT)), int(hashes.max(initial=0, where=sound))
-    return hashes < np.uint64(min(max(TENTH, lowest + 1), highest))
+    """Which records validate: about a tenth, neither none nor all. Copies of a few records have no tenth to give."""
+    sound = hashes[hashes != NO_CONTENT]
+    distinct = np.unique(sound)
+    if len(distinct) < 2 or (len(distinct) < 10 and len(sound) >= 2 * len(distinct)):
+        return np.zeros(len(hashes), bool)
+    return hashes < np.clip(np.uint64(TENTH), distinct[1], distinct[-1])
 
 
 def _values(value: Any) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.data.cache import hash_of
 from lmc.data.files import extension
-from lmc.data.holdout import Holdout, choose
+from lmc.data.holdout import REPEATED, Holdout, choose
 from lmc.data.order import Draws, Rows, gather, shuffled
 from lmc.data.records import Record, read_lines, read_records
 from lmc.data.splits import Part, kind_of
@@ -101,7 +101,7 @@ def _hold_out(feed: Feed, size: int, holdout: Holdout) -> tuple[Feed, str, list[
             return rest, name, list(compress(records, chosen)), "hash"
     count = -(-len(records[:size]) // 10)
     rest = replace(feed, trains=lambda number, _: number >= count)
-    return rest, f"the first {count:,} records of {feed.name}", records[:count], "tail"
+    return rest, f"the first {count:,} records of {feed.name}{REPEATED * holdout.by_hash}", records[:count], "tail"
 
 
 class Stream(Draws):

@@ -46,6 +46,11 @@ def test_a_few_records_leave_neither_side_empty(tmp_path, count):
     assert trained and held_out and len(trained) + len(held_out) == count
 
 
+def test_a_few_records_that_are_repeated_all_train_and_their_score_is_not_called_held_out(tmp_path):
+    assert sides(tmp_path / "a.jsonl", "chats", [1, 2] * 20) == [{1, 2}, {1, 2}]
+    assert "only repeats records that train" in "".join(opened(tmp_path / "a.jsonl", "chat", length=32).describe())
+
+
 def test_the_tail_can_be_asked_for(tmp_path):
     assert sides(tmp_path / "a.jsonl", "chats", range(30), holdout="tail") == [set(range(27)), {27, 28, 29}]
 
