@@ -17,7 +17,7 @@ from lmc.data.holdout import Holdout
 from lmc.data.records import Record
 from lmc.data.splits import Part, kind_of, name_splits
 from lmc.data.streams import stream_parts
-from lmc.errors import RunError, UserError, import_extra
+from lmc.errors import TransientError, UserError, import_extra
 
 
 @contextmanager
@@ -43,12 +43,12 @@ def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterat
     dataset = pickle.loads(pickle.dumps(origin))
 
     def records() -> Iterator[Record]:
-        with _reading(name, RunError if state else UserError):
+        with _reading(name, TransientError if state else UserError):
             if state:
                 dataset.load_state_dict(state)
             rows = iter(dataset)
             first = list(islice(rows, 1))
-        with _reading(name, RunError):  # What fails after it has begun, as a connection does, may work next time.
+        with _reading(name, TransientError):  # What fails after it has begun, as a connection does, may work next time.
             for number, row in enumerate(chain(first, rows), count + 1):
                 yield Record(f"{name}, record {number}", _plain(row, dataset.features))
 

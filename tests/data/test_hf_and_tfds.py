@@ -11,7 +11,7 @@ from lmc.config import Config
 from lmc.config.data import DataConfig
 from lmc.data import split_rows, streams
 from lmc.data.loader import open_data
-from lmc.errors import RunError, UserError
+from lmc.errors import TransientError, UserError
 from lmc.parallel.mesh import build_mesh
 from lmc.training.prepare import prepare
 from tests.data.samples import (
@@ -152,7 +152,7 @@ def test_a_stream_that_breaks_off_is_a_failure_and_not_a_mistake(tmp_path, datas
     shards((folder := tmp_path / "stream") / "data", CHATS, ".parquet")
     data = opened(folder, "hf", streaming=True, stream_buffer=10, length=64)
     (folder / "data" / "train-00002-of-00003.parquet").unlink()
-    with pytest.raises(RunError, match="Cannot read the data set"):
+    with pytest.raises(TransientError, match="Cannot read the data set"):
         steps(data, 30)
 
 
