@@ -1,7 +1,8 @@
 """Arrays that are computed once and then memory-mapped.
 
 An entry is a folder named after a hash of all that its contents depend on. One process builds it under a lock, it
-appears by a rename, and it is checked against its own digest whenever it is opened.
+appears by a rename, and it is checked against its own digest whenever it is opened. It holds the data
+itself, so only its owner may read it, and users who share a cache each get their own.
 """
 
 import errno
@@ -14,13 +15,14 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from lmc.data.files import files_under
 from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 VERSION = 4  # Raise it when the same input would be stored differently.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
+PRIVATE = 0o700
 KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.
 # Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
@@ -66,7 +69,19 @@ def _hash_files(paths: Sequence[Path]) -> str:
 class Cache:
     def __init__(self, folder: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmc", "tokens")
-        self.folder = Path(folder or default).expanduser().absolute()
+        self.folder, self._is_default = Path(folder or default).expanduser().absolute(), not folder
+
+    def folder_digest(self, place: Path) -> str:
+        """A hash of a file or folder whose names matter too, as they do where they give splits or labels."""
+        paths = files_under(place)
+        return hash_of([self.digest(paths), [str(path.relative_to(place)) for path in paths]])
+
+    def private_folder(self, key: Any) -> Path:
+        """A folder in which a library may keep its own copy of the data."""
+        folder = self._place(key)
+        with self._writing():
+            folder.mkdir(PRIVATE, exist_ok=True)
+        return folder
 
     def digest(self, paths: Sequence[Path]) -> str:
         """A hash of the files' contents."""
@@ -94,30 +109,40 @@ class Cache:
 
     def entry(self, key: Any, build: Build) -> Entry:
         """The entry for `key`, built first if it is missing or damaged."""
-        folder = self.folder / hash_of([VERSION, key])
+        folder = self._place(key)
         if entry := self._open(folder):
             return entry
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with folder.with_suffix(".lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if entry := self._open(folder):
-                    return entry
-                if folder.exists():
-                    log.warning("The cached data in %s is damaged; building it again", folder)
-                    shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
-                self._write(folder, build)
-        except OSError as error:
-            kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else UserError
-            raise kind(f"Cannot write the token cache in {self.folder} ({error}): set data.cache_dir") from None
+        with self._writing(), _create(folder.with_suffix(".lock")) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if entry := self._open(folder):
+                return entry
+            if folder.exists():
+                log.warning("The cached data in %s is damaged; building it again", folder)
+                shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
+            self._write(folder, build)
         if entry := self._open(folder):
             return entry
         raise RunError(f"{folder} does not read back as it was written: set data.cache_dir to another disk")
 
+    def _place(self, key: Any) -> Path:
+        return self.folder / hash_of([VERSION, os.getuid(), key])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(PRIVATE, parents=True, exist_ok=True)
+            if self._is_default:
+                with suppress(PermissionError):  # another user's, or on a disk without modes
+                    self.folder.chmod(PRIVATE)
+            yield
+        except OSError as error:
+            kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else UserError
+            raise kind(f"Cannot write the token cache in {self.folder} ({error}): set data.cache_dir") from None
+
     def _write(self, folder: Path, build: Build) -> None:
         partial = folder.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        partial.mkdir(PRIVATE)
         try:
             facts: dict[str, Any] = {}
             types, files = {}, {}
@@ -125,11 +150,12 @@ class Cache:
                 for arrays in build(facts):
                     for name, array in arrays.items():
                         if name not in files:
-                            types[name], files[name] = array.dtype.str, stack.enter_context((partial / name).open("wb"))
+                            types[name], files[name] = array.dtype.str, stack.enter_context(_create(partial / name))
                         files[name].write(np.ascontiguousarray(array, types[name]).data)
             index = {"types": types, "facts": facts, "digest": _hash_files([partial / name for name in sorted(types)])}
             text = json.dumps(index)
-            (partial / "index").write_text(f"{hash_of(text)}\n{text}")
+            with _create(partial / "index") as file:
+                file.write(f"{hash_of(text)}\n{text}".encode())
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -146,6 +172,10 @@ class Cache:
         except (OSError, ValueError, UserError):
             return None
         return Entry(arrays, index["facts"], index["digest"])
+
+
+def _create(path: Path) -> IO[bytes]:
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def _mapped(path: Path, dtype: str) -> np.ndarray:

@@ -58,9 +58,11 @@ def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterat
 def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Holdout) -> dict[str, Part]:
     """A hub name, a folder that `datasets` knows, or an Arrow file."""
     datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
-    digest = cache.digest(files_under(place)) if place.exists() else None
+    digest = cache.folder_digest(place) if place.exists() else None
+    options: dict[str, Any] = {"streaming": config.streaming}
     if digest:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading local files would make a request
+        options["cache_dir"] = str(cache.private_folder(["datasets", digest]))  # The library's own is open to all.
     with _reading(path):
         if (place / "dataset_dict.json").exists() or (place / "state.json").exists():
             if config.subset:
@@ -69,14 +71,15 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Hol
             own = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
             own = {name: split.to_iterable_dataset() if config.streaming else split for name, split in own.items()}
         elif place.is_file():
-            own = datasets.load_dataset("arrow", data_files=str(place), streaming=config.streaming)
+            own = datasets.load_dataset("arrow", data_files=str(place), **options)
         else:
-            own = datasets.load_dataset(str(place) if digest else path, config.subset, streaming=config.streaming)
+            own = datasets.load_dataset(str(place) if digest else path, config.subset, **options)
     names = name_splits(list(map(str, own)), {} if place.is_file() else config.split_names, path)
     if config.streaming:
         undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
         readers = {split: partial(_read_stream, undecoded[name], f"{path} ({name})") for split, name in names.items()}
-        return stream_parts(readers, path, digest, config.stream_buffer, holdout)
+        contents = cache.digest(files_under(place)) if digest else None
+        return stream_parts(readers, path, contents, config.stream_buffer, holdout)
 
     def part(name: str) -> Part:
         def read() -> Iterator[Record]:
@@ -84,9 +87,17 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Hol
             return _numbered((_plain(row, features) for table in tables for row in table.to_pylist()), label)
 
         dataset, features, label = own[name], own[name].features, f"{path} ({name})"
-        return Part(label, [digest or dataset._fingerprint, config.subset, name], read, kind_of(read()))
+        key = [digest or dataset._fingerprint, config.subset, name]
+        return Part(label, key, read, kind_of(read()), media_folders=folders)
 
+    folders = (Path(options["cache_dir"]),) if digest else _downloads(path, datasets)
     return {split: part(name) for split, name in names.items()}
+
+
+def _downloads(name: str, datasets: Any) -> tuple[Path, ...]:
+    """Where the files of a data set on the hub are fetched to, and unpacked."""
+    hub = import_extra("huggingface_hub.constants", "datasets").HF_HUB_CACHE
+    return Path(hub, f"datasets--{name.replace('/', '--')}"), Path(datasets.config.EXTRACTED_DATASETS_PATH)
 
 
 def tfds_parts(path: str, config: DataConfig, cache: Cache) -> dict[str, Part]:
@@ -109,7 +120,7 @@ def tfds_parts(path: str, config: DataConfig, cache: Cache) -> dict[str, Part]:
             f"Cannot read {path} as a prepared TFDS data set: {str(error).strip().splitlines()[0]}. "
             "Prepare one with: tfds build NAME --file_format=array_record"
         ) from None
-    digest = cache.digest(files_under(Path(builder.data_dir)))
+    digest = cache.folder_digest(Path(builder.data_dir))
 
     def part(name: str) -> Part:
         def read() -> Iterator[Record]:

@@ -36,6 +36,7 @@ class Part:
     stream: Any = None  # for a stream, the feed that training reads; `read` then gives only its start
     held_out: Literal["hash", "tail"] | None = None  # how it was parted from the rest of one split, if it was
     whole: bool = True  # False for the start of a stream that goes on
+    media_folders: tuple[Path, ...] = ()  # where a library has put the files that the records name
 
     @staticmethod
     def of_files(

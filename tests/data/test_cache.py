@@ -78,7 +78,7 @@ def test_a_damaged_entry_is_built_again(tmp_path, name, damage):
 
 def test_a_file_in_the_place_of_an_entry_is_replaced(tmp_path):
     store = cache.Cache(str(tmp_path))
-    write(tmp_path / cache.hash_of([cache.VERSION, "key"]), "not a folder")
+    write(tmp_path / cache.hash_of([cache.VERSION, os.getuid(), "key"]), "not a folder")
     assert store.value("key", lambda: 7) == 7
 
 

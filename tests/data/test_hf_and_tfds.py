@@ -80,6 +80,15 @@ def test_every_layout_gives_the_tokens_of_json_lines(tmp_path, datasets, records
         assert opened(path, "hf", length=64).fingerprint == expected
 
 
+def test_a_file_that_is_renamed_into_another_split_is_read_there(tmp_path, datasets):
+    folder = shards(tmp_path / "repository" / "data", DOCUMENTS, ".parquet")
+    for path, name in zip(sorted(folder.iterdir()), ("train-0", "train-1", "validation-1"), strict=True):
+        path.rename(folder / f"{name}.parquet")
+    assert counts(opened(folder.parent, "hf"))["records read"] == 40
+    (folder / "train-1.parquet").rename(folder / "validation-0.parquet")
+    assert counts(opened(folder.parent, "hf"))["records read"] == 20
+
+
 def test_a_subset_is_chosen_by_name(tmp_path, datasets):
     folder = tmp_path / "repository"
     configs = "".join(f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in ("few", "many"))
