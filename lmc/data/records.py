@@ -211,6 +211,11 @@ def _table(path: Path) -> Iterator[Record]:
             where, line = f"{path}, line {line}", rows.line_num + 1
             if not "".join(row).strip() or (hint and not names and row[0].strip() == "sep="):
                 continue
+            if delimiter == "\t" and any("\n" in value and ("\t" in value or len(names) == 1) for value in row):
+                raise BadFile(
+                    f"{where}: a quote opens a value that runs over the rows up to line {line - 1}. If they are "
+                    "separate rows, put the value in quotes, with its own doubled. If not, save the file as CSV"
+                )
             if not names:
                 names = [name.strip() for name in row]
                 if len(set(filter(None, names))) < len(list(filter(None, names))):

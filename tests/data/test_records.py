@@ -95,6 +95,8 @@ def test_a_damaged_list_gives_what_json_gives_or_a_clear_error(tmp_path, monkeyp
         ("a.json", '[{"text": "a"},\n', "the list never closes"),
         ("a.csv", "text,id\na,1\nb,2,3\n", "line 3: 3 values stand under a header of 2"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: not valid CSV"),
+        ("a.tsv", 'text\tlabel\n"Go\t1\nstay\t2\nnow"\t3\n', "line 2: a quote opens a value .* up to line 4"),
+        ("a.tsv", 'text\n"Go\nnow"\n', "line 2: a quote opens a value .* up to line 3"),
         ("a.csv", "text,text\na,b\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "Cannot read"),
         ("a.parquet", "text", "Cannot read .* as Parquet"),
