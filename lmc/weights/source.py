@@ -38,3 +38,4 @@ class Source:
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
     stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder
     trained_on: str | None = None  # the fingerprint of a run's data
+    checkpoint: str | None = None  # of an export: the fingerprint of the run's checkpoint that it was made from

@@ -43,13 +43,14 @@ THEIRS = {
 
 
 @pytest.mark.parametrize("case", OURS)
-def test_peft_and_transformers_load_our_adapters(tmp_path, case):
+def test_peft_and_transformers_load_our_adapters(tmp_path, monkeypatch, case):
     import peft
 
     source, params = adapted(tmp_path / "base", *OURS[case])
     ids = IDS + source.adapter.new_tokens
     expected = logits(Decoder(source.model, source.adapter), params, as_batch(ids))
     assert export(source, tmp_path / "adapter").format == "peft"
+    monkeypatch.chdir(tmp_path / "adapter")  # from where PEFT follows the base's relative path
     assert_match(their_logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), ids), expected)
     export(source, tmp_path / "merged", merge=True)
     assert_match(their_logits(reloaded(tmp_path / "merged"), ids), expected)

@@ -120,6 +120,35 @@ def test_a_peft_folder_comes_back_onto_a_run_with_adjacent_pairs_and_refuses_ano
     assert open_model(tmp_path / "peft", base=str(tmp_path / "unused")).model.rope.pairing == "halves"
 
 
+def test_an_adapter_on_a_run_takes_only_an_export_of_its_own_step(tmp_path):
+    source, _ = adapted(tmp_path / "unused", GPT2, LORA)
+    export(replace(source, base=BaseRef("run@7", 7, "seven")), tmp_path / "peft")
+    for step in ("seven", "nine"):
+        export(replace(in_memory(GPT2)[0], config=Config(), fingerprint=lambda step=step: step), tmp_path / step)
+        export(open_model(tmp_path / step), tmp_path / f"{step} again")
+    for again in ("", " again"):
+        assert open_model(tmp_path / "peft", base=f"{tmp_path}/seven{again}").adapter.kind == "lora"
+        with pytest.raises(UserError, match=r"export of other weights.*lmc export RUN@7"):
+            open_model(tmp_path / "peft", base=f"{tmp_path}/nine{again}")
+
+
+@pytest.mark.parametrize("adapter", [LORA, {"adapter.kind": "houlsby"}], ids=["peft", "ours"])
+def test_an_export_holds_no_local_path_and_finds_its_base_from_anywhere(tmp_path, monkeypatch, adapter):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "alice"))
+    source, _ = adapted(home / "project/runs/base", GPT2, adapter)
+    source = replace(source, config=Config().replace({"data.path": str(home / "a.txt"), "run.dir": str(home / "run")}))
+    for out in (home / "project/exports/near", tmp_path / "far"):
+        export(source, out)
+        written = b"".join(path.read_bytes() for path in out.iterdir())
+        assert not any(word.encode() in written for word in (tmp_path.name, "alice", 'project"', "project/"))
+    shutil.move(home / "project", tmp_path / "moved")
+    assert open_model(tmp_path / "moved/exports/near").base.name == str(tmp_path / "moved/runs/base")
+    with pytest.raises(UserError, match="--base"):
+        open_model(tmp_path / "far")
+    shutil.move(tmp_path / "moved/runs/base", tmp_path / "base")
+    assert open_model(tmp_path / "far").base.name == str(tmp_path / "base")
+
+
 def test_switched_off_an_adapter_leaves_its_new_tokens_untrained(tmp_path):
     source, params = adapted(tmp_path / "base", GPT2, LORA, tokens=["<a>"])
     export(source, tmp_path / "peft")

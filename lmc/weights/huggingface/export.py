@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.chat import chat_format, format_name, stop_ids
 from lmc.errors import RunError, UserError
+from lmc.weights.huggingface.base_names import relative_name
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.families import FAMILIES
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS, Folder
@@ -56,7 +57,7 @@ def export(
     try:
         with writing(folder):
             (new := scratch / "new").mkdir()
-            kind, lacking = _write(new, source, weights, dtype)
+            kind, lacking = _write(new, folder, source, weights, dtype)
             if folder.exists():
                 folder.rename(scratch / "old")
             new.rename(folder)
@@ -93,9 +94,10 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | 
     return folder
 
 
-def _write(folder: Path, source: Source, weights: Weights, dtype: str) -> tuple[Any, list[str]]:
+def _write(folder: Path, destination: Path, source: Source, weights: Weights, dtype: str) -> tuple[Any, list[str]]:
     theirs, prompting = paired_in_halves(weights), _prompting(source)
     base = source.base if weights.adapter.kind else None
+    base = base and base._replace(name=relative_name(base.name, destination))
     own = sorted(source.names or ()) if base else list(weights.specs)
     settings, lacking = find_counterpart(theirs.model)
     lacking = peft_obstacles(theirs, own) if base else lacking
@@ -124,6 +126,7 @@ def _write(folder: Path, source: Source, weights: Weights, dtype: str) -> tuple[
     for name, content in files.items():
         (folder / name).write_bytes(content)
     written = {"format_version": FORMAT_VERSION, "data": prompting, "files": sorted(os.listdir(folder))}
+    written["checkpoint"] = source.fingerprint() if source.config else source.checkpoint
     (folder / NOTES).write_bytes(_json(written))
     return kind, lacking
 

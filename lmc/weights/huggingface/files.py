@@ -20,7 +20,7 @@ from lmc.errors import UserError, import_extra, suggestion
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-NOTES = "lmc.json"  # in an export: the files that it wrote, and how its prompts are laid out
+NOTES = "lmc.json"  # in an export: its files, the checkpoint that it holds, and how its prompts are laid out
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),

@@ -13,6 +13,7 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.base_names import full_name
 from lmc.weights.huggingface.config_json import Settings, reading
 from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.tables import check_tensors, place
@@ -39,6 +40,7 @@ def open_native(folder: Folder, settings: Settings) -> Source:
         model = validated(ModelConfig, settings["model"])
         adapter = validated(AdapterConfig, settings.get("adapter", {}))
         base = TypeAdapter(BaseRef).validate_python(settings["base"]) if adapter.kind else None
+        base = base and base._replace(name=full_name(base.name, folder.path))
         if not (model.vocab_size and model.max_positions):
             raise UserError("model.vocab_size and model.max_positions must be set.")
 

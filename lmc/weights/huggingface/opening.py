@@ -33,7 +33,8 @@ def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Sour
         source = open_native(folder, settings)
     else:
         source = _open_transformers(folder, settings)
-    return dataclasses.replace(source, prompting=prompting)
+    checkpoint = folder.json(NOTES).get("checkpoint") if folder.has(NOTES) else None
+    return dataclasses.replace(source, prompting=prompting, checkpoint=checkpoint)
 
 
 def _read_prompting(folder: Folder) -> Settings:

@@ -10,8 +10,9 @@ from lmc.data.tokenizers import VOCABULARY_FILE, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.base_names import full_name
 from lmc.weights.huggingface.config_json import Settings, reading, require
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, Folder, Tensors
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.lazy_weights import Arrays
 from lmc.weights.huggingface.peft_modules import (
     FINGERPRINT,
@@ -44,7 +45,7 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
     if folder.has(WEIGHTS) or folder.has(f"{WEIGHTS}.index.json"):
         raise UserError(f"{folder.name} holds both a model and a PEFT adapter. Give each a folder of its own.")
     settings, where = folder.json(ADAPTER_CONFIG), f"The PEFT adapter {folder.name}"
-    base, tensors = open_base(moved or _base_name(settings, where)), Tensors(folder, ADAPTER_WEIGHTS)
+    base, tensors = open_base(moved or _base_name(folder, settings, where)), Tensors(folder, ADAPTER_WEIGHTS)
     with reading(where):
         require(settings, peft_type=("LORA", "IA3"), init_lora_weights=(True, False, "gaussian", "eva", "orthogonal"))
         require({name: settings.get(name) or None for name in UNSUPPORTED}, **dict.fromkeys(UNSUPPORTED, ()))
@@ -65,19 +66,24 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
     )
 
 
-def _base_name(settings: Settings, where: str) -> str:
+def _base_name(folder: Folder, settings: Settings, where: str) -> str:
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not (name and isinstance(name, str)):
         raise UserError(f"{where} names no base. Point to it with --base.")
     if revision not in (None, "main"):
         raise UserError(f"{where} needs the revision {revision} of {name}. Download it, and point to it with --base.")
-    return name
+    return full_name(name, folder.path) if folder.has(NOTES) else name
 
 
 def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
     if STEP not in notes:
         return BaseRef(found.name, found.step, notes.get(FINGERPRINT))
     if found.step is None:  # a run reaches PEFT as an export, whose files have another fingerprint
+        if found.checkpoint and found.checkpoint != notes.get(FINGERPRINT):
+            raise UserError(
+                f"{found.name} is an export of other weights than it was trained on, which were step {notes[STEP]} of "
+                f"a run. Export those, with: lmc export RUN@{notes[STEP]} OUT"
+            )
         return BaseRef(found.name, None, None)
     return BaseRef(found.name, int(notes[STEP]), notes.get(FINGERPRINT))
 
