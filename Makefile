@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 EQUIVALENCES := tests/model tests/training/test_step.py tests/parallel/test_equivalence.py
 
-.PHONY: demo test test-parity test-full test-core lint docs
+.PHONY: demo test test-parity test-full test-core test-compiled lint docs
 
 demo: $(VENV)/.core
 	$(BIN)/lmc train demo
@@ -19,13 +19,19 @@ test-parity: $(VENV)/.parity
 	$(PYTEST) -m parity
 
 test-full: $(VENV)/.parity
-	$(PYTEST) -m ''
+	$(PYTEST) -m 'not compiled'
 
 # The core equivalences alone. For the newest JAX: make test-core PYTHON=python3.13 VENV=.venv-newest
 test-core: $(VENV)/.core
 	$(BIN)/python -m pip install -q pytest pytest-xdist
 	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
 	$(PYTEST) $(EQUIVALENCES)
+
+# Compiles for GPUs with none here, on the JAX that GPU images ship: make test-compiled PYTHON=python3.12 VENV=.venv-gpu
+test-compiled: | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[plan-gpu,hf,media]' jax==0.11.2 pytest pytest-xdist
+	$(PYTEST) --dist load -m compiled tests/parallel/test_gpus.py
+	$(PYTEST) --dist load tests/parallel/test_equivalence.py tests/ops/test_accelerator_kernels.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

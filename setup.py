@@ -55,6 +55,9 @@ setup(
     extras_require={
         **INTEGRATIONS,
         "cuda": [f"jax[cuda12]{JAX}"],
+        # The compiler for GPUs and ptxas, without CUDA's libraries.
+        "plan-gpu": [f"jax[cuda12-local]{JAX}", "nvidia-cuda-nvcc-cu12"],
+        "tokamax": ["tokamax>=0.0.17"],
         "tpu": [f"jax[tpu]{JAX}"],
         "all": EVERYTHING,
         "dev": [*EVERYTHING, "pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "types-PyYAML"],

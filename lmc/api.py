@@ -60,7 +60,7 @@ class Model:
     @property
     def params(self) -> "Params":
         """The weights by name, on the mesh. Changing this dict does not change the model."""
-        return dict(self._served.loaded[1])
+        return dict(self._served.stored)
 
 
 def load_model(

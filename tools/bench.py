@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import decoding, language, large, llava, memory, quality
+from benchmarks import compiled, decoding, language, large, llava, memory, quality
 from benchmarks.devices import find_gpu
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
@@ -27,6 +27,7 @@ SMALL: dict[str, Workload] = {
     "decode-1": decoding.decode_1,
     "decode-8": decoding.decode_8,
     "loss-memory": memory.loss_memory,
+    "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
 }
 LARGE: dict[str, Workload] = {
@@ -71,7 +72,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--timeout must be above 0, and under a day")
     if "shakespeare" in options.workloads and not (options.data_path and options.data_path.is_file()):
         parser.error("shakespeare needs --data-path, the file of Tiny Shakespeare")
-    if options.peers != [] and options.workloads != ["loss-memory"] and not importlib.util.find_spec("torch"):
+    timed = set(options.workloads) - {"loss-memory", "moe-layer"}
+    if options.peers != [] and timed and not importlib.util.find_spec("torch"):
         parser.error("the peers need PyTorch: pip install -e '.[hf,parity]', or end the command with a bare --peers")
     options.gpu = None
     if LARGE.keys() & options.workloads:

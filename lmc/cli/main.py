@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "Train a model, or resume its run",
     "inspect": "Read a run's data without training, and show what would be trained",
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
+    "check": "Check and time the kernels on the devices here, and train two small models",
     "eval": "Score a model on held-out data",
     "harness": "Run tasks of lm-evaluation-harness on a model",
     "generate": "Continue a text, or answer as in a chat",

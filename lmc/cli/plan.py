@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
+from lmc.cli.process import claim_gpu_memory
 from lmc.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def _flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--devices", type=int, metavar="N", help="plan for N devices; default those here, if enough")
     where.add_argument("--compile", action="store_true", help="compile the step for the devices here")
-    where.add_argument("--topology", metavar="TYPE:GRID", help="compile it for a TPU slice such as v5e:8x8 (libtpu)")
+    where.add_argument("--topology", metavar="TYPE:GRID", help="compile it for h100:8, h100:4x8, v5e:8x8, ...")
     parser.add_argument("--slices", type=int, metavar="N", help="with --topology, that many such slices")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -41,6 +42,7 @@ def run(argv: list[str]) -> int:
         raise UserError("--slices needs --topology, which describes one slice.")
     if args.topology:
         os.environ.update(COMPILE_ONLY)
+    claim_gpu_memory()
 
     from lmc.parallel.mesh import build_mesh, describe_mesh
     from lmc.training.plan import imagined_mesh, plan, pod_mesh
@@ -73,7 +75,13 @@ def _verdict(verdict: "Verdict") -> list[str]:
     if verdict.capacity_bytes or not verdict.fits:
         room = f" in {_size(verdict.capacity_bytes)}" if verdict.capacity_bytes else ""
         lines.append(f"It fits{room}." if verdict.fits else f"It does not fit{room}. Try, in this order:")
-    return lines + [f"  {change}" for change in verdict.advice]
+    lines += [f"  {change}" for change in verdict.advice]
+    if verdict.bytes_moved and verdict.scratch_bytes is not None:
+        lines.append(f"In a step, each device uses {_size(verdict.scratch_bytes)} of scratch space, and moves:")
+        lines.append(f"  {'in its memory':20}{_size(verdict.bytes_moved):>14}")
+    for name, collective in (verdict.collectives or {}).items():
+        lines.append(f"  {name:20}{_size(collective.bytes):>14}  in {collective.count:,}")
+    return lines
 
 
 def _size(count: int) -> str:

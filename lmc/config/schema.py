@@ -30,6 +30,11 @@ class InitConfig(Section):
     seed: int | None = option(None, "Seed of the initial weights alone; default seed", ge=0, lt=2**32)
 
 
+AttentionKernel = Literal[
+    "auto", "plain", "blockwise", "splash", "splash-1024", "splash-2048", "cudnn", "cudnn-packed", "cudnn-masked"
+]
+
+
 class OptimConfig(Section):
     name: Literal["adamw", "muon"] = option("adamw", "With muon, AdamW still trains all but the blocks' matrices")
     learning_rate: float | None = option(None, "AdamW's peak rate; default 2.5e-4, or the adapter's own", gt=0)
@@ -89,12 +94,22 @@ class ComputeConfig(Section):
     remat: Literal["none", "matmuls", "full"] = setting(
         "none", "Recompute blocks in the backward pass: all but their matrix products, or fully"
     )
+    remat_keep: tuple[Literal["qkv", "attention", "out", "mlp"], ...] = setting(
+        (), "With compute.remat full, results that a layer keeps all the same"
+    )
+    remat_offload: tuple[Literal["input", "qkv", "attention", "out", "mlp"], ...] = setting(
+        (), "With compute.remat full, results that a layer keeps in the host's memory"
+    )
     remat_image: Literal["none", "matmuls", "full"] = setting("none", "The same for the vision towers")
     remat_audio: Literal["none", "matmuls", "full"] = setting("none", "The same for the audio encoders")
     remat_projectors: bool = setting(False, "Recompute the projectors in the backward pass")
     scan_layers: bool = setting(False, "Compile each run of like layers once, at the cost of a copy of their weights")
-    attention: Literal["auto", "plain", "blockwise", "splash", "cudnn"] = setting("auto", "Attention kernel")
-    experts: Literal["auto", "tiled", "batched", "megablox"] = setting("auto", "Kernel for the routed experts")
+    attention: AttentionKernel = setting("auto", "Attention kernel; auto takes the fastest that proves right")
+    encoder_attention: AttentionKernel | None = setting(None, "The same for the encoders; default compute.attention")
+    experts: Literal["auto", "tiled", "batched", "megablox", "tokamax"] = setting(
+        "auto", "Kernel for the routed experts"
+    )
+    exchange: Literal["auto", "gather", "ragged"] = setting("auto", "How tokens reach the experts under mesh.expert")
 
     def chosen_dtype(self, accelerator: bool) -> DType:
         return self.dtype or ("bfloat16" if accelerator else "float32")
@@ -189,6 +204,13 @@ class Config(Section):
             )
         if self.optim.rows_per_device and self.optim.accumulate > 1:
             raise ValueError("give optim.rows_per_device or optim.accumulate, not both")
+        keep, offload = self.compute.remat_keep, self.compute.remat_offload
+        if (keep or offload) and self.compute.remat != "full":
+            raise ValueError(f"compute.remat_{'keep' if keep else 'offload'} needs compute.remat full")
+        if both := set(keep) & set(offload):
+            raise ValueError(f"{min(both)} is in both compute.remat_keep and compute.remat_offload")
+        if self.compute.exchange != "auto" and self.mesh.expert == 1:
+            raise ValueError("compute.exchange needs mesh.expert above 1")
         if self.adapter.kind and not self.init.base:
             raise ValueError("adapter.kind needs a model to adapt: give init.base")
         if self.adapter.kind and self.init.layers:
@@ -226,9 +248,10 @@ class Config(Section):
         for name, needed, on in (
             ("remat_image", "a vision tower", self.model.image.on),
             ("remat_audio", "an audio encoder", self.model.audio.on),
+            ("encoder_attention", "an encoder", self.model.slot_tokens),
             ("remat_projectors", "a projector", self.model.slot_tokens),
         ):
-            if getattr(self.compute, name) not in ("none", False) and not on:
+            if getattr(self.compute, name) not in ("none", False, None) and not on:
                 raise ValueError(f"compute.{name} needs a model with {needed}")
         for name, need in self.model.unused_options().items():
             raise ValueError(f"{name} would change nothing: it needs {need}")

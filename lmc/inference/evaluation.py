@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from etils import epath
@@ -14,6 +15,7 @@ from lmc.errors import UserError
 from lmc.inference.answers import Exam
 from lmc.inference.devices import dtype_for
 from lmc.inference.perplexity import eval_batch_size, evaluate
+from lmc.ops.kernel_cases import Usage
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
 from lmc.parallel.mesh import build_mesh, check_mesh
@@ -45,7 +47,11 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     asked = any(name.startswith("answers.") for name in overrides) or (data and next(data.records(scored), None))
     exam = Exam(config, source.tokenizer, data, scored) if config.answers.on and asked else None
 
-    model, params = load_model(source, mesh, choose_kernels(config, mesh))
+    usage = Usage(rows, config.data.row_length, training=False)
+    if data:
+        first = data.eval_batches(scored, rows, range(rows))
+        usage = replace(usage, slots=data.slots(scored), segments=lambda: next(first).segments)
+    model, params = load_model(source, mesh, choose_kernels(config, mesh, usage))
     result: dict[str, Any] = {"step": source.step}
     if data:
         score = evaluate(model, params, data, scored, mesh, rows)

@@ -206,7 +206,7 @@ def _logits(bound: Decoder, hidden: Float[Array, "B D"]) -> Float[Array, "B V"]:
 @functools.lru_cache(maxsize=16)
 def _for_decoding(config: ModelConfig, adapter: AdapterConfig, compute: ComputeConfig) -> Decoder:
     """One object for equal models, so that they share compilations. Scanning would copy the weights for each token."""
-    return Decoder(config, adapter, compute.replace({"scan_layers": False, "remat": "none", "attention": "auto"}))
+    return Decoder(config, adapter, compute.replace({"scan_layers": False, "remat": "none"}))
 
 
 def _context(model: Decoder) -> int:

@@ -5,15 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lmc.config import Config
 from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.devices import dtype_for
-from lmc.inference.generation import Decoding, Show, checked, generate
+from lmc.inference.generation import Decoding, Show, checked, generate, padded_width
 from lmc.inference.replies import Completion
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params
+from lmc.ops.kernel_cases import Usage
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
 from lmc.weights.loading import load_model
@@ -22,7 +25,8 @@ from lmc.weights.source import Source
 SECTIONS = ("mesh", "compute", "hosts", "data")
 MEDIA_LIMITS = ("data.max_pixels", "data.max_seconds")
 PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field", *MEDIA_LIMITS)
-TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "compute.attention", "mesh.microbatches")
+TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "mesh.microbatches")
+PROMPT_TOKENS = 512  # the length at which the kernels that read prompts are tried
 
 
 class Served:
@@ -47,12 +51,24 @@ class Served:
         shapes = Config().data.replace({"batch_size": row_multiple(self.mesh), "length": 2 * self.mesh.size})
         check_mesh(config.model_copy(update={"data": shapes}), self.mesh)
         self.config, self._prompter = config, Prompter(source.model, config.data, self.tokenizer)
+        # Each token reads every matrix, so they are held in the type that they are multiplied in.
+        chosen = "compute.frozen_dtype" in options or compute.frozen_dtype != "float32"
+        self._held = compute.frozen_dtype if chosen else compute.dtype
 
     @cached_property
     def loaded(self) -> tuple[Decoder, Params]:
-        portable = self.config.compute.replace({"attention": "blockwise"})  # the others cannot read a cache
-        compute = choose_kernels(self.config.model_copy(update={"compute": portable}), self.mesh)
-        return load_model(self.source, self.mesh, compute)
+        """The model with its kernels, and its weights as decoding holds them."""
+        model, rows = self.source.model, row_multiple(self.mesh)
+        length = padded_width(min(model.max_positions or PROMPT_TOKENS, PROMPT_TOKENS))
+        prompt = (np.arange(length) >= length // 4).astype(np.int32)  # padded on the left
+        usage = Usage(rows, length, False, dict.fromkeys(model.slot_tokens, 1), lambda: prompt[None])
+        return load_model(self.source, self.mesh, choose_kernels(self.config, self.mesh, usage), self._held)
+
+    @cached_property
+    def stored(self) -> Params:
+        """The weights without the rounding that decoding gives them."""
+        rounded = self._held != self.config.compute.frozen_dtype
+        return load_model(self.source, self.mesh, self.config.compute)[1] if rounded else self.loaded[1]
 
     @property
     def chats(self) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from lmc.config import ModelConfig
@@ -26,7 +27,7 @@ class Context(NamedTuple):
     rotations: dict[int, Rotation]  # by the number of values that rotate
     key: Key = None
     cached_segments: Int[Array, "B S"] | None = None
-    cache_index: Int[Array, ""] | None = None  # where these tokens go in the cache
+    cache_index: Int[Array, ""] | None = None  # where these tokens go in the cache; None if it is empty
 
 
 class SelfAttention(nnx.Module):
@@ -50,18 +51,22 @@ class SelfAttention(nnx.Module):
         return rotate(x, context.rotations[self.rotated], self.pairing) if self.rotated else x
 
     def _remember(self, cache: dict[str, Array], name: str, new: Array, context: Context) -> Array:
-        assert context.cache_index is not None
-        return jax.lax.dynamic_update_slice_in_dim(cache[name], new, context.cache_index, axis=1)
+        index = 0 if context.cache_index is None else context.cache_index
+        return jax.lax.dynamic_update_slice_in_dim(cache[name], new, index, axis=1)
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context, key: Key) -> Array:
         if context.cache_index is None:
-            mask = Mask(context.segments, context.segments, None, self.causal, self.window)
+            # Only encoders are not causal, and each of their rows is one picture or one window of sound.
+            mask = Mask(context.segments, context.segments, None, self.causal, self.window, single=not self.causal)
         else:
             assert context.cached_segments is not None
             index = context.cache_index + jnp.arange(q.shape[1])
             mask = Mask(context.segments, context.cached_segments, index, self.causal, self.window)
         q = constrain(q, "batch", "length", "heads", None)
         return attend(q, k, v, mask, scale=self.scale, dropout=self.dropout, key=fold(key, 0), kernel=self.kernel_name)
+
+    def _project_out(self, mixed: Array, key: Key) -> Array:
+        return checkpoint_name(self.out.project(mixed, fold(key, 4)), "out")
 
     def _output(self, config: ModelConfig, value_size: int, bias: bool) -> Linear:
         bias = bias if config.attention_out_bias is None else config.attention_out_bias
@@ -91,16 +96,17 @@ class Attention(SelfAttention):
     def __call__(
         self, x: Float[Array, "B T D"], context: Context, cache: LayerCache, key: Key
     ) -> tuple[Float[Array, "B T D"], LayerCache]:
-        q = self.query(x, self._fused_key(key, 1), self.lora_a)
-        k = self.key(x, self._fused_key(key, 2), self.lora_a)
-        v = self.value(x, self._fused_key(key, 3), self.lora_a)
+        q = checkpoint_name(self.query(x, self._fused_key(key, 1), self.lora_a), "qkv")
+        k = checkpoint_name(self.key(x, self._fused_key(key, 2), self.lora_a), "qkv")
+        v = checkpoint_name(self.value(x, self._fused_key(key, 3), self.lora_a), "qkv")
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         q, k = self._rotate(q, context), self._rotate(k, context)
         if cache is not None:
-            k, v = self._remember(cache, "key", k, context), self._remember(cache, "value", v, context)
-            cache = {"key": k, "value": v}
-        return self.out.project(self._attend(q, k, v, context, key), fold(key, 4)), cache
+            cache = {name: self._remember(cache, name, new, context) for name, new in (("key", k), ("value", v))}
+            if context.cache_index is not None:
+                k, v = cache["key"], cache["value"]
+        return self._project_out(self._attend(q, k, v, context, key), key), cache
 
 
 class LatentAttention(SelfAttention):
@@ -132,21 +138,23 @@ class LatentAttention(SelfAttention):
         source = x
         if self.query_down is not None and self.query_norm is not None:
             source = self.query_norm(self.query_down(x, fold(key, 5)))
-        q_plain, q_rotary = jnp.split(self.query(source, fold(key, 3)), [self.plain], axis=-1)
-        latent, k_rotary = jnp.split(self.kv_down(x, fold(key, 6)), [self.rank], axis=-1)
+        q_plain, q_rotary = jnp.split(checkpoint_name(self.query(source, fold(key, 3)), "qkv"), [self.plain], axis=-1)
+        latent, k_rotary = jnp.split(checkpoint_name(self.kv_down(x, fold(key, 6)), "qkv"), [self.rank], axis=-1)
         latent = self.kv_norm(latent)
         q_rotary, k_rotary = self._rotate(q_rotary, context), self._rotate(k_rotary[:, :, None], context)
 
-        if cache is None:
-            k_plain = self.key(latent, self._fused_key(key, 1), self.lora_a)
-            v = self.value(latent, self._fused_key(key, 2), self.lora_a)
+        if cache is not None:
+            new = jnp.concatenate([latent[:, :, None], k_rotary], axis=-1)
+            cache = {"latent": self._remember(cache, "latent", new, context)}
+        if cache is None or context.cache_index is None:
+            k_plain = checkpoint_name(self.key(latent, self._fused_key(key, 1), self.lora_a), "qkv")
+            v = checkpoint_name(self.value(latent, self._fused_key(key, 2), self.lora_a), "qkv")
             k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
             mixed = self._attend(jnp.concatenate([q_plain, q_rotary], axis=-1), k, v, context, key)
         else:
             # Moving the key and value projections to the query's side lets every head read the latent as it is.
-            k = self._remember(cache, "latent", jnp.concatenate([latent[:, :, None], k_rotary], axis=-1), context)
-            cache = {"latent": k}
+            k = cache["latent"]
             q_latent = jnp.einsum("bthk,rhk->bthr", q_plain, self.key.matrix(self.lora_a).astype(x.dtype))
             mixed = self._attend(jnp.concatenate([q_latent, q_rotary], axis=-1), k, k[..., : self.rank], context, key)
             mixed = jnp.einsum("bthr,rhk->bthk", mixed, self.value.matrix(self.lora_a).astype(x.dtype))
-        return self.out.project(mixed, fold(key, 4)), cache
+        return self._project_out(mixed, key), cache

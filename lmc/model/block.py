@@ -2,6 +2,7 @@
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from lmc.config import ComputeConfig, ModelConfig
@@ -21,7 +22,9 @@ class Block(nnx.Module):
         self.attention = attention(config, compute.attention, causal)
         self.ffn_norm = residual_norm(config)
         routed = layer in config.moe_layers
-        self.ffn = Moe(config, compute.experts) if routed else Mlp(config, config.ffn_width, config.bias)
+        self.ffn = (
+            Moe(config, compute.experts, compute.exchange) if routed else Mlp(config, config.ffn_width, config.bias)
+        )
         self.attention_adapter: nnx.Module | None = nnx.data(None)
         self.ffn_adapter: nnx.Module | None = nnx.data(None)
         self.attention_gain: nnx.Param | None = nnx.data(None)  # some vision towers scale each branch
@@ -31,6 +34,7 @@ class Block(nnx.Module):
         self, x: Float[Array, "B T D"], context: Context, cache: LayerCache, layer: int | Int[Array, ""]
     ) -> tuple[Float[Array, "B T D"], LayerCache, RouterStats | None]:
         key, stats, bias = fold(context.key, layer), None, None
+        x = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
             y, cache = self.attention(_gathered(self.attention_norm(x)), context, cache, fold(key, 0))
             x = self._add(x, y, self.attention.out.offset(), self.attention_adapter, self.attention_gain, fold(key, 1))

@@ -19,6 +19,7 @@ from lmc.model.moe import RouterStats
 from lmc.model.parameters import ZEROS, parameter
 from lmc.model.positions import rotation, sinusoids
 from lmc.ops.dropout import dropout, fold
+from lmc.ops.precision import full_precision
 from lmc.ops.stack import run_layers
 from lmc.parallel.axes import constrain
 
@@ -30,7 +31,7 @@ class Cache(NamedTuple):
 
     layers: list[LayerCache]
     segments: Int[Array, "B S"]
-    filled: Int[Array, ""]  # slots in use
+    filled: Int[Array, ""] | None  # slots in use. While it is None, tokens attend as they do in training.
 
 
 class Decoder(nnx.Module):
@@ -68,6 +69,12 @@ class Decoder(nnx.Module):
         self, batch: Batch, cache: Cache | None = None, key: Key = None
     ) -> tuple[Float[Array, "B T D"], Cache | None, dict[int, RouterStats]]:
         """Hidden states, the cache with these tokens added, and each MoE layer's routing. No key means no dropout."""
+        with full_precision(self.dtype):
+            return self._forward(batch, cache, key)
+
+    def _forward(
+        self, batch: Batch, cache: Cache | None, key: Key
+    ) -> tuple[Array, Cache | None, dict[int, RouterStats]]:
         config = self.config
         rate = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         x = constrain(dropout(self._embed(batch, fold(key, 2)), rate, fold(key, 0)), "batch", "sequence", None)
@@ -76,7 +83,8 @@ class Decoder(nnx.Module):
         rotations = {size: rotation(batch.positions, config.rope, size) for size in rotated}
         context = Context(batch.segments, rotations, fold(key, 1))
         if cache is not None:
-            segments = jax.lax.dynamic_update_slice_in_dim(cache.segments, batch.segments, cache.filled, axis=1)
+            filled = jnp.zeros((), jnp.int32) if cache.filled is None else cache.filled
+            segments = jax.lax.dynamic_update_slice_in_dim(cache.segments, batch.segments, filled, axis=1)
             context = context._replace(cached_segments=segments, cache_index=cache.filled)
 
         x, layers, stats = run_layers(
@@ -86,10 +94,12 @@ class Decoder(nnx.Module):
             None if cache is None else cache.layers,
             remat=self.compute.remat,
             scan=self.compute.scan_layers,
+            keep=self.compute.remat_keep,
+            offload=self.compute.remat_offload,
             microbatches=self.pipeline_microbatches,
         )
         if cache is not None:
-            cache = Cache(layers, segments, cache.filled + x.shape[1])
+            cache = Cache(layers, segments, filled + x.shape[1])
         return self.final_norm(x), cache, {layer: stats[layer] for layer in config.moe_layers}
 
     def _embed(self, batch: Batch, key: Key) -> Float[Array, "B T D"]:
@@ -97,7 +107,7 @@ class Decoder(nnx.Module):
         media, tokens, sinusoidal = batch.media or {}, batch.tokens, self.config.positions == "sinusoidal"
         for part in media.values():
             tokens = jnp.where(part.index < 0, tokens, 0)
-        x = self.embed(tokens).astype(jnp.float32)
+        x = self.embed(tokens, self.dtype).astype(jnp.float32)
         if sinusoidal:  # unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1
             x = x * math.sqrt(self.config.width)
         for site, name in enumerate(("image", "video", "audio")):
@@ -126,9 +136,10 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         table, bias = self.head_weights()
-        logits = jnp.einsum("...d,vd->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
+        with full_precision(hidden.dtype):
+            logits = jnp.einsum("...d,vd->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
         return logits if bias is None else logits + bias
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         layers = [block.attention.empty_cache(rows, length, self.dtype) for block in self.layers]
-        return Cache(layers, jnp.zeros((rows, length), jnp.int32), jnp.zeros((), jnp.int32))
+        return Cache(layers, jnp.zeros((rows, length), jnp.int32), None)

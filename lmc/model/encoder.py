@@ -30,8 +30,7 @@ class Encoder(nnx.Module):
     def __init__(self, config: EncoderConfig, blocks: ModelConfig, compute: ComputeConfig, final_norm: bool) -> None:
         self.depth, self.own_output = config.depth, config.feature_layer is None
         self.remat, self.scan = compute.remat, compute.scan_layers
-        # Vendors' kernels are checked only with the decoder's heads and mask.
-        compute = compute if compute.attention == "plain" else compute.replace({"attention": "auto"})
+        compute = compute.replace({"attention": compute.encoder_attention or compute.attention})
         self.blocks = nnx.List([Block(blocks, layer, compute, causal=False) for layer in range(blocks.layers)])
         self.last_norm: Norm | None = nnx.data(residual_norm(blocks) if final_norm else None)
 

@@ -4,6 +4,8 @@ import math
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from lmc.config import ModelConfig
@@ -124,8 +126,8 @@ class Table(nnx.Module):
         self.bias = nnx.data(parameter((rows,), (axis,), "bias", ZEROS) if bias else None)
         self.added: nnx.Param | None = nnx.data(None)
 
-    def __call__(self, ids: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-        return look_up(self.rows(), ids, self.table.spec.axes[0])
+    def __call__(self, ids: Int[Array, "B T"], dtype: DTypeLike = jnp.float32) -> Float[Array, "B T D"]:
+        return look_up(self.rows(), ids, self.table.spec.axes[0], dtype)
 
     def rows(self) -> Float[Array, "V D"]:
         return self.table[...] if self.added is None else jnp.concatenate([self.table[...], self.added[...]])
@@ -149,6 +151,7 @@ class Mlp(nnx.Module):
 
     def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
         """The output without `down`'s bias, which the block adds after any Houlsby adapter."""
-        up, gate = self.up(x, fold(key, 0)), None if self.gate is None else self.gate(x, fold(key, 1))
+        up = checkpoint_name(self.up(x, fold(key, 0)), "mlp")
+        gate = None if self.gate is None else checkpoint_name(self.gate(x, fold(key, 1)), "mlp")
         hidden = activate_leanly(self.activation, up, gate)
         return self.down.project(constrain(hidden, "batch", "length", "mlp"), fold(key, 2))

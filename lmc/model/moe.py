@@ -67,9 +67,9 @@ class Router(nnx.Module):
 class Moe(nnx.Module):
     """Experts have no biases. The shared ones are a single wider MLP, which the router neither gates nor scales."""
 
-    def __init__(self, config: ModelConfig, kernel: str = "auto") -> None:
+    def __init__(self, config: ModelConfig, kernel: str = "auto", exchange: str = "auto") -> None:
         moe, width = config.moe, config.moe.expert_width or config.ffn_width
-        self.kernel_name = kernel
+        self.kernel_name, self.exchange = kernel, exchange
         self.router = Router(config)
         self.experts = Mlp(config, width, bias=False, stack=(("experts", moe.experts),))
         self.shared = nnx.data(Mlp(config, width * moe.shared_experts, bias=False) if moe.shared_experts else None)
@@ -81,7 +81,7 @@ class Moe(nnx.Module):
         experts = self.experts
         gate = None if experts.gate is None else experts.gate.matrix().astype(x.dtype)
         weights = ExpertWeights(experts.up.matrix().astype(x.dtype), gate, experts.down.matrix().astype(x.dtype))
-        y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name).astype(x.dtype)
+        y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name, self.exchange).astype(x.dtype)
         return y if self.shared is None else y + self.shared(x, key), stats
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,20 +13,28 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, UInt32
 
-from lmc.ops import accelerator_kernels, local_attention
+from lmc.ops import cudnn_attention, local_attention
 from lmc.ops.local_attention import Mask
+from lmc.ops.splash_attention import LANES, splash
 from lmc.parallel.axes import free_axes, layout, per_device, split
 
 logger = logging.getLogger(__name__)
 
 KERNELS: dict[str, Callable[..., Array]] = {
     "plain": local_attention.plain,
+    "reference": local_attention.plain_in_slices,
     "blockwise": local_attention.blockwise,
-    "splash": accelerator_kernels.splash,
-    "cudnn": accelerator_kernels.cudnn,
+    "splash": splash,
+    "splash-1024": functools.partial(splash, block=1024),
+    "splash-2048": functools.partial(splash, block=2048),
+    "cudnn": cudnn_attention.unmasked,
+    "cudnn-packed": cudnn_attention.packed,
+    "cudnn-masked": cudnn_attention.masked,
 }
 # Serves every setting on every platform.
 PORTABLE = "blockwise"
+# These cannot place a device's queries among the keys, so under `context` it takes whole rows and fewer heads.
+WHOLE_ROWS = ("cudnn", "cudnn-packed")
 
 
 def attend(
@@ -50,9 +59,10 @@ def attend(
     rows = layout((len(q), length if context else 1), "batch", "length")[0]
     kv_context = split(k.shape[1], "length") if context else ()
     shards = free_axes()["context"] if context else 1
-    kernel = _serving(kernel, q, mask, shards, dropout)
+    kernel = _serving(kernel, q, mask, dropout)
+    by_heads = bool(context) and kernel in WHOLE_ROWS
 
-    order = balanced_order(length, shards) if context else None
+    order = balanced_order(length, shards) if context and not by_heads else None
     if order is not None:
         mask = replace(mask, q_index=mask.queries[order])
 
@@ -62,7 +72,10 @@ def attend(
             options = {"dropout": dropout, "key": key, "first_head": head_numbers[0] if heads else 0}
         if not context:
             return KERNELS[kernel](q, k, v, mask, scale=scale, **options)
-        if kernel == "splash":
+        if by_heads:
+            y = KERNELS[kernel](*(_whole_rows(x, shards) for x in (q, k, v)), mask, scale=scale)
+            return jax.lax.all_to_all(y, "context", split_axis=1, concat_axis=2, tiled=True)
+        if kernel.startswith("splash"):
             options = {"order": order, "shard": shard[0]}
         if kv_context:
             k, v = jax.lax.all_gather((k, v), kv_context, axis=1, tiled=True)
@@ -71,10 +84,35 @@ def attend(
         return _exchange(y, shards, back=True)
 
     queries, keys = P(rows, context, heads), P(rows, kv_context, kv_heads)
-    parts: Any = (P(rows, context), P(rows), None if mask.q_index is None else P(context))
-    masks = Mask(*parts, causal=mask.causal, window=mask.window)  # type: ignore[misc]
+    parts: Any = {"q_segments": P(rows, () if by_heads else context), "kv_segments": P(rows)}
+    masks = replace(mask, **parts | {"q_index": None if mask.q_index is None else P(context)})
     run = per_device(local, (queries, keys, keys, masks, P(rows), P(heads), P(context)), queries)
     return run(q, k, v, mask, key, jnp.arange(q.shape[2]), jnp.arange(shards))
+
+
+def obstacle(kernel: str, *, dtype: Any, length: int, heads: int, dropout: float) -> str | None:
+    """Why a kernel cannot serve rows of `length` tokens on the active mesh, if it cannot."""
+    family, axes = kernel.partition("-")[0], free_axes()
+    if family not in ("splash", "cudnn"):
+        return None
+    if dropout:
+        return "it cannot apply attention dropout (set model.attention_dropout 0)"
+    if jnp.dtype(dtype) == (jnp.float16 if family == "splash" else jnp.float32):
+        return f"it cannot compute in {jnp.dtype(dtype).name}"
+    shards = axes["context"] if length % 2 == 0 and split(length // 2, "length") else 1
+    own_heads = heads // axes["tensor"] if split(heads, "heads") else heads
+    if kernel in WHOLE_ROWS and own_heads % shards:
+        return f"mesh.context ({shards}) does not divide a device's {own_heads} heads"
+    multiple = 2 * shards * LANES if family == "splash" and shards > 1 else 2 if kernel == "cudnn-masked" else 1
+    if length % multiple:
+        return f"rows of {length} tokens are not a multiple of {multiple}"
+    return None
+
+
+def _whole_rows(x: Float[Array, "B T H K"], shards: int) -> Array:
+    """Trade a share of the tokens for a share of the heads. Key heads that are too few to share out are repeated."""
+    x = jnp.repeat(x, shards // math.gcd(x.shape[2], shards), axis=2)
+    return jax.lax.all_to_all(x, "context", split_axis=2, concat_axis=1, tiled=True)
 
 
 def balanced_order(length: int, shards: int) -> np.ndarray:
@@ -100,17 +138,16 @@ def _exchange(x: Array, shards: int, back: bool = False) -> Array:
     return jnp.concatenate(halves, axis=1)
 
 
-def _serving(kernel: str, q: Array, mask: Mask, shards: int, dropout: float) -> str:
-    """`kernel` if it can serve this call. Evaluation, decoding and encoders have other shapes than training."""
-    if kernel in ("splash", "cudnn") and mask.q_index is not None:
-        obstacle: str | None = "it cannot read a cache"
-    else:
-        obstacle = accelerator_kernels.attention_obstacle(
-            kernel, dtype=q.dtype, length=q.shape[1], pieces=1 if shards == 1 else 2 * shards, dropout=dropout
-        )
-    if obstacle:
-        _report_fallback(kernel, obstacle)
-    return PORTABLE if obstacle or kernel == "auto" else kernel
+def _serving(kernel: str, q: Array, mask: Mask, dropout: float) -> str:
+    """`kernel` if it can serve this call, whose shapes may differ from training's. No vendor's kernel reads a cache."""
+    if kernel == "auto" or (mask.q_index is not None and kernel.startswith(("splash", "cudnn"))):
+        return PORTABLE
+    reason = obstacle(kernel, dtype=q.dtype, length=q.shape[1], heads=q.shape[2], dropout=dropout)
+    if kernel in WHOLE_ROWS and mask.window and not mask.causal:
+        reason = "its windows are causal"
+    if reason:
+        _report_fallback(kernel, reason)
+    return PORTABLE if reason else kernel
 
 
 @functools.cache

@@ -14,8 +14,6 @@ from lmc.parallel.axes import free_axes, on_cpu
 
 # Below this many values, steering the compiler costs more than it saves.
 SMALL = 2**13
-# For a donated step on a CPU. Without it, both of Adam's moments are copied before they are updated in place.
-CPU_STEP_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 def worth_steering(x: Array) -> bool:

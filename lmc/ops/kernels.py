@@ -1,146 +1,202 @@
-"""Choosing the attention and expert kernels of a run, and checking them on the device before trusting them."""
+"""Choosing a run's kernels: of those that can serve and prove right on its devices, the fastest."""
 
-import functools
+import importlib.util
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from lmc.config import ComputeConfig, Config, ModelConfig
-from lmc.ops import attention, experts
-from lmc.ops.accelerator_kernels import LANES, attention_obstacle
-from lmc.ops.activations import activate
-from lmc.ops.expert_weights import ExpertWeights
-from lmc.ops.local_attention import Mask
+from lmc.config import ComputeConfig, Config
+from lmc.errors import install_command
+from lmc.ops import attention, cudnn_attention
+from lmc.ops.kernel_cases import Case, Heads, Usage, attention_case, decoder_heads, encoder_heads, experts_case
+from lmc.ops.kernel_trials import Trial, try_kernels
+from lmc.parallel import hosts
+from lmc.parallel.mesh import row_multiple
 
 logger = logging.getLogger(__name__)
 
-# By platform, the kernels to try in turn. The first serves `auto`, and the last serves everything.
-PREFERENCES = {
-    "attention": {"cpu": ("blockwise",), "gpu": ("cudnn", "blockwise"), "tpu": ("splash", "blockwise")},
-    "experts": {"cpu": ("tiled",), "gpu": ("batched", "tiled"), "tpu": ("megablox", "batched", "tiled")},
+# By op and platform. Where nothing can be timed, the first that can serve is taken. The last serves everything.
+CANDIDATES = {
+    "attention": {
+        "cpu": ("blockwise",),
+        "gpu": ("cudnn", "cudnn-packed", "cudnn-masked", "blockwise"),
+        "tpu": ("splash", "splash-1024", "splash-2048", "blockwise"),
+    },
+    "encoder_attention": {"cpu": ("blockwise",), "gpu": ("cudnn", "blockwise"), "tpu": ("splash", "blockwise")},
+    "experts": {"cpu": ("tiled",), "gpu": ("tokamax", "tiled", "batched"), "tpu": ("megablox", "tokamax", "batched")},
+    "exchange": {"cpu": ("gather",), "gpu": ("ragged", "gather"), "tpu": ("ragged", "gather")},
 }
-NEEDS = {"splash": "tpu", "megablox": "tpu", "cudnn": "gpu"}
-# Of the relative error in a result or a gradient. Accelerators round the operands of even a float32 product to about
-# three digits, whereas a wrong mask, scale or expert is off by tens of percent.
-TOLERANCE = 0.03
+# What a plan passes over unless it is asked for: it is seldom the fastest, or needs the device itself to compile.
+UNPLANNED = ("tiled", "tokamax", "ragged")
+# lmc's own kernels. Its tests cover them, so a run that names one takes it unchecked.
+OWN = ("plain", "blockwise", "tiled", "batched", "gather")
+PLATFORMS = {
+    "splash": ("tpu",),
+    "megablox": ("tpu",),
+    "cudnn": ("gpu",),
+    "tokamax": ("gpu", "tpu"),
+    "ragged": ("gpu", "tpu"),
+}
+# `plan` runs nothing. `measure` runs what the choice needs. `survey` runs every kernel that can.
+Mode = Literal["plan", "measure", "survey"]
 
 
-def choose_kernels(config: Config, mesh: Mesh, *, check: bool = True) -> ComputeConfig:
-    """`config.compute` with the kernels that this run will use. The choice and each fallback are logged.
-
-    Without `check`, as when planning for devices that are not here, nothing is run.
-    """
-    platform = mesh.devices.flat[0].platform
-    chosen = {}
-    for kind in ("attention", "experts") if config.model.moe_layers else ("attention",):
-        wanted, preferred = getattr(config.compute, kind), PREFERENCES[kind].get(platform, PREFERENCES[kind]["cpu"])
-        candidates = preferred if wanted == "auto" else (wanted, *(name for name in preferred if name != wanted))
-        for kernel in candidates:
-            chosen[kind] = kernel
-            if kernel in (preferred[-1], "plain"):
-                break
-            obstacle = _obstacle(kernel, config, mesh, platform)
-            if check and platform != "cpu" and not obstacle:
-                obstacle = self_check(kernel, config.model, config.compute.dtype or "bfloat16")
-            if not obstacle:
-                break
-            logger.warning("Not using the %s kernel, because %s", kernel, obstacle)
-    logger.info("Kernels: %s", ", ".join(f"{kernel} {kind}" for kind, kernel in chosen.items()))
-    return config.compute.replace(chosen)
+class Choice(NamedTuple):
+    names: dict[str, str]  # by op, which is also the name of an option under `compute`
+    trials: list[Trial]
 
 
-def _obstacle(kernel: str, config: Config, mesh: Mesh, platform: str) -> str | None:
-    if NEEDS.get(kernel, platform) != platform:
-        return f"it needs a {NEEDS[kernel].upper()}"
-    dtype, shards = config.compute.dtype or "bfloat16", mesh.shape["context"]
-    if kernel == "megablox" and dtype == "float16":
-        return "it cannot compute in float16"
-    return attention_obstacle(
-        kernel,
-        dtype=dtype,
-        length=config.data.row_length,
-        pieces=1 if shards == 1 else 2 * shards,
-        dropout=config.model.attention_dropout_rate,
-    )
+class _Op(NamedTuple):
+    name: str
+    wish: str
+    obstacle: Callable[[str], str | None]
+    cases: Callable[[], list[Case]]
 
 
-def self_check(kernel: str, model: ModelConfig, dtype: str) -> str | None:
-    """Compare a kernel's result and gradients with the plain form's on a small input, and say what is wrong.
-
-    Every host must call this, and all reach one verdict: hosts that compiled different programs would hang.
-    """
-    compare = _attention_error if kernel in attention.KERNELS else _experts_error
-    try:
-        with jax.set_mesh(Mesh(jax.local_devices()[:1], ("device",))):
-            error = compare(kernel, model, dtype)
-        problem = None if error <= TOLERANCE else f"it differs from the plain form by {error:.0%} on a test input"
-    except Exception as failure:  # Drivers and compilers raise errors of every type.
-        problem = f"it failed on a test input ({type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]})"
-    if jax.process_count() > 1 and multihost_utils.process_allgather(np.array(problem is not None)).any():
-        return problem or "it failed its check on another host"
-    return problem
+def choose_kernels(config: Config, mesh: Mesh, usage: Usage | None = None, mode: Mode = "measure") -> ComputeConfig:
+    """`config.compute` with the kernels to use, by default in training on plain text. Every host must call this."""
+    return announced(config.compute, compare_kernels(config, mesh, usage or training_usage(config, mesh), mode).names)
 
 
-def _attention_error(kernel: str, model: ModelConfig, dtype: str) -> float:
-    """Two packed rows with each of the model's head shapes, since those decide what a kernel accepts."""
-    shapes: list[tuple[int, ...]] = []
-    if model.mla_layers:
-        shapes.append((1, model.mla.nope_size + model.mla.rope_size, model.mla.value_size))
-    if len(model.mla_layers) < model.layers:
-        shapes.append((model.heads // (model.kv_heads or model.heads), *[model.ordinary_head_size] * 2))
-    length = 2 * LANES
-    segments = 1 + (jnp.arange(length) >= jnp.array([[100], [200]])).astype(jnp.int32)
-    mask = Mask(segments, segments, window=model.window and min(model.window, LANES))
-    errors = []
-    for sharing, size, value_size in shapes:
-        inputs = _normal(dtype, (2, length, 2 * sharing, size), (2, length, 2, size), (2, length, 2, value_size))
-        ours, plain = (
-            functools.partial(attention.KERNELS[name], mask=mask, scale=size**-0.5) for name in (kernel, "plain")
-        )
-        errors.append(_error(ours, plain, inputs))
-    return float(np.max(errors))
+def announced(compute: ComputeConfig, names: dict[str, str]) -> ComputeConfig:
+    logger.info("Kernels: %s", ", ".join(f"{name} {op.replace('_', ' ')}" for op, name in names.items()))
+    return compute.replace(names)
 
 
-def _experts_error(kernel: str, model: ModelConfig, dtype: str) -> float:
-    """Four experts of the model's size, of which one is never chosen, and some choices that are held elsewhere."""
-    width, units, tokens = model.width, model.moe.expert_width or model.ffn_width, 3 * LANES + 1
-    choices = np.random.default_rng(0).choice([-1, 0, 1, 3, 4], (tokens, 2)).astype(np.int32)
-    # A smooth activation: at ReLU's corner, rounding alone changes gradients.
-    activation = "silu"
-
-    def ours(x: Any, gates: Any, up: Any, gate: Any, down: Any) -> Any:
-        return experts.KERNELS[kernel](x, jnp.asarray(choices), gates, ExpertWeights(up, gate, down), activation)
-
-    def plain(x: Any, gates: Any, up: Any, gate: Any, down: Any) -> Any:
-        shares = jnp.einsum("nke,nk->en", jax.nn.one_hot(choices, len(up)), gates)
-        return jnp.einsum("en,end->nd", shares, activate(activation, x @ up, x @ gate) @ down)
-
-    inputs = _normal(dtype, (tokens, width), (tokens, 2), (4, width, units), (4, width, units), (4, units, width))
-    return _error(ours, plain, [*inputs[:2], *(matrices * matrices.shape[1] ** -0.5 for matrices in inputs[2:])])
+def installed(names: dict[str, str]) -> bool:
+    """Whether this host has the libraries of an earlier choice."""
+    return "tokamax" not in names.values() or bool(importlib.util.find_spec("tokamax"))
 
 
-def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:
-    generator = np.random.default_rng(0)
-    return [jnp.asarray(generator.standard_normal(shape, np.float32), dtype) for shape in shapes]
+def training_usage(config: Config, mesh: Mesh) -> Usage:
+    """A pipeline's stage sees one of its microbatches at a time."""
+    rows, stages = config.microbatch_rows(row_multiple(mesh)), mesh.shape["stage"]
+    return Usage(rows * stages // (config.mesh.microbatches or stages), config.data.row_length)
 
 
-def _error(ours: Callable[..., Any], plain: Callable[..., Any], inputs: list[jax.Array]) -> float:
-    """The largest relative error among the result and the gradients; NaN if any is. `plain` runs in float32."""
+def compare_kernels(config: Config, mesh: Mesh, usage: Usage, mode: Mode = "measure") -> Choice:
+    """A kernel that is absent, fails or is wrong costs a line in the log."""
+    model, compute, platform = config.model, config.compute, mesh.devices.flat[0].platform
+    dtype, choice = compute.chosen_dtype(platform != "cpu"), Choice({}, [])
 
-    def outcome(function: Callable[..., Any], *inputs: jax.Array) -> list[jax.Array]:
-        y, pull_back = jax.vjp(function, *inputs)
-        gradients = pull_back(jnp.cos(jnp.arange(y.size, dtype=jnp.float32)).reshape(y.shape).astype(y.dtype))
-        return [part.astype(jnp.float32) for part in (y, *gradients)]
+    def attention_op(name: str, wish: str, shapes: Counter[Heads]) -> _Op:
+        def cases() -> list[Case]:
+            typical = usage.segments() if usage.segments and name == "attention" else None
+            return [attention_case(shape, layers, dtype, typical) for shape, layers in shapes.items()]
 
-    @jax.jit
-    def errors(*inputs: jax.Array) -> jax.Array:
-        pairs = zip(outcome(ours, *inputs), outcome(plain, *(x.astype(jnp.float32) for x in inputs)), strict=True)
-        return jnp.stack([jnp.linalg.norm(found - wanted) / jnp.linalg.norm(wanted) for found, wanted in pairs])
+        return _Op(name, wish, partial(_attention_obstacle, list(shapes), dtype), cases)
 
-    return float(np.max(np.asarray(errors(*inputs))))
+    def experts_op(name: str, wish: str) -> _Op:
+        obstacle = partial(_experts_obstacle, dtype)
+        return _Op(name, wish, obstacle, lambda: [experts_case(model, usage, dtype, choice.names.get("experts"))])
+
+    ops = [attention_op("attention", compute.attention, decoder_heads(model, usage))]
+    if shapes := encoder_heads(model, usage):
+        ops.append(attention_op("encoder_attention", compute.encoder_attention or compute.attention, shapes))
+    if model.moe_layers:
+        ops.append(experts_op("experts", compute.experts))
+    if model.moe_layers and mesh.shape["expert"] > 1:
+        ops.append(experts_op("exchange", compute.exchange))
+
+    with jax.set_mesh(mesh):
+        for op in ops:
+            if mode == "plan":
+                name, trials = _foreseen(op, platform, bool(config.data.packing_buffer))
+            else:
+                name, trials = _measured(op, platform, dtype, usage.training, mode == "survey")
+            choice.names[op.name] = name
+            choice.trials.extend(trial._replace(chosen=trial.name == name) for trial in trials)
+            if mode != "survey":
+                _report(op, name, trials)
+    return choice
+
+
+def _groups(op: _Op, platform: str) -> list[list[str]]:
+    """The kernels to try: first those that the user asked for, where `cudnn` or `splash` means any of its forms."""
+    candidates = list(CANDIDATES[op.name].get(platform, CANDIDATES[op.name]["cpu"]))
+    if op.wish == "auto":
+        return [candidates]
+    wished = [name for name in candidates if name.partition("-")[0] == op.wish] or [op.wish]
+    return [wished, [name for name in candidates if name not in wished]]
+
+
+def _foreseen(op: _Op, platform: str, packed: bool) -> tuple[str, list[Trial]]:
+    trials: list[Trial] = []
+    for names in _groups(op, platform):
+        if packed and "cudnn-packed" in names:
+            names.remove("cudnn")
+        for name in [name for name in names if name not in UNPLANNED or len(names) == 1]:
+            if not (problem := _obstacle(op, name, platform)):
+                return name, trials
+            trials.append(Trial(op.name, name, problem=problem))
+    raise AssertionError("the last candidate serves everything")
+
+
+def _measured(op: _Op, platform: str, dtype: str, training: bool, survey: bool) -> tuple[str, list[Trial]]:
+    trials: list[Trial] = []
+    for names in _groups(op, platform):
+        problems = _first_problems(hosts.gather([_obstacle(op, name, platform) for name in names]))
+        trials += [Trial(op.name, name, problem=why) for name, why in zip(names, problems, strict=True) if why]
+        able = [name for name, why in zip(names, problems, strict=True) if not why]
+        if len(able) == 1 and able[0] in OWN and not survey:
+            return able[0], trials
+        if able:
+            others = [name for name in _rivals_on_cpu(op.name) if survey and platform == "cpu" and name not in able]
+            logger.info("Checking and timing the kernels for %s.", op.name.replace("_", " "))
+            trials += try_kernels(op.name, able + others, op.cases(), dtype, training)
+        if sound := [trial for trial in trials if trial.name in able and not trial.problem]:
+            return min(sound, key=lambda trial: trial.seconds or 0.0).name, trials
+    return CANDIDATES[op.name].get(platform, CANDIDATES[op.name]["cpu"])[-1], trials
+
+
+def _rivals_on_cpu(op: str) -> tuple[str, ...]:
+    return {"attention": ("plain",), "experts": ("batched",)}.get(op, ())
+
+
+def _first_problems(by_host: Sequence[Sequence[str | None]]) -> list[str | None]:
+    return [next(filter(None, problems), None) for problems in zip(*by_host, strict=True)]
+
+
+def _report(op: _Op, chosen: str, trials: Sequence[Trial]) -> None:
+    """Kernels that share a problem share a line. It is a warning if it overrules the user, or a kernel is wrong."""
+    for problem in dict.fromkeys(trial.problem for trial in trials if trial.problem):
+        sharing = [trial for trial in trials if trial.problem == problem]
+        overruled = op.wish not in ("auto", chosen, chosen.partition("-")[0])
+        level = logging.WARNING if overruled or sharing[0].seconds or chosen in OWN else logging.INFO
+        logger.log(level, "Not using %s, because %s", " or ".join(trial.name for trial in sharing), problem)
+    if timed := [f"{trial.name} {1000 * trial.seconds:.3g}" for trial in trials if trial.seconds and not trial.problem]:
+        logger.info("Milliseconds in %s: %s", op.name.replace("_", " "), ", ".join(timed))
+
+
+def _obstacle(op: _Op, name: str, platform: str) -> str | None:
+    needed = PLATFORMS.get(name.partition("-")[0], (platform,))
+    if platform not in needed:
+        return f"it needs a {' or a '.join(map(str.upper, needed))}"
+    return op.obstacle(name)
+
+
+def _attention_obstacle(shapes: Sequence[Heads], dtype: str, name: str) -> str | None:
+    for shape in shapes:
+        problem = attention.obstacle(name, dtype=dtype, length=shape.length, heads=shape.heads, dropout=shape.dropout)
+        if not problem and name.startswith("cudnn"):
+            problem = cudnn_attention.obstacle(
+                name, max(shape.key_size, shape.value_size), shape.kv_heads < shape.heads
+            )
+        if not problem and name.startswith("splash-") and shape.length % int(name.partition("-")[2]):
+            problem = f"its blocks do not divide rows of {shape.length} tokens"
+        if problem:
+            return problem
+    return None
+
+
+def _experts_obstacle(dtype: str, name: str) -> str | None:
+    if (name, dtype) in (("megablox", "float16"), ("tokamax", "float32")):
+        return f"it cannot compute in {dtype}"
+    if not installed({"experts": name}):
+        return f"it is not installed ({install_command('tokamax')})"
+    return None

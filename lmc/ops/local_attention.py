@@ -3,6 +3,7 @@
 Letters: B rows, T queries, S keys, H heads, G key/value heads, R = H / G, K key size, V value size.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,16 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.ops.dropout import Keys, keep_mask
 from lmc.ops.fences import fence, transposed
+from lmc.parallel.axes import on_cpu
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
 _HIDDEN = -1e30
-# Up to SHORT queries are cut into at most PARTS unrolled blocks; more are looped over, BLOCK at a time.
-SHORT, PARTS, BLOCK = 512, 4, 128
+# The queries are cut into at most PARTS unrolled parts. In a row longer than SHORT, each part is a loop over blocks.
+SHORT, PARTS = 512, 4
+CPU_BLOCK, ACCELERATOR_BLOCK = 128, 512
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +32,7 @@ class Mask:
     """Query i sees key j if their segments are equal, j <= q_index[i] when causal, and q_index[i] - j < window.
 
     `q_index` places the queries among the keys. None means 0, 1, 2, ..., which kernels can exploit when compiling.
+    So they can `single`, which promises that each row is one segment. What a query of segment 0 gets is unspecified.
     """
 
     q_segments: Int[Array, "B T"]
@@ -35,6 +40,7 @@ class Mask:
     q_index: Int[Array, " T"] | None = None
     causal: bool = field(default=True, metadata={"static": True})
     window: int | None = field(default=None, metadata={"static": True})
+    single: bool = field(default=False, metadata={"static": True})
 
     @property
     def queries(self) -> Int[Array, " T"]:
@@ -76,6 +82,17 @@ def plain(
     return jnp.einsum("bgrts,bsgv->btgrv", weights.astype(v.dtype), v).reshape(rows, length, heads, -1)
 
 
+def plain_in_slices(q: Array, k: Array, v: Array, mask: Mask, *, scale: float) -> Array:
+    """`plain` for a few queries at a time, so that kernels can be checked on rows whose scores would not fit."""
+
+    @jax.checkpoint
+    def attend(index: Array) -> Array:
+        own = Mask(mask.q_segments[:, index], mask.kv_segments, mask.queries[index], mask.causal, mask.window)
+        return plain(q[:, index], k, v, own, scale=scale)
+
+    return _in_blocks(attend, 0, q.shape[1], CPU_BLOCK)
+
+
 def blockwise(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B S G K"],
@@ -107,32 +124,34 @@ def blockwise(
         out = out if kept is None else out / (1 - dropout)
         return out.reshape(rows, heads, len(index), -1).swapaxes(1, 2).astype(v.dtype)
 
-    if length <= SHORT:
-        # A CPU runs a batch of small products on one thread, but runs independent blocks side by side.
-        size, parts = max(BLOCK // 2, -(-length // PARTS)), []
-        for first in range(0, length, size):
-            block, known = slice(first, first + size), mask.q_index is None
-            start = max(first + 1 - mask.window, 0) if known and mask.window else 0
-            end = min(block.stop, keys) if known and mask.causal else keys
-            parts.append(attend(end - start, start, q[:, block], mask.q_segments[:, block], mask.queries[block]))
-        return jnp.concatenate(parts, axis=1)
+    def attend_block(width: int, places: Array) -> Array:
+        index = mask.queries[places]
+        start = jnp.clip(index.min() + 1 - mask.window, 0, keys - width) if mask.window else 0
+        return attend(width, start, q[:, places], mask.q_segments[:, places], index)
 
-    # Shapes are fixed, so each block takes the narrowest of a few widths that covers its keys.
-    widths = [-(-keys * (part + 1) // PARTS) for part in range(PARTS)] if mask.causal or mask.window else [keys]
+    # A CPU runs a batch of small products on one thread, but runs independent parts side by side.
+    size, block = max(CPU_BLOCK // 2, -(-length // PARTS)), CPU_BLOCK if on_cpu() else ACCELERATOR_BLOCK
+    known, parts = mask.q_index is None, []
+    if length > SHORT:
+        block = min(block, size)
+        size = block * -(-size // block) if known and mask.causal else length
+    for first in range(0, length, size):
+        stop = min(first + size, length)
+        end = min(stop, keys) if known and mask.causal else keys
+        if length <= SHORT:
+            start, own = max(first + 1 - mask.window, 0) if known and mask.window else 0, slice(first, stop)
+            parts.append(attend(end - start, start, q[:, own], mask.q_segments[:, own], mask.queries[own]))
+        else:
+            width = min(mask.window + block, end) if known and mask.causal and mask.window else end
+            parts.append(_in_blocks(jax.checkpoint(partial(attend_block, width)), first, stop, block))
+    return checkpoint_name(jnp.concatenate(parts, axis=1), "attention")
 
-    @jax.checkpoint
-    def attend_block(block: tuple[Array, Array, Array]) -> Array:
-        index = block[2]
-        start = jnp.maximum(index.min() + 1 - mask.window, 0) if mask.window else 0
-        end = index.max() + 1 if mask.causal else keys
-        branches = [jax.checkpoint(partial(attend, width, jnp.minimum(start, keys - width))) for width in widths]
-        return lax.switch(jnp.sum(jnp.array(widths) < end - start), branches, *block)
 
-    blocks = jnp.minimum(jnp.arange(length + -length % BLOCK), length - 1).reshape(-1, BLOCK)
-    out = lax.map(
-        attend_block, (q[:, blocks].swapaxes(0, 1), mask.q_segments[:, blocks].swapaxes(0, 1), mask.queries[blocks])
-    )
-    return out.swapaxes(0, 1).reshape(rows, -1, heads, v.shape[-1])[:, :length]
+def _in_blocks(attend: Callable[[Array], Array], first: int, stop: int, size: int) -> Array:
+    """Join what `attend` gives for the places from `first` to `stop`, `size` of them at a time."""
+    places = jnp.minimum(jnp.arange(first, stop + (first - stop) % size), stop - 1).reshape(-1, size)
+    out = lax.map(attend, places).swapaxes(0, 1)
+    return out.reshape(len(out), -1, *out.shape[3:])[:, : stop - first]
 
 
 def _product(letters: str, left: Array, right: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.fences import stored, transposed, worth_steering
-from lmc.parallel.axes import on_cpu
+from lmc.parallel.axes import free_axes, on_cpu
 
 # A chunk holds about this many logits, but enough tokens to repay reading the table, on a CPU and elsewhere.
 CHUNK_LOGITS = 2**24
@@ -84,6 +84,11 @@ def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, we
         if worth_steering(odds) and x.dtype == jnp.float32:
             # Normalise the small operands instead: a CPU cannot fuse a pass over the chunk into a product.
             errors, weight = odds.at[jnp.arange(len(x)), wanted].add(-total, unique_indices=True), weight / total
+        elif not on_cpu() and not free_axes() and x.dtype != jnp.float16:
+            # So too here, where the pass that sums the odds can then also write them out.
+            at_target = (jnp.expm1(-losses) * total).astype(x.dtype)
+            errors = odds.astype(x.dtype).at[jnp.arange(len(x)), wanted].set(at_target, unique_indices=True)
+            weight = weight / total
         else:
             errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
             errors = errors.astype(x.dtype)

@@ -8,10 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from lmc.ops import loss
 from lmc.ops.embedding import assembled
-from lmc.parallel.axes import constrain, free_axes, layout, per_device
+from lmc.ops.precision import full_precision
+from lmc.parallel.axes import constrain, free_axes, layout, on_cpu, per_device
 
 # The logit of a row that only pads the table. It is finite, so that no difference of logits is NaN.
 _NEVER = -1e30
+# On an accelerator the table is padded to a multiple of this, or it and the logits would be padded in every chunk.
+ROW_MULTIPLE = 128
 
 
 def cross_entropy(
@@ -37,16 +40,18 @@ def token_losses(
 
 def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
     """Chunks must be cut from a device's own tokens. The sums over the vocabulary are left to the compiler."""
-    if not free_axes():
-        return score(hidden, table, bias, *others)
-    table = assembled(table)
-    if padding := -len(table) % free_axes().get("tensor", 1):
+    table = assembled(table, hidden.dtype) if free_axes() else table
+    if padding := -len(table) % (free_axes().get("tensor", 1) * (1 if on_cpu() else ROW_MULTIPLE)):
         bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=_NEVER)
         table = jnp.pad(table, ((0, padding), (0, 0)))
+    if not free_axes():
+        with full_precision(hidden.dtype):
+            return score(hidden, table, bias, *others)
 
     def local(hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
         return score(constrain(hidden, None, None, None), constrain(table, "vocab", None), bias, *others)
 
     tokens = layout(hidden.shape[:2], "batch", "length")
     run = per_device(local, (tokens, P(), P(), *[tokens] * len(others)), tokens, automatic=("tensor",))
-    return run(hidden, table, bias, *others)
+    with full_precision(hidden.dtype):
+        return run(hidden, table, bias, *others)

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from lmc.ops.pipeline import run_pipeline
+from lmc.ops.remat import policy
 from lmc.parallel.axes import free_axes
 
 logger = logging.getLogger(__name__)
 
-REMAT_POLICIES = {"matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 # A block, its cache and its number; and what running one leaves: its new cache and its stats.
 Layer = tuple[Any, Any, Any]
 Result = tuple[Any, Any]
@@ -28,6 +28,8 @@ def run_layers(
     *,
     remat: str,
     scan: bool,
+    keep: Sequence[str] = (),
+    offload: Sequence[str] = (),
     microbatches: int | None = None,
     pipeline: bool = True,
 ) -> tuple[Any, Any, list[Any]]:
@@ -44,14 +46,14 @@ def run_layers(
         return x, (cache, stats)
 
     if remat != "none":
-        apply = jax.checkpoint(apply, policy=REMAT_POLICIES[remat])
+        apply = jax.checkpoint(apply, policy=policy(remat, keep, offload))
     in_turn = functools.partial(_in_turn, apply, scan)
     layers = list(zip(blocks, caches or [None] * len(blocks), range(len(blocks)), strict=True))
 
     stages = free_axes().get("stage", 1)
     start, depth = 0, 0
     if pipeline and stages > 1 and caches is None:
-        start, depth = pipeline_span([_form(block) for block in blocks], stages)
+        start, depth = pipeline_span([form(block) for block in blocks], stages)
         _report_pipeline(start, depth, stages, len(blocks))
     end = start + depth * stages
     x, results = in_turn(layers[:start], x, context)
@@ -78,7 +80,7 @@ def _in_turn(
     apply: Callable[..., tuple[Any, Result]], scan: bool, layers: Sequence[Layer], x: Any, context: Any
 ) -> tuple[Any, list[Result]]:
     results = []
-    for _, group in itertools.groupby(layers, lambda layer: _form(layer[0]) if scan else None):
+    for _, group in itertools.groupby(layers, lambda layer: form(layer[0]) if scan else None):
         run = list(group)
         if scan and len(run) > 1:
             x, stacked = jax.lax.scan(lambda x, layer: apply(layer, x, context), x, _stack(run))
@@ -90,7 +92,7 @@ def _in_turn(
     return x, results
 
 
-def _form(block: Any) -> Any:
+def form(block: Any) -> Any:
     """Equal for blocks that differ only in the values of their arrays."""
     leaves, structure = jax.tree.flatten(block)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]

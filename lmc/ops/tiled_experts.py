@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.activations import activate
@@ -34,12 +35,13 @@ def tiled(
     gates: Float[Array, "N k"],
     weights: ExpertWeights,
     activation: str,
+    share: float = 1.0,
 ) -> Float[Array, "N D"]:
     """Each token's sum over its chosen experts, weighted by `gates`. A choice outside [0, E) is never multiplied."""
     experts = len(weights.up)
     # Long tiles are efficient and short ones waste less on padding. Tiles of 4 and 3 units mix to within a unit of
     # most loads, which gives both. The unit's size was measured.
-    load = choices.size / experts
+    load = share * choices.size / experts
     unit = 8 * math.ceil(math.sqrt(6 * load) / 8)
     lengths = (4 * unit, 3 * unit) if load >= BUSY else (min(2 * unit, len(x)),)
     flat = jnp.where((choices >= 0) & (choices < experts), choices, experts).ravel()
@@ -93,7 +95,8 @@ def _forward(
 
     kept = jax.tree.map(lambda w: jnp.zeros((len(queue.order), w.shape[2]), x.dtype), (weights.up, weights.gate))
     y, kept = _each_expert(queue, run_expert, (jnp.zeros(x.shape, jnp.float32), kept))
-    return y.astype(x.dtype), (x, gates, weights, queue, kept)
+    named = jax.tree.map(lambda units: checkpoint_name(units, "mlp"), kept)
+    return y.astype(x.dtype), (x, gates, weights, queue, named)
 
 
 def _backward(activation: str, lengths: tuple[int, ...], saved: Any, grad: Array) -> tuple[Array, Array, Any, None]:

@@ -13,11 +13,15 @@ PEAK_TFLOPS = {
     "TPU v5e": 197,
     "TPU v6 lite": 918,
     "TPU v6e": 918,
+    "TPU7x": 1155,  # each of a chip's two cores is a device
     "NVIDIA A100": 312,
+    "NVIDIA H100 NVL": 835,
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H100 PCIe": 756,
     "NVIDIA H200": 989,
     "NVIDIA H200 NVL": 835,
+    "NVIDIA B200": 2250,
+    "NVIDIA GB200": 2500,
 }
 
 

@@ -13,9 +13,11 @@ from lmc.errors import UserError
 from lmc.model.parameters import specs
 from lmc.parallel.axes import RULES
 from lmc.parallel.mesh import row_multiple
+from lmc.parallel.topologies import card_of
 from lmc.training.step import Trainer
 
 UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+JAX_SHARE = 0.75  # of a GPU's memory, unless the command line or the user sets another
 
 
 def bytes_per_device(trainer: Trainer) -> dict[str, int]:
@@ -41,6 +43,7 @@ def _stored_bytes(tree: Any) -> int:
 def _activation_bytes(trainer: Trainer) -> int:
     """The backward pass needs about the input and the output of every product in the decoder."""
     config, sizes = trainer.config, trainer.mesh.shape
+    named = 0
     inputs: Counter[str] = Counter()
     outputs: Counter[str] = Counter()
     for name, spec in specs(trainer.model).items():
@@ -48,12 +51,26 @@ def _activation_bytes(trainer: Trainer) -> int:
             layer, uses = name.split(".")[1], config.model.moe.chosen if "experts" in spec.axes else 1
             for values, dims in ((inputs, spec.inputs), (outputs, range(spec.inputs[-1] + 1, len(spec.shape)))):
                 devices = math.prod(sizes[axis] for dim in dims for axis in RULES[spec.axes[dim]])
-                values[layer] += uses * math.prod(spec.shape[dim] for dim in dims) // devices
+                size = uses * math.prod(spec.shape[dim] for dim in dims) // devices
+                values[layer] += size
+                named += size * (_remat_name(name, values is outputs) in config.compute.remat_keep)
     # Recomputing keeps each layer's input, and rebuilds one layer at a time.
-    recomputing = config.model.layers * config.model.width + max((inputs + outputs).values())
+    layer_inputs = 1 if "input" in config.compute.remat_offload else config.model.layers
+    recomputing = layer_inputs * config.model.width + max((inputs + outputs).values()) + named
     kept = {"none": (inputs + outputs).total(), "matmuls": recomputing + outputs.total(), "full": recomputing}
     tokens = _rows_per_device(trainer) * config.data.row_length // sizes["context"]
     return tokens * kept[config.compute.remat] * trainer.model.dtype.itemsize
+
+
+def _remat_name(kernel: str, output: bool) -> str | None:
+    """The name under which `compute.remat_keep` keeps a product's input or output."""
+    path = kernel.split(".")
+    sublayer, projection = path[2], path[-2]
+    if sublayer == "attention" and projection == "out":
+        return "out" if output else "attention"
+    if output and sublayer == "attention":
+        return "qkv"
+    return "mlp" if output and sublayer == "ffn" and projection in ("up", "gate") else None
 
 
 def _encoder_bytes(trainer: Trainer) -> int:
@@ -83,6 +100,9 @@ def capacity(device: Any) -> int | None:
     """The bytes that a program may use, where that is known."""
     if device.platform == "tpu":  # a device that is only described has no statistics
         return getattr(device, "device_memory_bytes_limit", None)
+    if card := card_of(device):
+        share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+        return int(card.memory * float(share or JAX_SHARE))
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
@@ -122,6 +142,8 @@ def advice(trainer: Trainer) -> tuple[str, ...]:
     working, stored = [], []
     if config.compute.remat != "full":
         working.append("--compute.remat full: recompute each layer, for up to a third more FLOPs")
+    if config.compute.remat_keep:
+        working.append("--compute.remat_offload for some of compute.remat_keep: keep those in the host's memory")
     if rows > 1 and not config.mesh.microbatches:
         factor = min(size for size in range(2, rows + 1) if rows % size == 0)
         working.append(f"--optim.rows_per_device {rows // factor}: run that many rows at a time, not {rows}")

@@ -1,29 +1,28 @@
 """What a run will cost, worked out without data or weights; and its real step, compiled for devices here or afar."""
 
-import importlib.util
 import logging
 import math
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh
 
 from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, load_tokenizer
-from lmc.errors import UserError, install_command
+from lmc.errors import UserError
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
-from lmc.ops.kernels import choose_kernels
+from lmc.ops.kernels import choose_kernels, training_usage
 from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
+from lmc.parallel.topologies import MAX_DEVICES, answering_for, card_of, described_devices
 from lmc.training import memory
 from lmc.training.step import Trainer
+from lmc.training.traffic import Collective, Program
 from lmc.weights.init_base import apply_base
 from lmc.weights.source import Source
 
@@ -31,7 +30,7 @@ log = logging.getLogger(__name__)
 
 PUBLISHED_VOCABULARIES = {"wt103": 267_735, "wt2": 33_278, "ptb": 10_000, "lm1b": 793_470, "enwik8": 204, "text8": 27}
 ASSUMED_CHARACTERS = 256
-MAX_DEVICES = 2**16
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # on a described GPU, nothing can be timed
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class Verdict:
     peak_bytes: int | None  # None if the compiler refused without giving a figure
     capacity_bytes: int | None  # None if it is not known
     advice: tuple[str, ...] = ()
+    # On GPUs, for one device and one step:
+    scratch_bytes: int | None = None  # the part of the peak that is neither the state nor the batch
+    bytes_moved: int | None = None  # read from and written to its memory
+    collectives: dict[str, Collective] | None = None
 
 
 @dataclass(frozen=True)
@@ -91,20 +94,8 @@ def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
 
 
 def pod_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
-    """The mesh on a TPU pod that need not exist: programs compile for its devices, but cannot run."""
-    if not re.fullmatch(r"[a-z0-9]+:[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", topology):
-        raise UserError(f"--topology takes a TPU type and its grid, such as v5e:8x8 or v5p:4x4x4; got {topology}")
-    chips = slices * math.prod(map(int, topology.partition(":")[2].split("x")))
-    if chips > MAX_DEVICES:
-        raise UserError(f"That is {chips:,} chips, and a plan takes {MAX_DEVICES:,} at most")
-    if importlib.util.find_spec("libtpu") is None:
-        raise UserError(f"--topology needs the TPU compiler, libtpu. Install it with: {install_command('tpu')}")
-    # A real v4 presents its two cores as one device.
-    options = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}
-    try:
-        devices = topologies.get_topology_desc(topology, "tpu", num_slices=slices, **options).devices
-    except RuntimeError as error:
-        raise UserError(f"libtpu does not know the topology {topology}: {str(error).splitlines()[0]}") from None
+    """The mesh on GPUs or a TPU pod that need not exist: programs compile for its devices, but cannot run."""
+    devices = described_devices(topology, slices)
     if len(devices) < (needed := _fewest_devices(config)):
         raise UserError(f"The mesh needs {needed} devices, but {topology} has {len(devices)}: shrink the mesh")
     return build_mesh(config.mesh, devices)
@@ -125,7 +116,11 @@ def planned_trainer(config: Config, mesh: Any) -> Trainer:
         accelerator = jax.default_backend() != "cpu" or mesh.size > jax.device_count()
     config = config.replace({"optim.epochs": None})
     config = resolve(config, vocab_size=_vocabulary(config, base), steps_per_epoch=None, accelerator=accelerator)
-    compute = choose_kernels(config, mesh, check=False) if isinstance(mesh, Mesh) else config.compute
+    compute = config.compute
+    if isinstance(mesh, Mesh):
+        usage = replace(training_usage(config, mesh), slots=memory.planned_slots(config))
+        with answering_for(mesh.devices.flat[0]):
+            compute = choose_kernels(config, mesh, usage, "plan")
     return Trainer(config, Decoder(config.model, config.adapter, compute, config.mesh.microbatches), mesh)
 
 
@@ -139,8 +134,12 @@ def traced_step(trainer: Trainer) -> jax.stages.Traced:
         slots = ids.update(shape=(data.batch_size, count, *slot), dtype=np.float32 if name == "audio" else np.uint8)
         media[name] = Media(slots, ids)
     batch = Batch(ids, ids, ids.update(dtype=np.float32), ids, ids, media or None)
-    with jax.set_mesh(trainer.mesh):
+    with jax.set_mesh(trainer.mesh), answering_for(trainer.mesh.devices.flat[0]):
         return trainer.step.trace(trainer.abstract_state, batch)
+
+
+def compiled_step(trainer: Trainer) -> jax.stages.Compiled:
+    return traced_step(trainer).lower().compile(UNTUNED if card_of(trainer.mesh.devices.flat[0]) else None)
 
 
 def _vocabulary(config: Config, base: Source | None) -> int:
@@ -164,10 +163,15 @@ def _verdict(trainer: Trainer) -> Verdict:
     log.info("Compiling the step for %s. A large model takes minutes.", device.device_kind)
     capacity = memory.capacity(device)
     try:
-        peak: int | None = memory.peak_bytes(traced_step(trainer).lower().compile(), device)
-        fits = not (peak and capacity and peak > capacity)
+        compiled = compiled_step(trainer)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
             raise
-        fits, peak = False, memory.refused_bytes(str(error))
-    return Verdict(device.device_kind, fits, peak, capacity, () if fits else memory.advice(trainer))
+        return Verdict(device.device_kind, False, memory.refused_bytes(str(error)), capacity, memory.advice(trainer))
+    peak = memory.peak_bytes(compiled, device)
+    fits = not (capacity and peak > capacity)
+    verdict = Verdict(device.device_kind, fits, peak, capacity, () if fits else memory.advice(trainer))
+    if device.platform != "gpu":
+        return verdict
+    usage: Any = compiled.memory_analysis()
+    return replace(verdict, scratch_bytes=usage.temp_size_in_bytes, **vars(Program(compiled.as_text() or "").traffic()))

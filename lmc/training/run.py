@@ -14,10 +14,9 @@ from lmc.inference.answers import Exam
 from lmc.inference.perplexity import Score
 from lmc.model.accounting import count_parameters, describe
 from lmc.model.decoder import Decoder
-from lmc.ops.kernels import choose_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, describe_mesh
-from lmc.training import finish, memory
+from lmc.training import finish, kernel_record, memory
 from lmc.training.interrupts import Interrupts
 from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
@@ -66,7 +65,8 @@ def train(
     watchers = Trackers(hosts.together(lambda: [*asked_for(config), *trackers] if hosts.is_leader() else []))
     config, base, data, inputs = prepare(config, mesh)
     finish.check(config, data)
-    model = Decoder(config.model, config.adapter, choose_kernels(config, mesh), config.mesh.microbatches)
+    compute, kernels = kernel_record.kernels_of_run(config, mesh, data)
+    model = Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
     _check_what_trains(trainer, base)
     _announce(trainer, data)
@@ -81,6 +81,7 @@ def train(
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
         folder.begin(config, data.tokenizer)
+        kernel_record.store(folder, kernels)
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
         for step in origin.damaged if origin and origin.folder.path == folder.path else ():
             checkpoints.set_aside(step)

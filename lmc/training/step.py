@@ -13,12 +13,14 @@ from lmc.model.decoder import Decoder
 from lmc.model.moe import rebalanced
 from lmc.model.parameters import Params, bind, full, specs
 from lmc.ops.dropout import row_keys
-from lmc.ops.fences import CPU_STEP_OPTIONS
+from lmc.ops.precision import full_precision
 from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.axes import free_axes
+from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import row_multiple
 from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import Metrics, TrainState, trainable_names
+from lmc.training.working_copy import Stacked, WorkingCopy
 from lmc.weights.loading import abstract_params
 
 INITIAL_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**15, 2.0**24
@@ -50,7 +52,7 @@ class Trainer:
             bad_steps=counter,
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        options = CPU_STEP_OPTIONS if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu" else None
+        options = compiler_flags(mesh) if isinstance(mesh, Mesh) else None
         self.step = jax.jit(
             self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
         )
@@ -67,7 +69,10 @@ class Trainer:
         return float(learning_rate(self.config.optim, step))
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        grads, metrics = self.gradients(state, batch)
+        with full_precision(self.model.dtype):
+            return self._update(state, *self.gradients(state, batch))
+
+    def _update(self, state: TrainState, grads: Params, metrics: Metrics) -> tuple[TrainState, Metrics]:
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
         finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"][0])
         if limit := self.config.optim.clip_norm:
@@ -114,7 +119,8 @@ class Trainer:
         run: Any = self._accumulate
         if replicas > 1:
             in_specs = (whole, whole, whole, split, split)
-            manual = {axis for axis, size in self.mesh.shape.items() if axis == "data" or size == 1}
+            # Nested maps must take their axes in the mesh's order, or the compiler of JAX 0.11.2 aborts.
+            manual = set(self.mesh.axis_names) if replicas == self.mesh.size else {"data"}
             run = jax.shard_map(across_replicas, in_specs=in_specs, out_specs=whole, axis_names=manual, check_vma=False)
         grads, metrics = run(state.trainable, state.frozen | state.buffers, unit, batch, keys)
         return {name: grad / scale for name, grad in grads.items()}, metrics
@@ -122,27 +128,36 @@ class Trainer:
     def _accumulate(
         self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
     ) -> tuple[Params, Metrics]:
-        def microbatch(rows: tuple[Batch, jax.Array]) -> tuple[Params, Metrics]:
-            grads, metrics = jax.grad(self._objective, has_aux=True)(trainable, fixed, unit, *rows)
-            if free_axes():  # no device is to hold more of a gradient than it does of the weight
-                stored = {name: leaf.sharding.spec for name, leaf in self.abstract_state.trainable.items()}
-                grads = jax.lax.with_sharding_constraint(grads, stored)
-            return grads, metrics
-
         count = self.config.data.batch_size // self.config.microbatch_rows(row_multiple(self.mesh))
+        # A pipeline stacks its layers in another order.
+        copy = WorkingCopy(self.model, self.model.compute.scan_layers and self.mesh.shape["stage"] == 1)
+        working, constant = copy.make(trainable, cast=True), copy.make(fixed, cast=False)
+
+        def objective(working: Stacked, rows: tuple[Batch, jax.Array]) -> tuple[jax.Array, Metrics]:
+            return self._objective(copy.by_name(constant) | copy.by_name(working), unit, *rows)
+
+        def microbatch(rows: tuple[Batch, jax.Array]) -> tuple[Stacked, Metrics]:
+            grads, metrics = jax.grad(objective, has_aux=True)(working, rows)
+            if free_axes():  # no device is to hold more of a gradient than it does of the weight
+                grads = jax.lax.with_sharding_constraint(grads, {names: self._stored(names) for names in grads})
+            return jax.tree.map(lambda grad: grad.astype(jnp.float32), grads), metrics
+
         if count == 1:
-            return microbatch((batch, keys))
+            grads, metrics = microbatch((batch, keys))
+            return copy.by_name(grads), metrics
         # Every microbatch takes rows from all over the batch, so that it stays spread over the devices.
         pieces = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         jitted = jax.jit(microbatch)  # traced once, for its shapes and for the scan
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(jitted, jax.tree.map(lambda x: x[0], pieces)))
         sums, _ = jax.lax.scan(lambda sums, rows: (jax.tree.map(jnp.add, sums, jitted(rows)), None), zeros, pieces)
-        return sums
+        return copy.by_name(sums[0]), sums[1]
 
-    def _objective(
-        self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
-    ) -> tuple[jax.Array, Metrics]:
-        model = bind(self.model, fixed | trainable)
+    def _stored(self, names: tuple[str, ...]) -> PartitionSpec:
+        spec = self.abstract_state.trainable[names[0]].sharding.spec
+        return PartitionSpec(None, *spec) if len(names) > 1 else spec
+
+    def _objective(self, params: Params, unit: jax.Array, batch: Batch, keys: jax.Array) -> tuple[jax.Array, Metrics]:
+        model = bind(self.model, params)
         hidden, _, routing = model(batch, key=keys)
         # The scale goes into the weights, because the chunked loss makes its float16 gradients on the way forwards.
         objective = cross_entropy(hidden, *model.head_weights(), batch.targets, batch.weights * unit)

@@ -112,13 +112,15 @@ def _rows(parts: list[jax.Array], first: int, count: int) -> jax.Array:
     return jnp.concatenate([table, extra])[first : first + count]
 
 
-def abstract_params(model: Decoder, mesh: Mesh | None, frozen: Collection[str] = ()) -> dict[str, Any]:
-    """Each parameter's shape, type and place. Only frozen matrices are ever held in less than float32."""
+def abstract_params(
+    model: Decoder, mesh: Mesh | None, frozen: Collection[str] = (), dtype: str | None = None
+) -> dict[str, Any]:
+    """Each parameter's shape, type and place. Frozen matrices are held in `dtype`, or else `compute.frozen_dtype`."""
     mesh = mesh or Mesh(jax.local_devices()[:1], ("data",))
     all_specs = specs(model)
     narrow = {name for name, spec in all_specs.items() if name in frozen and spec.role in ("kernel", "embedding")}
     return {
-        name: _abstract(spec, model.compute.frozen_dtype if name in narrow else "float32", mesh)
+        name: _abstract(spec, (dtype or model.compute.frozen_dtype) if name in narrow else "float32", mesh)
         for name, spec in all_specs.items()
     }
 
@@ -129,9 +131,9 @@ def _abstract(spec: Spec, dtype: Any, mesh: Any) -> jax.ShapeDtypeStruct:
 
 
 def load_model(
-    source: Source, mesh: Mesh | None = None, compute: ComputeConfig = DEFAULT_COMPUTE
+    source: Source, mesh: Mesh | None = None, compute: ComputeConfig = DEFAULT_COMPUTE, dtype: str | None = None
 ) -> tuple[Decoder, Params]:
-    """The abstract model and its weights, on `mesh` or on one device."""
+    """The abstract model and its weights, on `mesh` or on one device. `dtype` is as for `abstract_params`."""
     model = Decoder(source.model, source.adapter, compute)
     frozen = specs(model).keys() - (source.names or ())
-    return model, source.read(abstract_params(model, mesh, frozen))
+    return model, source.read(abstract_params(model, mesh, frozen, dtype))

@@ -24,7 +24,17 @@ from lmc.weights.storage import free_name, is_remote, locate, write_file, writin
 log = logging.getLogger(__name__)
 
 # All that a run writes. The folder may also hold the user's own files, which are never touched.
-CONTENTS = ("checkpoints", "tokenizer", "metrics.jsonl", "curves.png", "tensorboard", "profile", "wandb_id", "answers")
+CONTENTS = (
+    "checkpoints",
+    "tokenizer",
+    "metrics.jsonl",
+    "curves.png",
+    "kernels.json",
+    "tensorboard",
+    "profile",
+    "wandb_id",
+    "answers",
+)
 SHARING_SECONDS = 90  # NFS may remember for a minute that a file was missing
 
 
@@ -41,6 +51,7 @@ class RunFolder:
         self.tokenizer = self.path / "tokenizer"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
+        self.kernels = self.path / "kernels.json"
         self.checkpoints = self.path / "checkpoints"
         self._lock_file = self.path / ".lock"
         self._lock: IO[bytes] | None = None

@@ -52,7 +52,7 @@ def test_plain_follows_the_definition(name):
 
 
 def cut_into_small_blocks(monkeypatch, looped):
-    monkeypatch.setattr(local_attention, "BLOCK", 4)
+    monkeypatch.setattr(local_attention, "CPU_BLOCK", 4)
     monkeypatch.setattr(local_attention, "PARTS", 3)
     monkeypatch.setattr(local_attention, "SHORT", 8 if looped else LENGTH)
 

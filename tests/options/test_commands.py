@@ -31,6 +31,7 @@ shown_by("test_a_moved_base_can_be_pointed_to_and_another_is_refused", "lmc eval
 shown_by("test_json_plain_and_streamed_output_hold_the_same_new_text", "lmc generate --json")
 shown_by("test_an_adapter_can_be_switched_off_or_merged", "lmc generate --no-adapter", "lmc export --merge")
 shown_by("test_a_step_that_does_not_fit_ends_with_status_1_and_advice", "lmc plan --compile")
+shown_by("test_check_reports_each_kernel_and_trains_both_models", "lmc check --json")
 shown_by("test_plot_draws_each_runs_own_numbers", "lmc plot --out")
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, END: 0.05}

@@ -19,6 +19,7 @@ shown_by(
 shown_by("test_distributed_leaves_the_finding_of_peers_to_jax", "hosts.distributed")
 shown_by("test_jax_is_told_the_heartbeat_and_a_job_that_cannot_connect_may_be_started_again", "hosts.heartbeat_seconds")
 shown_by("test_a_mesh_that_may_shrink_gives_up_fsdp_and_then_expert", "mesh.shrink")
+shown_by("test_the_whole_step_lowers_for_tpu", "compute.exchange")
 
 MOE, QUERY = "--model.moe.experts 4", "a device's query"  # rows, tokens, heads and values
 
@@ -69,7 +70,16 @@ def test_a_device_s_arrays(case):
     case.assert_shown(stored)
 
 
-@cases({"--compute.remat matmuls": {"hidden units kept": 1}, "--compute.remat full": {"hidden units kept": 0}}, TINY)
+@cases(
+    {
+        "--compute.remat matmuls": {"hidden units kept": 1},
+        "--compute.remat full": {"hidden units kept": 0},
+        "--compute.remat full --compute.remat_keep mlp": {"hidden units kept": 1, "heads kept": 0},
+        "--compute.remat full --compute.remat_keep qkv attention": {"hidden units kept": 0, "heads kept": 4},
+        "--compute.remat full --compute.remat_offload mlp": {"hidden units kept": 1, "on the host": [(8, 8, 24)]},
+    },
+    TINY,
+)
 def test_what_the_backward_pass_keeps(case):
     case.assert_shown(residuals)
 
@@ -77,8 +87,13 @@ def test_what_the_backward_pass_keeps(case):
 @cache
 def residuals(*words):
     *_, model, batch = on_mesh(*words)
-    backward = jax.eval_shape(lambda params: jax.vjp(lambda p: bind(model, p)(batch)[0], params)[1], zeros(model))
-    return {"hidden units kept": sum(leaf.shape == (8, 8, 24) for leaf in jax.tree.leaves(backward))}
+    backward = jax.make_jaxpr(lambda params: jax.vjp(lambda p: bind(model, p)(batch)[0], params)[1])(zeros(model))
+    shapes = [kept.shape for kept in backward.out_avals]
+    return {
+        "hidden units kept": shapes.count((8, 8, 24)),
+        "heads kept": shapes.count((8, 8, 4, 4)),
+        "on the host": [kept.shape for kept in backward.out_avals if kept.memory_space == jax.memory.Space.Host],
+    }
 
 
 @cases(

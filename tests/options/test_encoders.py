@@ -78,6 +78,7 @@ def test_a_kind_turns_its_sense_on(case):
         "--model.image.projector.activation relu": {"activation": ["quick_gelu", "relu", "gelu_tanh"]},
         f"{EYE}.norm rms": {"norm": ["rms"] * 3 + ["layer"] * 3},
         "--model.image.projector.norm rms": {"norm": ["layer"] * 3 + ["rms"] + ["layer"] * 3},
+        "--compute.encoder_attention plain": {"kernel": ["plain", "blockwise"]},
         f"{EYE}.norm_eps 0.5": {"eps": [0.5] * 3 + [1e-5] * 3},
         f"{EYE}.dropout 0.3": {"attention dropout": [0.3, 0], "branch dropout": [0.3, 0.3, 0, 0]},
         f"{EYE}.layers 3 {EYE}.feature_layer -2": {"activation": ["quick_gelu"] * 2 + ["gelu", "gelu_tanh"]},

@@ -68,6 +68,7 @@ QUICK = [
     ("gpt2", "tensor=4"),
     ("gpt2", "context=4"),
     ("gpt2", "stage microbatches"),
+    ("gpt2", "data fsdp tensor"),
     ("routed", "expert=4"),
     ("routed", "data fsdp context accumulate"),
     ("routed", "expert context tensor sequence"),

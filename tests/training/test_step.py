@@ -50,6 +50,11 @@ def whole(routed):
     [
         {"optim.accumulate": 4, "compute.remat": "full"},
         {"mesh.data": 2, "optim.accumulate": 2, "compute.remat": "matmuls"},
+        {
+            "compute.remat": "full",
+            "compute.remat_keep": ("attention", "mlp"),
+            "compute.remat_offload": ("input", "qkv"),
+        },
     ],
 )
 def test_gradients_do_not_depend_on_how_the_batch_is_cut(whole, cut):

@@ -1,0 +1,96 @@
+"""lmc check: whether the kernels are right on the devices here, and how fast they and two small models run."""
+
+import argparse
+import json
+import platform
+from collections.abc import Sequence
+from importlib.metadata import distributions
+from typing import TYPE_CHECKING, Any
+
+from lmc.cli.arguments import parse_with_options
+from lmc.cli.process import tune
+
+if TYPE_CHECKING:
+    from lmc.training.check import Workload
+
+PACKAGES = ("lmc", "jax", "flax", "libtpu", "tokamax", "nvidia-cudnn", "nvidia-nccl")
+
+
+def run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "lmc check",
+        description="Check and time every kernel on the devices here, and train a dense and an MoE model briefly. "
+        "It needs no data or network. The status is 1 if a kernel gives wrong numbers or a model fails to train.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    args, _ = parse_with_options(parser, argv)
+    tune()
+
+    from lmc.training.check import check_devices
+
+    report = _report(check_devices())
+    print(json.dumps(report) if args.json else _as_text(report))
+    return int(any(row["problem"] for row in (*report["kernels"], *report["workloads"])))
+
+
+def _report(workloads: Sequence["Workload"]) -> dict[str, Any]:
+    """`kernels` are those that ran, and `skipped` those that are absent or refused."""
+    import jax
+
+    rows = []
+    for workload in workloads:
+        for trial in workload.kernels:
+            op = "latent_attention" if (workload.name, trial.op) == ("moe", "attention") else trial.op
+            rows.append(trial._replace(op=op)._asdict())
+    versions = {found.name: found.version for found in distributions() if found.name.startswith(PACKAGES)}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "versions": {"python": platform.python_version()} | dict(sorted(versions.items())),
+        "kernels": [row for row in rows if row["seconds"] is not None],
+        "skipped": [{key: row[key] for key in ("op", "name", "problem")} for row in rows if row["seconds"] is None],
+        "workloads": [{key: value for key, value in vars(w).items() if key != "kernels"} for w in workloads],
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    """Markdown, which reads well in a terminal and in a bug report."""
+    kernels = [
+        [row["op"], row["name"], _shown(row["error"], "{:.1e}"), f"{1000 * row['seconds']:.3g}", _verdict(row)]
+        for row in report["kernels"]
+    ]
+    kernels += [[row["op"], row["name"], "", "", f"not run: {row['problem']}"] for row in report["skipped"]]
+    workloads = [
+        [
+            row["name"],
+            row["mesh"],
+            _shown(row["tokens_per_second"], "{:,.0f}"),
+            _shown(row["mfu"], "{:.1%}"),
+            _shown(row["peak_bytes"] and row["peak_bytes"] / 2**20, "{:,.0f}"),
+            f"FAILED: {row['problem']}" if row["problem"] else "trains",
+        ]
+        for row in report["workloads"]
+    ]
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    parts = [
+        f"Device: {report['devices']} x {report['device']}\nVersions: {versions}",
+        _table(["Op", "Kernel", "Error", "ms", "Result"], sorted(kernels, key=lambda row: row[0])),
+        _table(["Workload", "Mesh", "Tokens/s", "MFU", "Peak MiB", "Result"], workloads),
+        "\n".join(f"- {row['name']}: {row['model']}" for row in report["workloads"]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    return f"WRONG: {row['problem']}" if row["problem"] else "chosen" if row["chosen"] else "right"
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    """The last column may hold a long message, and so is not padded."""
+    widths = [max(3, *(len(row[column]) for row in (header, *rows))) for column in range(len(header) - 1)] + [6]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -1,0 +1,126 @@
+"""Checking kernels against the plain form on the devices, and timing them. Every host takes part, and all agree."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lmc.ops.kernel_cases import Case, on_devices
+from lmc.ops.precision import full_precision
+from lmc.parallel import hosts
+
+# Of the relative error in a result or a gradient. Sixteen bits hold two or three digits, whereas a wrong mask, scale or
+# expert is off by tens of percent.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.03}
+# The time is the best of ROUNDS rounds, each of CALLS calls queued back to back, as a step's layers are.
+ROUNDS, CALLS = 3, 3
+
+
+class Trial(NamedTuple):
+    op: str
+    name: str
+    error: float | None = None  # the largest among the result and the gradients; None if it did not run
+    seconds: float | None = None  # for one pass through all the layers that use it
+    problem: str | None = None  # why it cannot be used
+    chosen: bool = False
+
+
+class _Failed(Exception):
+    """On this host or on another."""
+
+
+def try_kernels(op: str, names: Sequence[str], cases: Sequence[Case], dtype: str, training: bool) -> list[Trial]:
+    """One trial for each name. Call it under the mesh."""
+    errors, seconds, problems = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0), {}
+    for case in cases:
+        try:
+            inputs, patterns, wanted = _everywhere(partial(_expected, case, dtype, training))
+        except _Failed as failure:
+            return [
+                Trial(op, name, problem=f"the plain form failed, so nothing was checked ({failure})") for name in names
+            ]
+        for name in [name for name in names if name not in problems]:
+            try:
+                # No host may start a program that another could not compile, or it would wait for ever.
+                program = _everywhere(partial(_compiled, case, name, dtype, training, inputs, patterns[0]))
+                error, taken = _everywhere(partial(_run, program, inputs, patterns, wanted))
+            except _Failed as failure:
+                problems[name] = f"it failed on a test input ({failure})"
+                continue
+            errors[name] = max(errors[name], error)
+            seconds[name] += case.layers * max(hosts.gather(taken))
+        del inputs, wanted
+
+    def trial(name: str) -> Trial:
+        if name in problems:
+            return Trial(op, name, problem=problems[name])
+        if not math.isfinite(errors[name]):
+            return Trial(op, name, None, seconds[name], "it gives numbers that are not finite on a test input")
+        wrong = f"it differs from the plain form by {errors[name]:.2%} on a test input"
+        return Trial(op, name, errors[name], seconds[name], wrong if errors[name] > TOLERANCES[dtype] else None)
+
+    return [trial(name) for name in names]
+
+
+def summary(failure: Exception) -> str:
+    first_line = str(failure).strip().partition("\n")[0]
+    return f"{type(failure).__name__}: {first_line[:200]}"
+
+
+def _everywhere(task: Callable[[], Any]) -> Any:
+    result, problem = None, None
+    try:
+        result = jax.block_until_ready(task())
+    except Exception as failure:  # Drivers and compilers raise errors of every type.
+        problem = summary(failure)
+    if problems := list(filter(None, hosts.gather(problem))):
+        raise _Failed(problems[0])
+    return result
+
+
+def _outcome(case: Case, name: str, dtype: str, training: bool, inputs: Any, pattern: jax.Array) -> Any:
+    """The result, and in training the gradients that an arbitrary gradient of the result gives."""
+    if name == "reference":
+        inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+    with full_precision(dtype):
+        if not training:
+            return case.call(name, inputs, pattern)
+        y, pull_back = jax.vjp(lambda inputs: case.call(name, inputs, pattern), inputs)
+        # Made from whole numbers, so that it is the same in every type and however the compiler orders the sum.
+        phases = sum((3 + 2 * axis) * jax.lax.broadcasted_iota(jnp.int32, y.shape, axis) for axis in range(y.ndim))
+        return y, pull_back(jnp.asarray((phases % 17 - 8) / 8, y.dtype))
+
+
+def _expected(case: Case, dtype: str, training: bool) -> tuple[Any, list[jax.Array], list[Any]]:
+    inputs, patterns = jax.jit(case.inputs)(), [on_devices(case.usual), on_devices(case.hard)]
+    reference = jax.jit(partial(_outcome, case, "reference", dtype, training))
+    return inputs, patterns, [jax.block_until_ready(reference(inputs, pattern)) for pattern in patterns]
+
+
+def _compiled(case: Case, name: str, dtype: str, training: bool, *arguments: Any) -> jax.stages.Compiled:
+    return jax.jit(partial(_outcome, case, name, dtype, training)).lower(*arguments).compile()
+
+
+def _run(program: Any, inputs: Any, patterns: Sequence[jax.Array], wanted: Sequence[Any]) -> tuple[float, float]:
+    """The largest error, which is infinite for NaN, and the seconds that a call takes on the first pattern."""
+    errors = [float(_error(program(inputs, pattern), right)) for pattern, right in zip(patterns, wanted, strict=True)]
+    times = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        jax.block_until_ready([program(inputs, patterns[0]) for _ in range(CALLS)])
+        times.append((time.perf_counter() - start) / CALLS)
+    return math.inf if np.isnan(errors).any() else max(errors), min(times)
+
+
+@jax.jit
+def _error(found: Any, wanted: Any) -> jax.Array:
+    def relative(found: jax.Array, wanted: jax.Array) -> jax.Array:
+        squares = jnp.sum(jnp.square(found.astype(jnp.float32) - wanted)), jnp.sum(jnp.square(wanted))
+        return jnp.sqrt(squares[0] / (squares[1] + 1e-6))
+
+    return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(relative, found, wanted))))

@@ -1,0 +1,67 @@
+"""Keeping a run's choice of kernels, so that a resume on the same kind of device computes the same bits."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from lmc.config import ComputeConfig, Config
+from lmc.data.loader import Data
+from lmc.ops import kernels
+from lmc.parallel import hosts
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.run_source import parse_ref
+from lmc.weights.storage import write_file, writing
+
+SAMPLE_ROWS = 16
+Record = dict[str, Any]  # the "setting" that the choice holds for, the "chosen" names by op, and the "trials"
+
+
+def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfig, Record]:
+    """The stored choice if it was made for this setting, and otherwise a new one. Every host must call this."""
+    usage, compute = kernels.training_usage(config, mesh), config.compute
+    setting = {
+        "device": mesh.devices.flat[0].device_kind,
+        "jax": jax.__version__,
+        "mesh": dict(mesh.shape),
+        "rows": usage.rows,
+        "dtype": compute.dtype,
+        "wishes": {op: getattr(compute, op) for op in kernels.CANDIDATES},
+    }
+    record = hosts.on_leader(lambda: _stored(config, setting))
+    if not record or not all(hosts.gather(kernels.installed(record["chosen"]))):
+        usage = replace(usage, slots=data.slots("train"), segments=lambda: _first_segments(config, data))
+        choice = kernels.compare_kernels(config, mesh, usage)
+        record = {"setting": setting, "chosen": choice.names, "trials": [trial._asdict() for trial in choice.trials]}
+    return kernels.announced(compute, record["chosen"]), record
+
+
+def store(folder: RunFolder, record: Record) -> None:
+    def write() -> None:
+        with writing(folder.kernels):
+            write_file(folder.kernels, json.dumps(record, indent=1) + "\n")
+
+    hosts.on_leader(write)
+
+
+def _stored(config: Config, setting: dict[str, Any]) -> Record | None:
+    """The run's own record, or that of the run which it restores. One that does not parse is made anew."""
+    folders = [] if config.run.fresh else [RunFolder(str(config.run.dir))]
+    folders += [parse_ref(config.run.restore)[0]] if config.run.restore else []
+    for folder in folders:
+        if folder.kernels.exists():
+            try:
+                record = json.loads(folder.kernels.read_bytes())
+                return record if record["setting"] == setting and record["chosen"] else None
+            except (ValueError, KeyError, TypeError):
+                return None
+    return None
+
+
+def _first_segments(config: Config, data: Data) -> np.ndarray:
+    with closing(data.train_batches(0, range(min(config.data.batch_size, SAMPLE_ROWS)))) as batches:
+        return np.asarray(next(batches).segments)
