@@ -7,9 +7,14 @@ import glob
 import logging
 import os
 import platform
+import re
 import sys
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 ACCELERATOR_DEVICES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
@@ -61,6 +66,7 @@ def keep_freed_memory() -> None:
 def cache_compilations() -> None:
     """A restarted run finds its compiled step on disk. JAX's own variables win."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    warnings.showwarning = partial(_show_warning, warnings.showwarning)
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lmc", "compiled")
@@ -71,11 +77,32 @@ def cache_compilations() -> None:
             _prune(folder)
 
 
+def _show_warning(show: Callable[..., None], warning: Warning | str, *details: Any, **more: Any) -> None:
+    """JAX only warns of a program that was cut short, and never writes it again. Once it is gone, JAX does."""
+    unread = re.match(r"Error reading persistent compilation cache entry for '(.+?)'", str(warning))
+    if not (unread and _remove_damaged(unread[1])):
+        show(warning, *details, **more)
+
+
+def _remove_damaged(program: str) -> bool:
+    from jax._src.compilation_cache import decompress_executable  # it chooses among three formats
+
+    removed = False
+    for path in Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", "")).glob(f"{glob.escape(program)}-*-cache"):
+        try:
+            decompress_executable(path.read_bytes())
+        except Exception:  # each format has its own errors
+            with suppress(OSError):
+                path.unlink()
+                removed = True
+    return removed
+
+
 def _prune(folder: Path) -> None:
-    """Keep the most recently used programs. JAX never rewrites the empty file that a kill or a full disk can leave."""
+    """Keep the most recently used programs."""
     entries = [(path.stat(), path) for path in folder.glob("*-cache")]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
         total += status.st_size
-        if total > CACHE_BYTES or not status.st_size:
+        if total > CACHE_BYTES:
             path.unlink(missing_ok=True)

@@ -51,10 +51,11 @@ def test_freed_memory_stays_in_the_process_unless_refused(tmp_path):
     assert int(output(PAGES_KEPT, tmp_path, LMC_MALLOC="default")) < 0.1 * pages
 
 
-def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path):
+@pytest.mark.parametrize("size", [0, 200])
+def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path, size):
     assert "cache_misses" in output(COMPILES, tmp_path)
     for entry in (tmp_path / "lmc/compiled").iterdir():
-        entry.write_bytes(b"")
+        entry.write_bytes(entry.read_bytes()[:size])
     assert "cache_hits" not in output(COMPILES, tmp_path)
     events = output(COMPILES, tmp_path)
     assert "cache_hits" in events and "cache_misses" not in events
