@@ -1,5 +1,6 @@
 """The `lmc` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
+import errno
 import importlib
 import io
 import logging
@@ -44,8 +45,9 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
     except BrokenPipeError:
         _discard(sys.stderr)
-    except OSError:  # a full disk, or a closed terminal
-        pass
+    except OSError as error:  # a full disk, or a closed terminal
+        if error.errno == errno.EIO:
+            _discard(sys.stderr)
 
 
 def _discard(stream: TextIO) -> None:

@@ -15,7 +15,7 @@ def run(argv: list[str]) -> int:
     from lmc.training.curves import draw_curves, drawn_part
     from lmc.training.metrics_file import read_metrics
     from lmc.weights.run_source import parse_ref
-    from lmc.weights.storage import locate, write_file, writing
+    from lmc.weights.storage import locate, reading, write_file, writing
 
     out = locate(args.out)
     if out.suffix.lower() != ".png":
@@ -24,7 +24,9 @@ def run(argv: list[str]) -> int:
     short = len({folder.path.name for folder in folders}) == len(folders)
     runs = {}
     for name, folder in zip(args.runs, folders, strict=True):
-        if not (lines := read_metrics(folder.metrics)):
+        with reading(folder.metrics):
+            lines = read_metrics(folder.metrics)
+        if not lines:
             raise UserError(f"{name} has no metrics to draw: {folder.metrics} is missing or empty.")
         runs[folder.path.name if short else name] = [drawn_part(line) for line in lines]
     with writing(out, UserError):

@@ -1,4 +1,4 @@
-"""How the process ends: on Ctrl-C and SIGTERM, when it stalls, and when it is one host of several."""
+"""How the process ends: on a signal, when it stalls, and when it is one host of several."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from lmc.config import HostsConfig
 from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LINGER_SECONDS = 5
 STACK_FRAMES = 8
 NETWORK_LAYERS = ("Gloo", "NCCL", "coordination service", "CoordinationService")
@@ -44,7 +44,9 @@ def stop_requests() -> Iterator[Callable[[], int]]:
             _tell(b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hid the cursor
             os._exit(128 + number)
 
-    ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    ours = set(SIGNALS if threading.current_thread() is threading.main_thread() else ())
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        ours.discard(signal.SIGHUP)
     previous = {number: signal.signal(number, handle) for number in ours}
     try:
         yield poll

@@ -60,6 +60,11 @@ def current_notes(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return dict(manifest["notes"]) | ({"other_data": READ_DIFFERENTLY} if _is_format_1(manifest) else {})
 
 
+def stray_arrays(folder: str) -> str:
+    """Where format 1 wrote the arrays of a checkpoint whose path holds a backslash."""
+    return folder.replace("\\", "/") + ".orbax-checkpoint-tmp"
+
+
 def with_former_defaults(command: Config) -> Config:
     """The options of a command, as format 1 understood them."""
     given = command.flat(given=True)

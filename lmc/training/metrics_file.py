@@ -11,7 +11,7 @@ from etils import epath
 
 from lmc.errors import TransientError
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.storage import is_remote, write_file, writing
+from lmc.weights.storage import exists, is_remote, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ UPLOAD_SECONDS = 60  # a bucket's objects cannot grow, so the whole file goes up
 def read_metrics(path: epath.Path) -> list[dict[str, Any]]:
     """The sound lines of a metrics file. A kill or a full disk can leave the last one torn."""
     lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    for text in path.read_bytes().splitlines() if exists(path) else ():
         try:
             line = json.loads(text)
         except (ValueError, RecursionError):

@@ -9,7 +9,7 @@ import jax
 
 from lmc.config import Config
 from lmc.data.loader import Data
-from lmc.errors import UserError
+from lmc.errors import TransientError, UserError
 from lmc.inference.answers import Exam
 from lmc.inference.perplexity import Score
 from lmc.model.accounting import count_parameters, describe
@@ -86,6 +86,8 @@ def train(
         for step in origin.damaged if origin and origin.folder.path == folder.path else ():
             checkpoints.set_aside(step)
         start, history = resumed.step if resumed else 0, (origin.folder if origin else folder).metrics
+        if checkpoints.kept and (last := checkpoints.kept[-1].step) > start:
+            raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
         metrics = hosts.together(lambda: MetricsFile(folder, start, history) if hosts.is_leader() else None)
         log.info("Run folder: %s", folder.path)
         watchers.send("start", config, folder, start)

@@ -7,8 +7,8 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from lmc.errors import RunError, TransientError
 from lmc.parallel import hosts
+from lmc.weights.plain_paths import plain_path, readable_path
 from lmc.weights.storage import is_storage_error
 
 T = TypeVar("T")
@@ -77,14 +78,25 @@ def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[
     # On GPUs Orbax would keep all the shards in XLA's pinned memory, of which a process gets only 64 GB.
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, enable_pinned_host_transfer=False)
     writer = ocp.AsyncCheckpointer(handler, async_options=options)
-    with _as_os_error():
-        writer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
+    with _as_os_error(), ExitStack() as starting:
+        writer.save(starting.enter_context(plain_path(folder)), args=ocp.args.PyTreeSave(dict(arrays)))
+        link = starting.pop_all()
 
     def wait() -> None:
-        with _as_os_error():
+        with _as_os_error(), link:
             writer.close()
 
     return wait
+
+
+def check_written(folder: epath.Path, names: Collection[str]) -> None:
+    """Raise an OSError unless each of these arrays opens. It uses no device and no other host."""
+    import orbax.checkpoint as ocp
+
+    with _as_os_error(), plain_path(folder) as plain:
+        found = retried(lambda: ocp.PyTreeCheckpointHandler().metadata(plain))
+    if missing := set(names) - set(found.keys()):
+        raise OSError(f"{min(missing)} does not open after it was written")
 
 
 def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, Any]) -> dict[str, Array]:
@@ -122,8 +134,8 @@ def _restore(folder: epath.Path, target: dict[str, Any]) -> dict[str, Array]:
     me = jax.process_index()
     who = ocp.options.MultiprocessingOptions(me, {me})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=who)
-    with ocp.Checkpointer(handler, multiprocessing_options=who) as reader:
-        return reader.restore(folder, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
+    with ocp.Checkpointer(handler, multiprocessing_options=who) as reader, readable_path(folder) as plain:
+        return reader.restore(plain, args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
 
 
 def retried(attempt: Callable[[], T]) -> T:

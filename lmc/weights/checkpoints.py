@@ -23,7 +23,7 @@ from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, Entry
-from lmc.weights.storage import free_name, is_storage_error, write_file, writing
+from lmc.weights.storage import free_name, is_remote, is_storage_error, listing, reading, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,8 @@ class Checkpoint:
 
 def saved_steps(folder: epath.Path) -> list[int]:
     """The steps of the finished checkpoints in a `checkpoints/` folder, oldest first."""
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    with reading(folder):
+        names = set(listing(folder))
     return sorted(int(name) for name in names if name.isdecimal() and f"{name}.unfinished" not in names)
 
 
@@ -186,6 +187,8 @@ class CheckpointWriter:
         with writing(f"checkpoint {path}"):
             self._check_owner()
             write_file(_marker(path), b"")
+            if not is_remote(path):
+                path.mkdir(exist_ok=True)
 
     def _finish(self, new: Checkpoint, written: Callable[[], None] | None, stale: list[Checkpoint], lead: bool) -> None:
         with writing(f"checkpoint {new.path}"):
@@ -194,6 +197,8 @@ class CheckpointWriter:
                     written()
                 if not lead:
                     return
+                if written:
+                    arrays.check_written(new.path / "arrays", new.entries)
                 self._check_owner()
                 new.write_manifest()
             except OSError:
@@ -201,6 +206,7 @@ class CheckpointWriter:
                     with suppress(OSError):
                         _remove(new.path)  # give the space back
                 raise
+            Checkpoint.open(new.path)  # nothing goes until its successor is known to open
             if written:
                 _marker(new.path).unlink()
             for old in stale:
@@ -209,7 +215,7 @@ class CheckpointWriter:
 
     def _tidy(self) -> list[int]:
         with writing(self.folder):
-            for marker in list(self.folder.iterdir()) if self.folder.is_dir() else ():
+            for marker in map(self.folder.joinpath, listing(self.folder)):
                 if marker.suffix == ".unfinished" and marker.stem.isdecimal():
                     log.info("Removing %s, which an earlier run left unfinished.", self.folder / marker.stem)
                     _remove(self.folder / marker.stem)

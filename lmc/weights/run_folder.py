@@ -19,7 +19,7 @@ from lmc.errors import RunError, UserError
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
 from lmc.weights.source import BaseRef
-from lmc.weights.storage import free_name, is_remote, locate, write_file, writing
+from lmc.weights.storage import exists, free_name, is_remote, locate, reading, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,14 @@ class RunFolder:
         self._seen: list[int] = []
 
     def config(self) -> Config:
-        if not self.config_file.exists():
-            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return parse_saved_config(self.config_file.read_bytes(), str(self.config_file))
+        with reading(self.config_file):
+            if not exists(self.config_file):
+                raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+            return parse_saved_config(self.config_file.read_bytes(), str(self.config_file))
 
     def steps(self) -> list[int]:
-        """Those of its checkpoints, for a run that is about to write here."""
-        with writing(self.path, UserError):
-            return saved_steps(self.checkpoints)
+        """Those of its checkpoints."""
+        return saved_steps(self.checkpoints)
 
     def __enter__(self) -> Self:
         try:
@@ -79,7 +79,7 @@ class RunFolder:
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError):
-            if self._created and not self.config_file.exists():  # a run that never began leaves nothing
+            if self._created and not exists(self.config_file):  # a run that never began leaves nothing
                 self._lock_file.unlink(missing_ok=True)
                 for folder in self._created:
                     os.rmdir(folder)
@@ -93,7 +93,7 @@ class RunFolder:
             with writing(self.path, UserError):
                 if not self._lock:
                     self._take_over()
-                if config.run.fresh and self.config_file.exists():
+                if config.run.fresh and exists(self.config_file):
                     self._move_aside()
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
@@ -119,26 +119,27 @@ class RunFolder:
         """Raise unless the folder is still this run's."""
         try:
             owner = self._lock_file.read_text() if self._token else None
-            self._lock_file.stat()
-        except FileNotFoundError:  # `exists` would take an outage for this too
+            if not exists(self._lock_file):
+                raise FileNotFoundError
+        except FileNotFoundError:
             raise RunError(f"{self.path} was moved or deleted while the run was writing to it.") from None
         if owner != self._token:
             raise RunError(f"Another run has taken over {self.path}, so this one has stopped writing to it.")
 
     def _claim(self) -> None:
         with writing(self.path, UserError):
-            if self.path.exists() and not self.path.is_dir():
+            if os.path.isfile(self.path):
                 raise UserError(f"{self.path} is a file. Give run.dir a folder.")
-            if self.config_file.exists():
+            if exists(self.config_file):
                 self.config()  # refuses a config.yaml that no run wrote
-            elif taken := [name for name in CONTENTS if (self.path / name).exists()]:
+            elif taken := [name for name in CONTENTS if exists(self.path / name)]:
                 raise UserError(f"{self.path} holds {taken[0]} but no run's config.yaml. Give run.dir another folder.")
             self._seen = saved_steps(self.checkpoints)
             if not is_remote(self.path):
                 self._take_lock()
 
     def _take_lock(self) -> None:
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        created = [folder for folder in (self.path, *self.path.parents) if not exists(folder)]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = open(self._lock_file, "ab")  # noqa: SIM115
         try:
@@ -161,7 +162,7 @@ class RunFolder:
         aside = free_name(self.path, "old")
         write_file(aside / "config.yaml", self.config_file.read_bytes())
         for name in CONTENTS:
-            if (self.path / name).exists():
+            if exists(self.path / name):
                 (self.path / name).rename(aside / name)
         log.info("Moved the old run to %s.", aside)
 

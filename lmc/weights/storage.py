@@ -2,8 +2,9 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from etils import epath
 
@@ -28,6 +29,8 @@ def locate(name: epath.PathLike) -> epath.Path:
     """An absolute local path, or a gs:// one."""
     name = os.fspath(name)
     if is_remote(name):
+        if odd := re.search(r"[][*?#\\]", name):
+            raise UserError(f"{name} holds {odd[0]}, which a bucket's libraries take for a pattern. Name it otherwise.")
         import_extra("gcsfs", "gcs")
         # Other hosts and TensorStore write there too, so a remembered listing would be wrong.
         import_extra("fsspec.config", "gcs").conf.setdefault("gcs", {})["use_listings_cache"] = False
@@ -35,6 +38,23 @@ def locate(name: epath.PathLike) -> epath.Path:
     if "://" in name:
         raise UserError(f"{name} is neither a local folder nor a gs:// path.")
     return epath.Path(os.path.abspath(os.path.expanduser(name)))
+
+
+def exists(path: epath.Path) -> bool:
+    """Unlike `Path.exists`, this raises when the look-up fails, and so never takes an outage for an absence."""
+    try:
+        path.stat() if is_remote(path) else os.stat(path)  # etils needs the owner's name, which a container may lack
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def listing(folder: epath.Path) -> list[str]:
+    """The names in a folder, or none if there is no such folder. Any other failure is raised."""
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def write_file(path: epath.Path, content: bytes | str) -> None:
@@ -59,7 +79,7 @@ def write_file(path: epath.Path, content: bytes | str) -> None:
 def free_name(path: epath.Path, label: str) -> epath.Path:
     """The first of PATH.label, PATH.label-2, ... that does not exist."""
     candidate, number = path.with_name(f"{path.name}.{label}"), 1
-    while candidate.exists():
+    while exists(candidate):
         number += 1
         candidate = path.with_name(f"{path.name}.{label}-{number}")
     return candidate
@@ -76,8 +96,13 @@ def _is_outage(error: Exception) -> bool:
     return getattr(error, "errno", None) in OUTAGES or getattr(error, "code", None) in (408, 429, 500, 502, 503, 504)
 
 
+def reading(what: object) -> AbstractContextManager[None]:
+    """As `writing`, for a look-up or a read."""
+    return writing(what, UserError, "read")
+
+
 @contextmanager
-def writing(what: object, kind: type[Exception] = TransientError) -> Iterator[None]:
+def writing(what: object, kind: type[Exception] = TransientError, verb: str = "write") -> Iterator[None]:
     """Turn the system's refusal to write `what` into an error of this `kind` that says what to do.
 
     An outage is a `TransientError` whatever the `kind`.
@@ -89,8 +114,8 @@ def writing(what: object, kind: type[Exception] = TransientError) -> Iterator[No
             raise
         if _is_outage(error):
             kind = TransientError
-        advice = ADVICE.get(getattr(error, "errno", None) or 0, "Put that right")
+        advice = (verb == "write" and ADVICE.get(getattr(error, "errno", None) or 0)) or "Put that right"
         raise kind(
-            f"Cannot write {what}: {getattr(error, 'strerror', None) or error}. {advice} and run the command again; "
+            f"Cannot {verb} {what}: {getattr(error, 'strerror', None) or error}. {advice} and run the command again; "
             "what was saved before is intact."
         ) from None

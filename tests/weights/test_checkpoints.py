@@ -2,6 +2,7 @@ import errno
 import json
 import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -15,6 +16,7 @@ from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, checksum
 from lmc.weights.checkpoints import Checkpoint, CheckpointWriter, saved_steps
 from lmc.weights.storage import locate
+from tests.runs import contents
 
 VALUES = np.random.default_rng(0).standard_normal((64, 32), np.float32)
 
@@ -162,6 +164,41 @@ def test_a_full_disk_costs_only_the_save_in_hand(folder, monkeypatch):
         save(writer, 2, 1.0)
     assert [path.name for path in folder.iterdir()] == ["1"]
     np.testing.assert_array_equal(load(folder / "1"), VALUES + 1)
+
+
+@pytest.mark.parametrize("name", ["a[1]", "proj [old]/run", "lr$\\x$", "a*b?", "gs:/x", "é %41 #{a}"])
+def test_a_checkpoint_is_saved_and_read_under_any_name(tmp_path, name):
+    writer = CheckpointWriter(locate(tmp_path / name))
+    save(writer, 1), save(writer, 2)
+    assert all(file.is_relative_to(tmp_path / name / "2") for file in tmp_path.rglob("*") if file.is_file())
+    np.testing.assert_array_equal(load(tmp_path / name / "2"), VALUES + 2)
+    np.testing.assert_array_equal(load((tmp_path / name).rename(tmp_path / "plain") / "2"), VALUES + 2)
+
+
+@pytest.mark.parametrize("name", ["a[1]", "lr\\x"])
+def test_what_the_first_release_saved_under_such_a_name_opens(tmp_path, monkeypatch, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(arrays, "plain_path", nullcontext)
+        patch.setattr(arrays, "check_written", lambda *arguments: None)
+        save(CheckpointWriter(locate(tmp_path / name)), 1)
+    before = contents(tmp_path)
+    assert tmp_path / name / "1/arrays/manifest.ocdbt" not in before
+    np.testing.assert_array_equal(load(tmp_path / name / "1"), VALUES + 1)
+    assert contents(tmp_path) == before
+
+
+def test_nothing_is_pruned_for_a_checkpoint_that_does_not_open(tmp_path, monkeypatch):
+    writer = CheckpointWriter(locate(tmp_path / "a[1]"))
+    save(writer, 1)
+    monkeypatch.setattr(arrays, "plain_path", nullcontext)  # Orbax then reports success, and writes no index
+    with pytest.raises(TransientError, match="Cannot write checkpoint"):
+        save(writer, 2)
+    assert saved_steps(writer.folder) == [1]
+
+
+def test_a_name_that_a_bucket_cannot_take_is_refused():
+    with pytest.raises(UserError, match="pattern"):
+        locate("gs://bucket/run[1]")
 
 
 def test_hundreds_of_sharded_arrays_are_saved_and_read_with_one_collective_in_flight(folder, monkeypatch):
