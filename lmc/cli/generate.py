@@ -12,6 +12,7 @@ from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
+from lmc.data.media.roots import ANYWHERE, MediaRoot
 from lmc.data.records import Record, read_records
 from lmc.errors import UserError
 
@@ -88,7 +89,9 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
         records = [Record("The prompt", fields | media)]
         if "prompt" in records[0].value and args.chat is None and served.tokenizer.chat_template:
             log.info("Continuing the prompt as plain text. To have it answered in the model's chat format: --chat")
-    root = Path(args.media_root or Path(args.input or "").parent)
+    root = ANYWHERE
+    if args.input is not None:
+        root = MediaRoot(Path(args.input).parent, Path(args.media_root) if args.media_root else None, "--media-root")
     prompts = [served.prompt(record, root) for record in records]
     if args.ignore_eos:
         prompts = [prompt._replace(stop_ids=[]) for prompt in prompts]

@@ -75,7 +75,9 @@ class DataConfig(Section):
     eval_stride: int | None = setting(None, "Slide evaluation windows by this many tokens, for more context", gt=0)
     eval_batch_size: int | None = setting(None, "Rows in an evaluation batch; default one microbatch", gt=0, le=2**20)
     cache_dir: str | None = setting(None, "Folder for tokenised text; default lmc/tokens in the user's cache")
-    media_root: str | None = setting(None, "Folder from which the paths of media start; default the data's own")
+    media_root: str | None = setting(
+        None, "A folder besides the data's own in which media may lie; paths start there first"
+    )
     field_map: tuple[str, ...] = option((), "FIELD=SOURCE items, such as image=photo or caption=json[title]")
     caption_prompts: str | None = setting(None, "JSON file of requests, one of which comes before each caption")
     question_system: str = option("Answer the questions.", "System message of question and multiple-choice samples")

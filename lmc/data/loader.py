@@ -96,10 +96,7 @@ def _check_options(config: DataConfig, sources: Sequence[Source], training: bool
             "task_templates": ("tasks" in kinds, "data.dataset tasks"),
             "packing_buffer": (kinds != {"text"}, "records; plain text fills every row as it is"),
             "context": (windows, "windows of text or of unpacked documents"),
-            "media_root": (
-                bool(model) and not all(s.dataset in ("webdataset", "mock") for s in sources),
-                "media files",
-            ),
+            "media_root": (bool(model) and any(source.dataset != "mock" for source in sources), "media files"),
         }
         if config.holdout == "hash":
             records = any(part.held_out and part.kind != "text" for s in sources for part in s.parts.values())

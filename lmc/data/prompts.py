@@ -1,7 +1,6 @@
 """Records as prompts for generation, laid out exactly as in training."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.chat import chat_format, is_chat, read_turns, stop_ids, unanswered
 from lmc.data.media.placeholders import Item, slots_used
+from lmc.data.media.roots import ANYWHERE, MediaRoot
 from lmc.data.media.rows import MediaData
 from lmc.data.media.samples import KINDS, Sample, listed_media, read_sample
 from lmc.data.media.slots import SlotFiller
@@ -64,7 +64,7 @@ class Prompter:
         self.model, self.config, self.tokenizer = model, config, tokenizer
         self.media, self.length = MediaData(model, config, tokenizer), model.max_positions or config.length
 
-    def prompt(self, record: Record, root: Path = Path()) -> Prompt:
+    def prompt(self, record: Record, root: MediaRoot = ANYWHERE) -> Prompt:
         """Any record that `record_prompt` takes, or one with media, whose paths start from `root`."""
         try:
             fields = record.fields
@@ -74,7 +74,7 @@ class Prompter:
             raise UserError(f"{record.where}: {error}") from None
         return record_prompt(record, self.tokenizer, self.config)
 
-    def ask(self, sample: Sample, root: Path, where: str) -> Prompt:
+    def ask(self, sample: Sample, root: MediaRoot, where: str) -> Prompt:
         expander, length = self.media.expander, self.length
         question = sample._replace(turns=unanswered(sample.turns))
         tokens, _, items = expander.expand(question, root, where, length, self.media.limits, prompt=True)

@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmc.data.chat import unanswered
 from lmc.data.files import existing
+from lmc.data.media.roots import MediaRoot
 from lmc.data.media.samples import KINDS, MARKS, Sample, listed_media, read_sample
 from lmc.data.order import shuffled
 from lmc.data.prompts import Prompt, Prompter, TooLong
@@ -20,7 +20,7 @@ from lmc.errors import UserError
 log = logging.getLogger(__name__)
 
 BRIEFLY = "Answer the question using a single word or phrase."
-Located = tuple[Record, Path]  # a record, and the folder from which its paths start
+Located = tuple[Record, MediaRoot]  # a record, and the folder from which its paths start
 
 
 class Question(NamedTuple):
@@ -43,7 +43,8 @@ class Question(NamedTuple):
 def read_questions(path: str, media_root: str | None) -> Iterator[Located]:
     """The records of a file, which may all stand under one key, `data`."""
     file = existing(path, "answers.path")
-    root = existing(media_root, "answers.media_root") if media_root else file.parent
+    chosen = existing(media_root, "answers.media_root") if media_root else None
+    root = MediaRoot(file.parent, chosen, "answers.media_root")
     for record in read_records(file):
         listed = record.value.get("data") if isinstance(record.value, dict) else None
         if not isinstance(listed, list):
@@ -53,13 +54,13 @@ def read_questions(path: str, media_root: str | None) -> Iterator[Located]:
             yield Record(f"{file}, question {number}", _from_textvqa(fields, root)), root
 
 
-def _from_textvqa(fields: Any, root: Path) -> Any:
+def _from_textvqa(fields: Any, root: MediaRoot) -> Any:
     if not (isinstance(fields, dict) and {"image_id", "question"} <= fields.keys()) or listed_media(fields):
         return fields
     names = [f"{fields['image_id']}{ending}" for ending in ("", ".jpg", ".png")]
     try:
         question = f"{text_of(fields, 'question')}\n{BRIEFLY}"
-        return fields | {"image": next((n for n in names if (root / n).is_file()), names[1]), "question": question}
+        return fields | {"image": next((n for n in names if root.place(n).is_file()), names[1]), "question": question}
     except (BadRecord, OSError) as error:
         return BadRecord(str(error))
 
@@ -82,7 +83,7 @@ def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
     return questions
 
 
-def _question(record: Record, root: Path, prompter: Prompter) -> Question:
+def _question(record: Record, root: MediaRoot, prompter: Prompter) -> Question:
     fields, sample = record.fields, None
     if "taskname" in fields:
         answer = template_of(fields, prompter.config.task_templates).answer_field

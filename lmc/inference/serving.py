@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmc.config import Config
+from lmc.data.media.roots import ANYWHERE, MediaRoot
 from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import Record
 from lmc.errors import UserError
@@ -83,7 +83,7 @@ class Served:
             return {"prompt": text}
         return {"messages": [{"role": "user", "content": text}], "system": system}
 
-    def prompt(self, record: Record, root: Path = Path()) -> Prompt:
+    def prompt(self, record: Record, root: MediaRoot = ANYWHERE) -> Prompt:
         """The paths of the record's media start from `root`."""
         prompt = self._prompter.prompt(record, root)
         prompt = prompt._replace(stop_ids=list(dict.fromkeys([*prompt.stop_ids, *self.source.stop_ids])))

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from lmc.config.data import DataConfig
 from lmc.data.media.cut_short import cut_short
+from lmc.data.media.roots import MediaRoot
 from lmc.data.records import BadRecord
 from lmc.errors import UserError, import_extra
 
@@ -28,18 +29,24 @@ class MediaFile:
     size: int = 0
     content: Any = None  # bytes, or a view of the cache
 
-    def label(self, root: Path) -> str:
-        place = str(root / self.path) if self.path else "held in the record"
-        return f"{self.member} in {place}" if self.member else place
+    def label(self, root: MediaRoot) -> str:
+        if self.member:
+            return f"{self.member} in {self._shard(root)}"
+        return str(root.place(self.path)) if self.path else "held in the record"
 
-    def open(self, root: Path) -> IO[bytes]:
+    def _shard(self, root: MediaRoot) -> Path:
+        """No record names it: it is one of those being read."""
+        return Path(root.own or "", self.path)
+
+    def open(self, root: MediaRoot) -> IO[bytes]:
         if self.content is not None:
             return io.BytesIO(self.content)
-        if not stat.S_ISREG((root / self.path).stat().st_mode):
+        place = self._shard(root) if self.member else root.checked(self.path)
+        if not stat.S_ISREG(place.stat().st_mode):
             raise BadRecord("it is not a file")
         if not self.member:
-            return (root / self.path).open("rb")
-        with (root / self.path).open("rb") as shard:
+            return place.open("rb")
+        with place.open("rb") as shard:
             shard.seek(self.offset)
             return io.BytesIO(shard.read(self.size))
 
@@ -65,7 +72,7 @@ def media_file(value: Any) -> MediaFile:
 
 
 @contextmanager
-def reading(kind: str, file: MediaFile, root: Path) -> Iterator[IO[bytes]]:
+def reading(kind: str, file: MediaFile, root: MediaRoot) -> Iterator[IO[bytes]]:
     """The open file. Whatever goes wrong in reading it becomes a `BadRecord` that names it."""
     try:
         with file.open(root) as stream:
@@ -75,7 +82,7 @@ def reading(kind: str, file: MediaFile, root: Path) -> Iterator[IO[bytes]]:
     except (UserError, MemoryError):  # The file is not at fault, so it must not be skipped as bad.
         raise
     except FileNotFoundError:
-        hint = "" if Path(file.path).is_absolute() else " (data.media_root sets where relative paths start)"
+        hint = "" if Path(file.path).is_absolute() else f" ({root.option} sets where relative paths start)"
         raise BadRecord(f"the {kind} {file.label(root)} does not exist{hint}") from None
     except Exception as error:  # Decoders raise many types of error on damaged bytes.
         reason = getattr(error, "strerror", None) or error

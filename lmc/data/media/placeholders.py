@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from lmc.config.model import ModelConfig
 from lmc.data.media.chat_templates import media_format
 from lmc.data.media.opening import MediaFile, reading
 from lmc.data.media.pictures import Size, choose_grid, picture_size, tile_count
+from lmc.data.media.roots import MediaRoot
 from lmc.data.media.samples import MARKS, Sample
 from lmc.data.media.sound import sound_length, window_lengths
 from lmc.data.media.video import timeline
@@ -34,7 +34,7 @@ class Item(NamedTuple):
     file: MediaFile
     shape: Size  # a picture's columns and rows of tiles; for a clip, its samples and 1
     starts: Sequence[int]  # for each slot, the first token that it fills
-    root: Path  # the folder from which the file's path starts
+    root: MediaRoot  # the folder from which the file's path starts
     where: str  # the record
 
     def moved(self, by: int) -> "Item":
@@ -69,7 +69,14 @@ class Expander:
         return self.tokenizer.with_tokens([SLOT])
 
     def expand(
-        self, sample: Sample, root: Path, where: str, length: int, slots: Mapping[str, int], *, prompt: bool = False
+        self,
+        sample: Sample,
+        root: MediaRoot,
+        where: str,
+        length: int,
+        slots: Mapping[str, int],
+        *,
+        prompt: bool = False,
     ) -> Expanded:
         """Pictures get fewer tiles until the sample fits `length` tokens and `slots`. Even then it may not."""
         pieces, waiting = [], {kind: iter(files) for kind, files in sample.files.items()}
@@ -94,7 +101,7 @@ class Expander:
                 break
         return result
 
-    def _measure(self, kind: str, file: MediaFile, root: Path) -> Size:
+    def _measure(self, kind: str, file: MediaFile, root: MediaRoot) -> Size:
         with reading(kind, file, root) as stream:
             if kind == "image":
                 return picture_size(stream, self.config, upright=self.model.image.tiling != "none")

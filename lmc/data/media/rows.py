@@ -22,6 +22,7 @@ from lmc.data.cache import Cache, Entry, hash_of, read
 from lmc.data.encoding import TRUNCATED, Example, Renderer, Tally
 from lmc.data.media.opening import MediaFile, media_file
 from lmc.data.media.placeholders import Expander, Item, slots_used
+from lmc.data.media.roots import MediaRoot
 from lmc.data.media.samples import CAPTIONS, KINDS, caption_prompts, listed_media, map_fields, read_sample
 from lmc.data.media.slots import SlotFiller
 from lmc.data.order import Draws
@@ -32,12 +33,12 @@ from lmc.data.splits import Part
 from lmc.data.tokenizers import Tokenizer
 
 
-def media_root(source: Source, config: DataConfig) -> Path:
-    """The folder from which a source's relative paths start."""
-    if config.media_root and source.dataset != "webdataset":
-        return Path(config.media_root).expanduser()
+def media_root(source: Source, config: DataConfig) -> MediaRoot:
     place = Path(source.path).expanduser()
-    return place.parent if place.is_file() else place if place.is_dir() else Path()
+    own = place.parent if place.is_file() else place if place.is_dir() else None
+    chosen = Path(config.media_root).expanduser() if config.media_root else None
+    also = {folder for part in source.parts.values() for folder in part.media_folders}
+    return MediaRoot(own, chosen, also=tuple(sorted(also)))
 
 
 def _prefix(source: Source) -> str:
@@ -68,7 +69,7 @@ class MediaData:
         prompts = config.caption_prompts and caption_prompts(config.caption_prompts)
         options = [config.max_pixels, config.max_seconds, config.field_map, config.question_system]
         name = part.name.replace(_prefix(source), "")  # Messages name the record, so a copy cannot stand in.
-        return [name, sizes, prompts, options, hash_of([_state(os.path.join(root, path)) for path in paths])]
+        return [name, sizes, prompts, options, hash_of([_state(root, path) for path in paths])]
 
     def _paths(self, part: Part) -> list[str]:
         paths = set()
@@ -112,10 +113,10 @@ class MediaData:
         return render
 
 
-def _state(path: str) -> Any:
+def _state(root: MediaRoot, path: str) -> Any:
     try:
-        status = os.stat(path)
-    except OSError:
+        status = root.checked(path).stat()
+    except (OSError, BadRecord):
         return None
     return status.st_size, status.st_mtime_ns
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmc.config.files import read_yaml
-from lmc.data.files import BadFile
+from lmc.data.files import BadFile, read_text
 from lmc.data.media.opening import MediaFile
 from lmc.data.media.samples import FIELDS, map_fields
 from lmc.data.records import MAX_RECORD, BadRecord, Record, parse_json
@@ -26,6 +26,8 @@ ENDINGS = {
     "audio": ("wav", "flac", "mp3", "ogg", "opus", "m4a"),
 }
 ENERGON_SPLITS = {"train": "train", "valid": "val", "test": "test"}
+# Keys of a blend that choose other samples than lmc would read.
+NOT_FOLLOWED = ("subset", "split_config", "dataset_config", "join", "joiner", "aux", "repetitions", "blend_epochized")
 MAX_SHARDS, MAX_NESTING = 10**6, 8
 
 
@@ -78,6 +80,11 @@ def _blend(place: Path, split: str, llava: bool, depth: int, skip_others: bool) 
     try:
         listed = read_yaml(place)["splits"].get(ENERGON_SPLITS[split]) or {}
         entries = listed.get("datasets") or listed.get("blend") or ([listed] if listed else [])
+        for key in (key for entry in (listed, *entries) for key in NOT_FOLLOWED if entry.get(key) is not None):
+            raise UserError(
+                f"{place}: lmc does not follow Energon's {key}, and would read other samples than it asks for. "
+                "Remove it, and give each split shards of its own in .nv-meta/split.yaml"
+            )
         weights = [float(entry.get("weight", 1)) for entry in entries]
         if not all(0 < weight < math.inf for weight in weights):
             raise ValueError
@@ -102,15 +109,16 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
     if not (meta / "split.yaml").exists():
         files = split_files(place, {}, (".tar", ".tgz"), skip_others=skip_others).get(split, [])
         return Shards(place, [str(file.relative_to(place)) for file in files], [], {}, {}, llava)
-    parts, dataset, info = (
-        read_yaml(meta / name) if (meta / name).exists() else {}
-        for name in ("split.yaml", "dataset.yaml", ".info.yaml")
-    )
+    parts = read_yaml(meta / "split.yaml")
+    dataset = read_yaml(meta / "dataset.yaml") if (meta / "dataset.yaml").exists() else {}
+    info = _info(meta)
     if "sample_loader" in dataset and split == "train":
         log.warning("The sample_loader of %s is code, and is not run. Check with lmc inspect what is read.", place)
     try:
         excluded = _expanded(parts.get("exclude") or [])
         names = [n for n in _expanded(parts["split_parts"].get(ENERGON_SPLITS[split]) or []) if n not in excluded]
+        for name in (name for name in names if os.path.isabs(name) or ".." in Path(name).parts):
+            raise UserError(f"{meta}/split.yaml names {name}, outside {place}. Name that data set in a blend instead.")
         field_map = {str(name): str(path) for name, path in (dataset.get("field_map") or {}).items()}
         counts = {name: int(count) for name, count in (info.get("shard_counts") or {}).items()}
         return Shards(place, names, excluded, counts, field_map, llava or _llava(dataset))
@@ -118,6 +126,13 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
         raise UserError(
             f"{meta} is not Energon's metadata: split.yaml needs split_parts, with a list of shards for each split"
         ) from None
+
+
+def _info(meta: Path) -> Any:
+    """What Energon counted in the shards: as JSON, or in earlier versions as YAML."""
+    if (meta / ".info.json").exists():
+        return parse_json("".join(read_text(meta / ".info.json")))
+    return read_yaml(meta / ".info.yaml") if (meta / ".info.yaml").exists() else {}
 
 
 def _expanded(patterns: Any) -> list[str]:
@@ -183,7 +198,7 @@ def _read_shard(shards: Shards, name: str, root: Path) -> Iterator[Record]:
         hint = ". Shards must be whole, uncompressed tar files, as media are read from them in place"
         raise BadFile(f"Cannot read the shard {path} ({getattr(error, 'strerror', None) or error}){hint}") from None
     if shards.counts.get(name, count) != count:
-        raise BadFile(f"{path} has {count:,} samples, but .nv-meta/.info.yaml says {shards.counts[name]:,}")
+        raise BadFile(f"{path} has {count:,} samples, but the metadata in .nv-meta says {shards.counts[name]:,}")
 
 
 def _read_parts(members: Sequence[tarfile.TarInfo], file: Any, shard: str) -> dict[str, Any]:

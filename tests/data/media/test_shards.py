@@ -45,6 +45,12 @@ def test_energon_metadata_gives_the_splits_the_fields_and_the_exclusions(tmp_pat
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_counts_are_checked_against_energons_json_too(tmp_path):
+    (energon(tmp_path, "a") / ".nv-meta/.info.json").write_text('{"shard_counts": {"part-01.tar": 3}}')
+    with pytest.raises(UserError, match=r"part-01\.tar has 2 samples, but .* says 3"):
+        webdataset(tmp_path)
+
+
 def test_a_blend_draws_by_weight_and_passes_on_its_subflavors(tmp_path):
     energon(tmp_path / "one", "a"), energon(tmp_path / "two", "b")
     train = [{"path": "one", "weight": 3}, {"path": "./two", "weight": 1, "subflavors": {"is_llava_training": True}}]
@@ -94,7 +100,7 @@ def test_one_shard_validates_on_a_tenth_and_takes_a_field_map(tmp_path):
         (lambda content: content[:530], "Cannot read the shard .*part-00.tar"),
         (lambda content: content[:2048] + b"x" * 512 + content[2560:], "damaged after sample 1"),
         (lambda content: content[:2048], "after sample 1, or cut short"),
-        (lambda content: content[:2048] + bytes(1024), "has 1 samples, but .nv-meta/.info.yaml says 2"),
+        (lambda content: content[:2048] + bytes(1024), "has 1 samples, but the metadata in .nv-meta says 2"),
         (gzip.compress, "uncompressed tar files"),
         (lambda content: content.replace(b"PNG", b"???"), r"part-00.tar, sample 0: the image 0.jpg in .*damaged"),
         (lambda content: content.replace(b'"from"', b"'from'"), "sample 0: 0.json: not valid JSON"),
@@ -112,6 +118,9 @@ def test_a_damaged_shard_is_named(tmp_path, damage, why):
     [
         ("splits: [1]", "is not an Energon blend"),
         ("splits: {train: {datasets: [{path: ., weight: -1}]}}", "positive weight"),
+        ("splits: {train: {datasets: [{path: ., subset: {range: [0%, 80%]}}]}}", "does not follow Energon's subset"),
+        ("splits: {val: {subset: {range: [0%, 80%]}, blend: [{path: .}]}}", "does not follow Energon's subset"),
+        ("splits: {train: {path: ., split_config: other.yaml}}", "does not follow Energon's split_config"),
         ("splits: {train: {datasets: [{path: gone}]}}", "gone, which does not exist"),
         ("splits: {train: {datasets: [{path: .}]}}", "has no train shards"),
         ("splits: {train: {datasets: [{path: blend.yaml}]}}", "name itself"),
