@@ -2,10 +2,10 @@
 
 import argparse
 import json
-import math
 from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
+from lmc.cli.generate import printable
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -24,7 +24,7 @@ def run(argv: list[str]) -> int:
     with one_of_many(hosts) as leader:
         result = _score(args, overrides)
         if leader:
-            print(_as_json(result) if args.json else _as_table(result))
+            print(_as_json(result) if args.json else printable(_as_table(result)))
     return 0
 
 
@@ -45,11 +45,13 @@ def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any
 
 def _as_json(result: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    nulls = {name: None for name, value in result.items() if isinstance(value, float) and not math.isfinite(value)}
-    return json.dumps(result | nulls)
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
 
 
 def _as_table(result: dict[str, Any]) -> str:
-    width = max(map(len, result)) + 2
-    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in result.items()}
+    flat: dict[str, Any] = {}
+    for name, value in result.items():
+        flat |= {f"{name}/{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
+    width = max(map(len, flat)) + 2
+    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in flat.items()}
     return "\n".join(f"{name:{width}}{value}" for name, value in shown.items() if value is not None)

@@ -51,13 +51,16 @@ class Display(Tracker):
             unit = "bpc" if "eval_bpc" in values else "ppl"
             cap = values.get("eval_capped_batches")
             scope = f" (capped at {cap} batches)" if cap else ""
+            sources = {name.partition("/")[2]: values[name] for name in values if name.startswith("eval_loss/")}
+            scope += "".join(f"; {name} {loss:.4f}" for name, loss in sources.items())
             log.info(
                 "step %d: valid loss %.4f, %s %.5g%s", step, values["eval_loss"], unit, values[f"eval_{unit}"], scope
             )
         if questions := values.get("eval_questions"):
             names = [name for name in values if name.startswith(("eval_exact", "eval_vqa", "eval_wer"))]
             scores = ", ".join(f"{name.removeprefix('eval_')} {values[name]:.2f}%" for name in names)
-            log.info("step %d: %s (%d questions)", step, scores, questions)
+            too_long = f", {count} too long to ask" if (count := values.get("eval_questions_too_long")) else ""
+            log.info("step %d: %s (%d questions%s)", step, scores, questions, too_long)
 
     def close(self) -> None:
         if self._bar:

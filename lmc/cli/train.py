@@ -37,6 +37,8 @@ def _but(result: "Result") -> str:
 
 
 def _summarise(result: "Result") -> None:
+    from lmc.data.report import counted
+
     folder = result.config.run.dir
     print(f"Finished at step {result.step}.")
     if result.best_step:
@@ -49,7 +51,9 @@ def _summarise(result: "Result") -> None:
         print(f"Last checkpoint: {folder}/checkpoints/{result.step}")
     for split, score in result.scores.items():
         bpc = f", bpc {score.bpc:.4f}" if score.bpc is not None else ""
-        print(f"On all of {split}: loss {score.loss:.4f}, ppl {score.ppl:.5g}{bpc} ({score.tokens:,} tokens)")
+        counts = ", ".join([f"{score.tokens:,} tokens", *(counted(n, cause) for cause, n in score.left_out.items())])
+        scope = f"all of {split}" if score.whole else f"part of {split} ({score.covers})"
+        print(printable(f"On {scope}: loss {score.loss:.4f}, ppl {score.ppl:.5g}{bpc} ({counts})"))
     print(f"Curves: {folder}/curves.png")
     if output := result.config.adapter.output:
         print(f"Adapter: {output}")

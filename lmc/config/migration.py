@@ -65,6 +65,11 @@ def stray_arrays(folder: str) -> str:
     return folder.replace("\\", "/") + ".orbax-checkpoint-tmp"
 
 
+def continuing_measure(measure: str, earlier: str | None) -> str:
+    """Format 1 knew a whole validation set by its size alone. A run of its goes on so, and keeps its best."""
+    return earlier if earlier and earlier == measure.rpartition(" (data ")[0] else measure
+
+
 def with_former_defaults(command: Config) -> Config:
     """The options of a command, as format 1 understood them."""
     given = command.flat(given=True)

@@ -1,6 +1,5 @@
 """Saved models of one architecture and vocabulary, with the data on which they are compared."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,6 +12,7 @@ from lmc.batch import Batch
 from lmc.connectivity.alignment.plan import decoder
 from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.data.loader import open_data
+from lmc.data.sampling import sample
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.inference.evaluation import scoring_config
@@ -33,7 +33,7 @@ SHAPING |= {"adapter.layers", "adapter.targets", "adapter.rank"}
 
 
 class ComparedModels:
-    """All are scored on the first `batches` held-out batches of the first one's data, under `overrides`."""
+    """All are scored on the same `batches`, sampled from all of a split of the first one's data, under `overrides`."""
 
     def __init__(self, refs: Sequence[str], overrides: Mapping[str, Any], split: str, batches: int | None) -> None:
         self.refs, self.split = list(refs), split
@@ -47,12 +47,13 @@ class ComparedModels:
 
         rows = self.config.data.eval_batch_size or self.config.data.batch_size
         data = open_data(self.config.data, 0, first.tokenizer, [split], model=first.model)
-        every = data.eval_batches(split, rows, range(rows))
-        self.batches = list(itertools.islice(every, batches))
+        every = list(data.eval_rows(split).values())
+        chosen = sample(every, batches and batches * rows)
+        self.batches = list(data.eval_batches(split, rows, range(rows), chosen))
         self.tokens = int(sum((batch.weights > 0).sum() for batch in self.batches))
         if not self.tokens:
-            raise UserError(f"The first batches of the {split} split have no targets. Raise --batches.")
-        amount = "all" if next(every, None) is None else "the first"
+            raise UserError(f"The batches sampled from the {split} split have no targets. Raise --batches.")
+        amount = "all" if len(chosen) == every[-1].stop else "a sample of"
         log.info("Scoring %s %s targets of the %s split.", amount, f"{self.tokens:,}", split)
 
         self._training_rows = self.config.data.batch_size

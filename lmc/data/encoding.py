@@ -31,6 +31,8 @@ SKIPPED = "bad records skipped"
 TRUNCATED = "records truncated"
 TOO_LONG = "records left out as too long"
 NO_TARGETS = "records left with nothing to train on"
+IN_WINDOWS = "records scored in several windows"
+OMISSIONS = (SKIPPED, TRUNCATED, TOO_LONG)
 
 
 class Tally:
@@ -62,10 +64,11 @@ class Example(NamedTuple):
     more: dict[str, np.ndarray] | None = None  # further arrays to keep, such as those that list its media
 
 
-def settings_of(part: Part, config: DataConfig, length: int) -> Any:
+def settings_of(part: Part, config: DataConfig, length: int, scoring: bool) -> Any:
     """The options on which a part's tokens depend, for its cache key."""
     tasks = [task.model_dump() for task in config.task_templates]
-    settings = {"documents": config.text_field, "chat": [config.prompt_format, length], "tasks": [tasks, length]}
+    layout = [length, scoring]
+    settings = {"documents": config.text_field, "chat": [config.prompt_format, layout], "tasks": [tasks, layout]}
     return [part.kind, settings.get(part.kind)]
 
 
@@ -80,9 +83,17 @@ def check_skipped(facts: dict[str, Any], allowed: int) -> None:
 
 
 def encoder(
-    part: Part, tokenizer: Tokenizer, config: DataConfig, length: int, own: "Callable[[Tally], Renderer] | None" = None
+    part: Part,
+    tokenizer: Tokenizer,
+    config: DataConfig,
+    length: int,
+    scoring: bool,
+    own: "Callable[[Tally], Renderer] | None" = None,
 ) -> Build:
-    """How to build a part's arrays. Chats and tasks are cut to `length` targets, unless `own` renders them."""
+    """How to build a part's arrays. `own` renders chats in place of the usual way.
+
+    A chat or task that is longer than a row of `length` is cut short for training, and into windows for `scoring`.
+    """
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
 
     def text(tally: Tally) -> Iterator[dict[str, np.ndarray]]:
@@ -106,8 +117,9 @@ def encoder(
                 end = ends[-1]
             return
         usual = {"chat": _chat_renderer, "tasks": _task_renderer}[part.kind]
-        render = own(tally) if own else usual(tokenizer, config, length, tally)
-        for tokens, trained, more in filter(None, _sound(part.read(), render, tally, config.skip_bad)):
+        render = own(tally) if own else usual(tokenizer, config, length, scoring, tally)
+        examples = filter(None, _sound(part.read(), render, tally, config.skip_bad))
+        for tokens, trained, more in (piece for whole in examples for piece in _windows(whole, length, tally)):
             if len(targets := np.flatnonzero(trained[1:])) == 0:
                 tally.note(NO_TARGETS)
                 continue
@@ -130,6 +142,22 @@ def encoder(
                 reported = time.monotonic()
 
     return build
+
+
+def _windows(example: Example, length: int, tally: Tally) -> Iterator[Example]:
+    """Rows that hold each of an example's targets once. In all but the first, half a row or more is context."""
+    tokens, trained, _ = example
+    if not trained[length + 1 :].any():
+        yield example
+        return
+    tally.note(IN_WINDOWS)
+    targets = np.flatnonzero(trained[1:]) + 1
+    while len(targets):
+        first = targets[0]
+        stop = length + 1 if first <= length else min(first + max(1, length // 2), targets[-1] + 1)
+        places = np.arange(stop - length - 1, stop)
+        yield Example(tokens[places], trained[places] & (places >= first))
+        targets = targets[np.searchsorted(targets, stop) :]
 
 
 def _sound(
@@ -198,13 +226,15 @@ def _started(start: list[int], tokens: np.ndarray, trained: np.ndarray) -> Examp
     )
 
 
-def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally: Tally) -> Renderer:
+def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, scoring: bool, tally: Tally) -> Renderer:
     layout = chat_format(tokenizer, config.prompt_format)
 
     def render(fields: dict[str, Any]) -> Example:
         turns = read_turns(fields)
         if turns[-1].role == "assistant" and not turns[-1].content.strip():
             raise BadRecord("the last answer is empty")
+        if scoring:
+            return _started(layout.start_ids, *tokenizer.encode_pieces(layout.render(turns)))
         pieces = [piece._replace(text=tokenizer.shortened(piece.text, length)) for piece in layout.render(turns)]
         tokens, trained, _ = _started(layout.start_ids, *tokenizer.encode_pieces(pieces))
         tally.needs(int(np.flatnonzero(trained).max(initial=0)))
@@ -215,13 +245,16 @@ def _chat_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally:
     return render
 
 
-def _task_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, tally: Tally) -> Renderer:
+def _task_renderer(tokenizer: Tokenizer, config: DataConfig, length: int, scoring: bool, tally: Tally) -> Renderer:
     end, limit = end_token(tokenizer), length + 1 - len(tokenizer.start_ids)
 
     def render(fields: dict[str, Any]) -> Example | None:
-        tokens, trained, cut = encode_task(fields, template_of(fields, config.task_templates), tokenizer, limit, end)
+        task = template_of(fields, config.task_templates)
+        tokens, trained, cut = encode_task(fields, task, tokenizer, limit, end)
         tally.needs(length if cut else len(tokenizer.start_ids) + len(tokens) - 1)
-        if len(tokens) > limit:
+        if len(tokens) > limit and scoring:
+            tokens, trained, cut = encode_task(fields, task, tokenizer, None, end)
+        elif len(tokens) > limit:
             tally.note(TOO_LONG)
             return None
         if cut:

@@ -1,8 +1,10 @@
 """A run's data: its tokenizer, the rows of every training step, and the rows that score each split."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.chat import format_name
+from lmc.data.encoding import OMISSIONS
 from lmc.data.fitting import LONGEST, fitted_length
 from lmc.data.media.rows import Decoded, MediaData, most_slots
 from lmc.data.media.samples import KINDS
@@ -19,9 +22,10 @@ from lmc.data.order import Chain, Draws, Mixture, Rows
 from lmc.data.prefetch import TrainBatches
 from lmc.data.records import Record
 from lmc.data.report import Report
+from lmc.data.sampling import consecutive
 from lmc.data.sources import Source, open_sources
 from lmc.data.split_rows import SplitRows
-from lmc.data.splits import SPLIT_NAMES, WINDOWED
+from lmc.data.splits import SPLIT_NAMES, WINDOWED, Part
 from lmc.data.tokenizer_choice import choose_tokenizer
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
@@ -155,10 +159,35 @@ class Data:
         draws = Decoded(self._draws(), self.media.filler, self.slots("train")) if self.media else self._draws()
         return TrainBatches(draws, self.config.batch_size, start_step, rows, state)
 
-    def eval_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
-        """These rows of batches that hold every target once. The last batch is filled with rows of zero weight."""
-        for batch in self._undecoded_batches(split, batch_size, rows):
+    def eval_batches(
+        self, split: str, batch_size: int, rows: Sequence[int], numbers: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
+        """These rows of batches that hold every target once, or only those of some `numbers` of `eval_rows`.
+
+        The last batch is filled with rows of zero weight.
+        """
+        for batch in self._undecoded_batches(split, batch_size, rows, numbers):
             yield self.media.filler.fill(batch, self.slots(split)) if self.media else batch
+
+    def eval_rows(self, split: str) -> dict[str, range]:
+        """The numbers of each source's rows, under a name that tells nothing of where it lies."""
+        own = self._split(split)
+        names = [Path(rows.source.path).name or rows.source.dataset for rows in own]
+        names = [f"{name}-{n}" if len(set(names)) < len(names) else name for n, name in enumerate(names, 1)]
+        return dict(zip(names, consecutive([len(rows.scored()) for rows in own]), strict=True))
+
+    def parts(self, split: str) -> list[Part]:
+        """What each source has of a split."""
+        return [rows.part for rows in self._split(split)]
+
+    def left_out(self, split: str) -> dict[str, int]:
+        """The records of a split that its rows lack, whole or in part, counted by cause."""
+        counts = sum((Counter(rows.entry.facts["counts"]) for rows in self._split(split)), Counter[str]())
+        return {cause: counts[cause] for cause in OMISSIONS if counts[cause]}
+
+    def digest(self, split: str) -> str:
+        """Stands for a split's tokens and targets, wherever the files lie."""
+        return hash_of([rows.entry.digest for rows in self._split(split)])
 
     def slots(self, split: str) -> dict[str, int]:
         """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
@@ -169,17 +198,18 @@ class Data:
                 self._slots[split] |= self.media.limits
         return self._slots.get(split, {})
 
-    def records(self, split: str) -> Iterator[tuple[Source, Record]]:
-        """A split's chats and tasks, as they are stored."""
-        whole = [rows for rows in self._rows.get(split, ()) if rows.part.kind not in WINDOWED]
-        return ((rows.source, record) for rows in whole for record in rows.part.read())
+    def records(self, split: str) -> list[tuple[Source, Iterator[Record]]]:
+        """A split's chats and tasks, as each source stores them."""
+        return [(rows.source, rows.part.read()) for rows in self._rows.get(split, ()) if rows.part.kind not in WINDOWED]
+
+    def target_count(self, split: str, numbers: Sequence[int]) -> int:
+        """The targets in these rows, before any are lost to a medium that cannot be decoded."""
+        return sum(map(len, self._targets(split, numbers)))
 
     def target_bytes(self, split: str) -> int | None:
         """The UTF-8 bytes of the text that a split's targets stand for."""
         if split not in self._bytes:
-            lengths, size = self.tokenizer.byte_lengths, max(1, 2**18 // self.config.eval_row_length)
-            batches = self._undecoded_batches(split, size, range(size))
-            self._bytes[split] = sum(int(lengths[batch.targets[batch.weights > 0]].sum()) for batch in batches)
+            self._bytes[split] = sum(int(self.tokenizer.byte_lengths[ids].sum()) for ids in self._targets(split))
         return self._bytes[split] or None
 
     def reports(self) -> Iterator[Report]:
@@ -207,14 +237,25 @@ class Data:
         draws = [rows.draws(self.slots("train")) for rows in trained]
         return Mixture(draws, [rows.source.weight for rows in trained]) if draws[1:] else draws[0]
 
-    def _scored(self, split: str) -> Rows:
+    def _split(self, split: str) -> Sequence[SplitRows]:
         if split not in self.splits:
             raise UserError(f"The data has no {split} split, only {' and '.join(self.splits)}")
-        scored = [rows.scored() for rows in self._rows[split]]
+        return self._rows[split]
+
+    def _scored(self, split: str) -> Rows:
+        scored = [rows.scored() for rows in self._split(split)]
         return Chain(scored) if scored[1:] else scored[0]
 
-    def _undecoded_batches(self, split: str, batch_size: int, rows: Sequence[int]) -> Iterator[Batch]:
+    def _targets(self, split: str, numbers: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+        size = max(1, 2**18 // self.config.eval_row_length)
+        for batch in self._undecoded_batches(split, size, range(size), numbers):
+            yield batch.targets[batch.weights > 0]
+
+    def _undecoded_batches(
+        self, split: str, batch_size: int, rows: Sequence[int], numbers: Sequence[int] | None
+    ) -> Iterator[Batch]:
         scored = self._scored(split)
-        for first in range(0, len(scored), batch_size):
-            numbers = first + np.asarray(rows, np.int64)
-            yield scored.take(np.where(numbers < len(scored), numbers, -1))
+        numbers = range(len(scored)) if numbers is None else numbers
+        for first in range(0, len(numbers), batch_size):
+            chosen = np.asarray(numbers[first : first + batch_size], np.int64)
+            yield scored.take(np.pad(chosen, (0, batch_size - len(chosen)), constant_values=-1)[list(rows)])

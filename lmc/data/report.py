@@ -14,8 +14,10 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
 
-def _counted(count: int, what: str) -> str:
-    return f"{count:,} {what}" if count != 1 else "1 " + re.sub(r"(record|word|token|row)s", r"\1", what, count=1)
+def counted(count: int, what: str) -> str:
+    return (
+        f"{count:,} {what}" if count != 1 else "1 " + re.sub(r"(record|word|token|row|target)s", r"\1", what, count=1)
+    )
 
 
 class Report(NamedTuple):
@@ -38,7 +40,7 @@ class Report(NamedTuple):
         return Report(split, source, len(entry.arrays["tokens"]), trained, counts, entry.facts["places"])
 
     def events(self) -> list[str]:
-        return [_counted(count, what) for what, count in self.counts.items()]
+        return [counted(count, what) for what, count in self.counts.items()]
 
     def check_targets(self) -> None:
         if self.tokens < 2:
@@ -51,7 +53,7 @@ class Report(NamedTuple):
     def lines(self) -> list[str]:
         notes = [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]
         notes += self.events()
-        notes += [f"{_counted(self.rows, 'rows')}, {self.real_share:.1%} real tokens"] if self.rows else []
+        notes += [f"{counted(self.rows, 'rows')}, {self.real_share:.1%} real tokens"] if self.rows else []
         notes += [f"{self.mixture_share:.1%} of the mixture"] if self.mixture_share else []
         lines = [f"{self.split}: {self.source}: {', '.join(notes)}"]
         for what, places in self.places.items():

@@ -43,9 +43,10 @@ class SplitRows:
         self.config, self.tokenizer, self.cache = config, tokenizer, cache
         self.media = media if self.part.kind == "chat" else None
         self.limits = media.limits if media else {}
-        self.width = config.length if split == "train" else config.eval_row_length
+        self.scoring = split != "train"
+        self.width = config.eval_row_length if self.scoring else config.length
         ordered = source.dataset in RULES and source.dataset != "lm1b" if config.shuffle is None else not config.shuffle
-        self.seed = None if ordered or split != "train" else seed
+        self.seed = None if ordered or self.scoring else seed
         self.whole_records = self.part.kind not in WINDOWED or (self.part.kind != "text" and config.packing_buffer > 0)
         self._warn_once = lru_cache(maxsize=1024)(log.warning)  # A short stream meets a bad record on every pass.
 
@@ -53,7 +54,7 @@ class SplitRows:
     def entry(self) -> Entry:
         """The tokens."""
         part = self.part
-        key = ["tokens", part.key, self.tokenizer.fingerprint, settings_of(part, self.config, self.width)]
+        key = ["tokens", part.key, self.tokenizer.fingerprint, settings_of(part, self.config, self.width, self.scoring)]
         key += [self.media.key(self.source, part, self.cache)] if self.media else []
         build = self._encoder(part, self.limits)
         entry = self.cache.entry(key, build)
@@ -98,7 +99,7 @@ class SplitRows:
 
     def _encoder(self, part: Part, slots: Mapping[str, int]) -> Build:
         own = partial(self.media.renderer, self.source, self.width, slots) if self.media else None
-        return encoder(part, self.tokenizer, self.config, self.width, own)
+        return encoder(part, self.tokenizer, self.config, self.width, self.scoring, own)
 
     def _packs(self, entry: Entry, slots: Mapping[str, int], cache: Cache | None) -> Packs:
         width, buffer, seed = self.width, self.config.packing_buffer, self.seed

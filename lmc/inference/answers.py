@@ -2,19 +2,25 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
 
 from lmc.config import Config
+from lmc.data.cache import hash_of
 from lmc.data.loader import Data
 from lmc.data.media.rows import media_root
 from lmc.data.media.samples import map_fields
 from lmc.data.prompts import Prompter
 from lmc.data.questions import Located, Question, prepare, read_questions, shuffle_media
-from lmc.data.records import BadRecord
+from lmc.data.records import BadRecord, Record
+from lmc.data.sampling import consecutive, sample
+from lmc.data.sources import Source
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, generate
@@ -34,27 +40,46 @@ class Exam:
     def __init__(self, config: Config, tokenizer: Tokenizer, data: Data | None, split: str = "valid") -> None:
         options = config.answers
         if options.path:
-            records = list(read_questions(options.path, options.media_root))
+            sources = [list(read_questions(options.path, options.media_root))]
         else:
             assert data is not None
-            records = list(_records(data, split))
-        if options.limit and options.limit < len(records):
-            records = [records[number * len(records) // options.limit] for number in range(options.limit)]
+            sources = [list(_records(data, *own)) for own in data.records(split)]
+        every = list(chain.from_iterable(sources))
+        records = [every[number] for number in sample(consecutive([len(own) for own in sources]), options.limit)]
         self.config, self.options, self.tokenizer = config, options, tokenizer
         prompter = Prompter(config.model, config.data, tokenizer)
         self.questions = prepare(records, prompter)
         if not self.questions:
             place = options.path or f"the {split} split, which would need chats or tasks"
             raise UserError(f"There is no question to score in {place}.")
+        too_long = sum(question.prompt is None for question in self.questions)
+        if too_long == len(self.questions):
+            raise UserError(f"Every question is longer than the {prompter.length:,} tokens that the model reads.")
         self.shuffled = shuffle_media(self.questions, prompter, config.seed) if options.shuffle_media else []
         if options.shuffle_media and not self.shuffled:
             raise UserError("answers.shuffle_media needs two or more questions with the same kinds of media.")
+
+        counts = {
+            "questions": len(self.questions),
+            "questions_too_long": too_long,
+            "questions_bad": len(records) - len(self.questions),
+            "questions_unsampled": len(every) - len(records),
+            "questions_shuffled": len(self.shuffled),
+        }
+        self.counts = {name: count for name, count in counts.items() if count}
 
         polled = any(len(question.references) > 1 for question in self.questions)
         chosen = options.chosen or ("vqa" if polled and options.path else "exact_match",)
         if "vqa" in chosen and not polled:
             raise UserError("The vqa score needs several people's answers to each question. For one, use exact_match.")
         self.scores = {name: score for group in SCORES if group in chosen for name, score in SCORES[group].items()}
+
+    def measure(self, score: str) -> str:
+        """What a score is taken on. Two scores can be compared if these are equal."""
+        asked = [[each.text, each.references, [Path(file).name for file in each.files]] for each in self.questions]
+        decoding = self.options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+        sampled = "a sample of " * ("questions_unsampled" in self.counts)
+        return f"{score} on {sampled}{len(asked)} questions (data {hash_of([asked, decoding])[:8]})"
 
     def run(
         self,
@@ -67,21 +92,23 @@ class Exam:
         """The scores, or none if `stop` ends it. All hosts call this, and the leader writes the answers to `file`.
 
         Where the questions are of several kinds, each score is also given for each, as in `exact_match_audio`.
+        A question that is too long for the model is graded as left blank.
         """
         options, rows = self.options, eval_batch_size(self.config, mesh)
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
         decoding = Decoding(options.max_new_tokens, sampling, self.config.seed, batch_size=rows)
         asked = [*self.questions, *self.shuffled]
-        answers: list[str] = []
-        for completion in generate(model, params, self.tokenizer, [each.prompt for each in asked], decoding, mesh):
-            answers.append(completion.text.strip())
-            if len(answers) % rows == 0 and stop():
+        prompts, replies = [each.prompt for each in asked if each.prompt], deque[str]()
+        for completion in generate(model, params, self.tokenizer, prompts, decoding, mesh):
+            replies.append(completion.text.strip())
+            if len(replies) % rows == 0 and stop():
                 return {}
+        answers = [replies.popleft() if each.prompt else "" for each in asked]
         count = len(self.questions)
         if file is not None:
             hosts.together(lambda: _write(file, asked, answers, count) if hosts.is_leader() else None)
         scores = self._graded(self.questions, answers[:count], "")
-        return {"questions": count} | scores | self._graded(self.shuffled, answers[count:], "_shuffled")
+        return self.counts | scores | self._graded(self.shuffled, answers[count:], "_shuffled")
 
     def _graded(self, questions: Sequence[Question], answers: Sequence[str], suffix: str) -> dict[str, float]:
         groups: dict[str, list[tuple[str, list[str]]]] = {}
@@ -92,13 +119,14 @@ class Exam:
         return {name + key + suffix: score(groups[key]) for name, score in self.scores.items() for key in groups}
 
 
-def _records(data: Data, split: str) -> Iterator[Located]:
-    for source, record in data.records(split):
+def _records(data: Data, source: Source, records: Iterable[Record]) -> Iterator[Located]:
+    root = media_root(source, data.config)
+    for record in records:
         try:
             record = record._replace(value=map_fields(record.fields, data.config.fields))
         except BadRecord as error:
             record = record._replace(value=error)
-        yield record, media_root(source, data.config)
+        yield record, root
 
 
 def _write(file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int) -> None:

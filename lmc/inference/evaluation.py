@@ -1,8 +1,6 @@
 """What `lmc eval` does: choosing a saved model's data, loading it, and scoring its loss and its answers."""
 
 import itertools
-import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,19 +8,17 @@ from typing import Any
 from etils import epath
 
 from lmc.config import Config
-from lmc.data.loader import Data, open_data
 from lmc.errors import UserError
 from lmc.inference.answers import Exam
 from lmc.inference.devices import dtype_for
 from lmc.inference.perplexity import eval_batch_size, evaluate
+from lmc.inference.scored_data import open_scored
 from lmc.ops.kernel_cases import Usage
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
 from lmc.parallel.mesh import build_mesh, check_mesh
 from lmc.weights.loading import load_model
 from lmc.weights.source import Source
-
-log = logging.getLogger(__name__)
 
 DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path"}
 POINTLESS = {
@@ -42,9 +38,11 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
     only_answers = not split and overrides.keys() & QUESTIONS and not overrides.keys() & DATA
-    data, part = (None, "") if only_answers else leader_first(lambda: _open_data(config, source, split))
+    data, part, held_out = (
+        (None, "", None) if only_answers else leader_first(lambda: open_scored(config, source, split))
+    )
     scored = "valid" if part == "all" else part
-    asked = any(name.startswith("answers.") for name in overrides) or (data and next(data.records(scored), None))
+    asked = any(name.startswith("answers.") for name in overrides) or (data and data.records(scored))
     exam = Exam(config, source.tokenizer, data, scored) if config.answers.on and asked else None
 
     usage = Usage(rows, config.data.row_length, training=False)
@@ -57,8 +55,8 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
         score = evaluate(model, params, data, scored, mesh, rows)
         if not score.tokens:
             raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
-        numbers = {name: value for name, value in score._asdict().items() if name != "whole"}
-        result |= {"split": part, **numbers, "vocab_size": source.model.vocab_size}
+        numbers = {name: value for name, value in score._asdict().items() if name != "capped"}
+        result |= {"split": part, "held_out": held_out, **numbers, "vocab_size": source.model.vocab_size}
     if exam:
         folder = config.answers.dir
         file = epath.Path(folder).expanduser() / f"eval-step-{source.step or 0}.jsonl" if folder else None
@@ -105,31 +103,3 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
             "Lower data.eval_length or data.context."
         )
     return config
-
-
-def _open_data(config: Config, source: Source, split: str | None) -> tuple[Data, str]:
-    """The data and the name of the part to score: "all" for a file that the run did not train on."""
-    path = config.data.path
-    one_file = os.path.isfile(os.path.expanduser(path))
-    if one_file and not split and not _trained_on(config, source):
-        log.info("Scoring all of %s.", path)
-        return open_data(config.data, 0, source.tokenizer, ["valid"], whole_file=True, model=source.model), "all"
-    split = split or "valid"
-    data = open_data(config.data, 0, source.tokenizer, splits=[split], model=source.model)
-    log.info("Scoring the %s of %s.", "held-out last tenth" if one_file else f"{split} split", path)
-    return data, split
-
-
-def _trained_on(config: Config, source: Source) -> bool:
-    """Whether `data.path` is the run's own file, under its old name or a new one."""
-    if not (run := source.config):
-        return False
-    path = os.path.realpath(os.path.expanduser(config.data.path))
-    if path in (os.path.realpath(own) for _, own, _ in run.data.sources):
-        return True
-    try:
-        same = run.data.replace({"path": path, "mixture": ()})
-        fingerprint = open_data(same, run.seed, source.tokenizer, model=source.model).fingerprint
-    except UserError:  # the run could not have trained on it
-        return False
-    return fingerprint == source.trained_on

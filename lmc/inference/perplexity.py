@@ -1,11 +1,11 @@
 """Scoring a model on a split of its data."""
 
 import functools
-import itertools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from lmc.batch import Batch
 from lmc.config import Config
 from lmc.data.loader import Data
+from lmc.data.sampling import allot, spread
 from lmc.errors import UserError
 from lmc.inference.devices import rows_for
 from lmc.model.decoder import Decoder
@@ -24,21 +25,33 @@ from lmc.parallel.mesh import local_rows, row_multiple, to_devices
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 60
+UNDECODED = "targets skipped for damaged media"
 
 
 class Score(NamedTuple):
     loss: float  # nats per target; NaN if there are no targets
     ppl: float
     bpc: float | None  # None unless tokens are characters or bytes
-    bits_per_byte: float | None  # None unless the whole split was scored and its bytes are known
+    bits_per_byte: float | None  # None for a sample, or if the bytes are unknown
     tokens: int  # targets scored
     whole: bool  # whether they are all of the split's
+    capped: bool  # whether they are only a sample
+    covers: str  # the files, or the parts of them, that the split is made of
+    left_out: dict[str, int]  # what could not be scored, counted by cause
+    source_losses: dict[str, float]  # of each source, if there are several
 
 
 def loss_units(loss: float, token_unit: str) -> dict[str, float]:
     """A loss with its perplexity, and with its bits per character where tokens are characters or bytes."""
     units = {"loss": loss, "ppl": math.inf if loss > 700 else math.exp(loss)}
     return units | ({"bpc": loss / math.log(2)} if token_unit in ("char", "byte") else {})
+
+
+def loss_measure(score: Score, data: Data, split: str) -> str:
+    """What a loss was taken on. Two losses can be compared if these are equal."""
+    apart = f", {data.config.eval_stride} apart" if data.config.eval_stride else ""
+    targets = f"{score.tokens} targets in rows of {data.config.eval_row_length}{apart}"
+    return f"{'a sample of ' * score.capped}{targets} (data {data.digest(split)[:8]})"
 
 
 def eval_batch_size(config: Config, mesh: Mesh) -> int:
@@ -65,25 +78,66 @@ def evaluate(
 ) -> Score:
     """Score each target of `split` once, whatever the batch size, mesh or hosts. Compiles once for each `model`.
 
-    It ends early after `max_batches`, or when `stop()` is true, which all hosts must find at the same call.
+    With `max_batches`, score a sample of every source, and estimate the loss of the whole from it. It ends early when
+    `stop()` is true, which all hosts must find at the same call.
     """
     if (ids := data.tokenizer.vocab_size) > (rows := model.config.vocab_size or 0):
         raise UserError(f"The tokenizer has {ids:,} tokens, but the model has rows for only {rows:,}.")
-    total, tokens, whole, spoke = 0.0, 0, True, time.monotonic()
-    previous = (0.0, 0)  # each batch is read while the next one runs
-    for number, batch in zip(itertools.count(), data.eval_batches(split, batch_size, local_rows(mesh, batch_size))):
-        if number == max_batches or stop():
-            whole = False
+    every = data.eval_rows(split)
+    counts = allot([-(-len(numbers) // batch_size) for numbers in every.values()], max_batches)
+    chosen = {name: spread(every[name], count * batch_size) for name, count in zip(every, counts, strict=True)}
+    local = local_rows(mesh, batch_size)
+    batches = ((name, batch) for name in chosen for batch in data.eval_batches(split, batch_size, local, chosen[name]))
+    losses, targets, finished = _sums(model, params, batches, mesh, stop)
+
+    stands_for = {name: len(every[name]) / len(chosen[name]) for name in every}
+    total, count = (sum(sums[name] * stands_for[name] for name in every) for sums in (losses, targets))
+    units = loss_units(total / count if count else math.nan, data.tokenizer.unit)
+    tokens, capped, left_out = targets.total(), chosen != every or not finished, data.left_out(split)
+    if data.media and finished:
+        expected = sum(data.target_count(split, numbers) for numbers in chosen.values())
+        left_out |= {UNDECODED: expected - tokens} if expected > tokens else {}
+    size = None if capped or UNDECODED in left_out else data.target_bytes(split)
+    parts = data.parts(split)
+    return Score(
+        loss=units["loss"],
+        ppl=units["ppl"],
+        bpc=units.get("bpc"),
+        bits_per_byte=total / math.log(2) / size if size else None,
+        tokens=tokens,
+        whole=not (capped or left_out) and all(part.whole for part in parts),
+        capped=capped,
+        covers="; ".join(part.name for part in parts),
+        left_out=left_out,
+        source_losses={name: losses[name] / targets[name] for name in every if len(every) > 1 and targets[name]},
+    )
+
+
+def _sums(
+    model: Decoder, params: Params, batches: Iterable[tuple[str, Batch]], mesh: Mesh, stop: Callable[[], object]
+) -> tuple[dict[str, float], Counter[str], bool]:
+    """The loss and the targets of each source's batches, and whether all were reached."""
+    losses, targets = defaultdict[str, float](float), Counter[str]()
+
+    def add(name: str, loss: jax.Array, count: jax.Array) -> None:
+        losses[name] += float(loss)
+        targets[name] += int(count)
+
+    previous: tuple[str, jax.Array, jax.Array] | None = None
+    finished, spoke = True, time.monotonic()
+    for name, batch in batches:
+        if stop():
+            finished = False
             break
         with jax.set_mesh(mesh):
-            current = _batch_loss(model, params, to_devices(batch, mesh))
-        total, tokens, previous = total + float(previous[0]), tokens + int(previous[1]), current
-        if tokens and time.monotonic() - spoke > QUIET_SECONDS:
-            log.info("Scored %s targets so far: loss %.4f", f"{tokens:,}", total / tokens)
+            loss, count = _batch_loss(model, params, to_devices(batch, mesh))
+        if previous:  # each batch is read while the next one runs
+            add(*previous)
+        previous = name, loss, count
+        if targets.total() and time.monotonic() - spoke > QUIET_SECONDS:
+            mean = sum(losses.values()) / targets.total()
+            log.info("Scored %s targets so far: loss %.4f", f"{targets.total():,}", mean)
             spoke = time.monotonic()
-    total, tokens = total + float(previous[0]), tokens + int(previous[1])
-
-    units = loss_units(total / tokens if tokens else math.nan, data.tokenizer.unit)
-    size = data.target_bytes(split) if whole else None
-    bits_per_byte = total / math.log(2) / size if size else None
-    return Score(units["loss"], units["ppl"], units.get("bpc"), bits_per_byte, tokens, whole)
+    if previous:
+        add(*previous)
+    return losses, targets, finished

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 from etils import epath
 
+from lmc.config import migration
 from lmc.data.loader import Data
 from lmc.errors import RunError, TransientError, UserError
 from lmc.inference.answers import Exam
 from lmc.inference.grading import as_error
-from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_units
+from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_measure, loss_units
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
@@ -226,15 +227,14 @@ class Loop:
         if self.interrupts.signal:
             return None, None
         self.last_score = score
-        capped = {} if score.whole else {"eval_capped_batches": self.config.run.eval_batches}
+        capped = {"eval_capped_batches": self.config.run.eval_batches} if score.capped else {}
         self.record(self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
-        loss, measure = score.loss, f"{score.tokens} targets in rows of {self.config.data.eval_row_length}"
-        if stride := self.config.data.eval_stride:
-            measure += f", {stride} apart"
+        loss, measure = score.loss, loss_measure(score, self.data, "valid")
         if self.exam and (name := self.config.answers.best):
-            loss = as_error(name, answers.get(name, math.nan))
-            measure = f"{name} on {len(self.exam.questions)} questions"
-        if (best := self.checkpoints.best) and best.measure != measure:
+            loss, measure = as_error(name, answers.get(name, math.nan)), self.exam.measure(name)
+        best = self.checkpoints.best
+        measure = migration.continuing_measure(measure, best.measure if best else None)
+        if best and best.measure != measure:
             log.warning("Scores are now of %s, so 'best' starts again. Step %d is kept.", measure, best.step)
         return loss, measure
 
@@ -271,6 +271,8 @@ class Loop:
 
     def named(self, prefix: str, score: Score) -> dict[str, Any]:
         values = loss_units(score.loss, self.data.tokenizer.unit) | {"tokens": score.tokens}
+        values |= {f"loss/{source}": loss for source, loss in score.source_losses.items()}
+        values |= {f"left_out/{cause.replace(' ', '_')}": count for cause, count in score.left_out.items()}
         return {f"{prefix}_{name}": value for name, value in values.items()}
 
     def record(self, step: int, values: dict[str, Any]) -> None:

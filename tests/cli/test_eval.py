@@ -22,13 +22,14 @@ def score(command, tiny_run):
     return run
 
 
-def test_a_run_scores_what_it_did_in_training(score, command, tiny_run):
+def test_a_run_scores_what_it_did_in_training(score, command, tiny_run, tiny_text):
     result, loss = score(), metrics(tiny_run)[-1]["eval_loss"]
     assert "held-out last tenth" in result.pop("said")
     bits = pytest.approx(loss / math.log(2))
     assert result == {
         "step": 12, "split": "valid", "loss": loss, "ppl": math.exp(loss), "bpc": bits, "bits_per_byte": bits,
-        "tokens": 98, "vocab_size": 256,
+        "tokens": 98, "vocab_size": 256, "held_out": True, "whole": True, "covers": f"the last tenth of {tiny_text}",
+        "left_out": {}, "source_losses": {},
     }  # fmt: skip
     assert f"loss           {loss:.6g}\n" in command("eval", tiny_run, "--checkpoint=last", "--mesh.data=1").out
 
@@ -92,5 +93,5 @@ def test_a_mistake_is_named(command, tiny_run, suffix, flags, message):
 def test_ids_beyond_the_models_rows_are_refused(command, tiny_run, monkeypatch):
     tokenizer = open_model(str(tiny_run)).tokenizer.with_tokens(["<one>", "<two>"])
     monkeypatch.setattr("lmc.weights.run_source.load_tokenizer", lambda folder: tokenizer)
-    status, _, err = command("eval", tiny_run)
+    status, _, err = command("eval", tiny_run, "--split=valid")
     assert status == 2 and "258 tokens" in err and "only 256" in err

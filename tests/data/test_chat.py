@@ -128,7 +128,7 @@ def test_cut_records_and_those_without_targets_are_counted_and_named(tmp_path):
     places = next(data.reports()).places
     assert [place[-1] for place in places["records truncated"]] == ["2", "3"]
     assert [place[-1] for place in places["records left with nothing to train on"]] == ["2", "4"]
-    assert marked(data, everything(data)) == [f"User:\na\nAssistant:\n[{text}]" for text in ("b" + END, "b" * 14)]
+    assert set(marked(data, steps(data, 3))) == {f"User:\na\nAssistant:\n[{text}]" for text in ("b" + END, "b" * 14)}
     assert all(batch.weights.sum(1).all() for batch in steps(data, 3))
 
 
@@ -141,7 +141,10 @@ def test_only_the_start_of_a_huge_turn_is_tokenised(tmp_path, monkeypatch, kind)
         return encode(self, pieces)
 
     monkeypatch.setattr(Pretrained, "encode_pieces", measured)
-    huge, long = (talk(tmp_path / str(n), [chat("a", prose(100) * n)], tokenizer=folder, length=64) for n in (99, 1))
+    for n in (99, 1):
+        write(tmp_path / f"{n}/train.jsonl", [chat("a", prose(100) * n)])
+        write(tmp_path / f"{n}/valid.jsonl", [chat("a", "b")])
+    huge, long = (opened(tmp_path / str(n), "chat", tokenizer=folder, length=64) for n in (99, 1))
     assert huge.fingerprint == long.fingerprint
     assert counts(huge) == {"records read": 1, "records truncated": 1}
     assert max(sizes) < 6000
@@ -150,8 +153,9 @@ def test_only_the_start_of_a_huge_turn_is_tokenised(tmp_path, monkeypatch, kind)
 def test_data_with_nothing_to_train_on_or_score_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no target to train on.*Longer rows"):
         talk(tmp_path, [chat("a" * 40, "b")], length=32)
+    write(tmp_path / "valid.jsonl", [chat("a")])
     with pytest.raises(UserError, match="no target to score"):
-        talk(tmp_path, [chat("a" * 40, "b")], eval_length=32)
+        opened(tmp_path, "chat", length=64)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_pictures_with_one_caption_are_held_out_one_by_one(tmp_path):
         write(tmp_path / f"{number}.png", making.grey(number))
     records = [{"image": f"{number}.png", "text": "ab"[number // 50]} for number in range(100)]
     data = making.opened(write(tmp_path / "a.jsonl", records), dataset="hf")
-    labels = [record.fields["text"] for _, record in data.records("valid")]
+    labels = [record.fields["text"] for record in data.parts("valid")[0].read()]
     assert set(labels) == {"a", "b"} and len(labels) < 25
 
 

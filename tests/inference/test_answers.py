@@ -94,6 +94,25 @@ def test_eval_asks_another_file_without_the_runs_data(run, data, tmp_path, comma
     assert lines(tmp_path / "eval-step-75.jsonl")[3]["answer"] == "h"
 
 
+def test_a_question_that_is_too_long_counts_as_wrong_and_a_bad_one_is_counted(run, data, tmp_path, command):
+    records = [chat("?" * 40, "d", image="d.png"), *RECORDS[1:], chat("?", "d", image="gone.png")]
+    (file := tmp_path / "new.json").write_text(json.dumps(records))
+    flags = [f"--answers.path={file}", f"--answers.media_root={data}", "--answers.max_new_tokens=2"]
+    result = json.loads(command("eval", run, "--mesh.data=1", "--json", "--data.skip_bad=1", *flags).out)
+    assert (result["questions"], result["questions_too_long"], result["questions_bad"]) == (4, 1, 1)
+    assert (result["exact_match"], result["exact_match_image"]) == (75, 50)
+
+
+def test_the_loss_counts_records_with_media_that_it_cannot_score(run, tmp_path, command):
+    broken = FILES["d_png"][:41] + bytes(8) + FILES["d_png"][49:]  # only decoding finds it
+    records = [*RECORDS, chat("?", "w" * 40, image="w.png"), chat("?", "ddd", image="broken.png")]
+    new = folder(tmp_path, records, broken_png=broken, **FILES) / "valid.jsonl"
+    flags = [f"--data-path={new}", "--data.skip_bad=1", "--answers.scores"]
+    result = json.loads(command("eval", run, "--mesh.data=1", "--json", *flags).out)
+    assert result["left_out"] == {"records truncated": 1, "targets skipped for damaged media": 4}
+    assert (result["whole"], result["bits_per_byte"]) == (False, None)
+
+
 def test_generate_takes_media_from_records_and_from_flags(run, data, command):
     both = ["--mesh.data=1", "--max-new-tokens=2"]
     assert command("generate", run, "--input", data / "valid.jsonl", *both).out.split() == list("dwlh")
@@ -148,7 +167,7 @@ def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):
 
 
 def test_a_limit_spreads_over_the_questions(tmp_path, data):
-    assert [each.references for each in exam(tmp_path, data, scores=["wer"], limit=2).questions] == [["d"], ["l"]]
+    assert [each.kind for each in exam(tmp_path, data, scores=["wer"], limit=2).questions] == ["image", "audio"]
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
     assert list(folder.glob("profile/**/*.xplane.pb"))
 
     last = metrics(folder)[-1]
-    assert (last["step"], last["best_step"], last["eval_tokens"], last["best_eval_tokens"]) == (11, 4, 128, 279)
+    assert (last["step"], last["best_step"], last["eval_tokens"], last["best_eval_tokens"]) == (11, 4, 7 * 16 + 7, 279)
     test = json.loads(command("eval", folder, "--split=test", "--mesh.data=1", "--json").out)
     assert (test["step"], test["tokens"], test["loss"]) == (4, 199, last["test_loss"])
     sample = command(
