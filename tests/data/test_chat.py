@@ -153,6 +153,7 @@ def test_only_the_start_of_a_huge_turn_is_tokenised(tmp_path, monkeypatch, kind)
 def test_data_with_nothing_to_train_on_or_score_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no target to train on.*Longer rows"):
         talk(tmp_path, [chat("a" * 40, "b")], length=32)
+    write(tmp_path / "train.jsonl", [chat("a", "b")])
     write(tmp_path / "valid.jsonl", [chat("a")])
     with pytest.raises(UserError, match="no target to score"):
         opened(tmp_path, "chat", length=64)
