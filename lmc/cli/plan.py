@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # two have values, which do not affect what it compiles.
 COMPILE_ONLY = {
     "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",  # only a real device can read an entry back
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",

@@ -1,7 +1,8 @@
-"""The step, compiled for GPUs that are not here: `make test-compiled`. What is asserted was read from the real HLO."""
+"""The step, compiled for GPUs that are not here: `make test-compiled`. The checks read the scheduled HLO."""
 
 import json
 import math
+import os
 import re
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.compiled
 SECOND_STAGE = ("llava-finetune", "llava-lora")
 TOPOLOGIES = {"dense-7b": "h100:8", "moe-16b": "h100:2x8"}
 SMALL = {"model.width": 512, "model.heads": 8, "model.ffn_width": 1024, "model.vocab_size": 1001}
-SMALL |= {"data.length": 1024, "data.batch_size": 128, "optim.rows_per_device": 2, "mesh.fsdp": 1}
+SMALL |= {"data.length": 640, "data.batch_size": 128, "optim.rows_per_device": 2, "mesh.fsdp": 1}
 DENSE = SMALL | {"model.kv_heads": 4}
 SPARSE = SMALL | {"model.moe.experts": 16, "model.moe.top_k": 2, "model.moe.expert_width": 384, "mesh.expert": 1}
 SPARSE |= {"model.moe.layers": (0, 1), "model.mla.kv_rank": 96}
@@ -34,20 +35,21 @@ def two_layers(monkeypatch):
 
     def cut(config):
         config, base = apply_base(config)
-        model = config.model.model_dump()
-        model["layers"] = 2
-        for part in (model["moe"], model["mla"]):
-            part["layers"] = part["layers"] and [layer for layer in part["layers"] if layer < 2]
-        for encoder in (model["image"]["encoder"], model["audio"]["encoder"]):
-            encoder["layers"] = encoder["layers"] and min(encoder["layers"], 2)
-        return config.model_copy(update={"model": type(config.model).model_validate(model)}), base
+        changes = {"model.layers": 2}
+        for name, value in config.flat(given=True).items():
+            if name.endswith(".layers") and value:
+                changes[name] = min(value, 2) if isinstance(value, int) else [layer for layer in value if layer < 2]
+        return config.replace(changes), base
 
     apply_base = plan.apply_base
     monkeypatch.setattr(plan, "apply_base", cut)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     platforms = jax.config.jax_platforms
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
     yield
     jax.config.update("jax_platforms", platforms)
+    jax.config.update("jax_enable_compilation_cache", True)
 
 
 @dataclass
@@ -173,7 +175,7 @@ def test_cudnn_is_given_windows_and_the_offsets_of_packed_rows():
     step = compiled("dense-7b", "h100:1", DENSE, {"model.window": 200, "data.packing_buffer": 100})
     assert step.trainer.model.compute.attention == "cudnn-packed"
     assert_no_dense_bias(step)
-    assert all('"sliding_window_length":200' in call.attributes for call, _ in step.attention_calls())
+    assert all(re.search(r'"sliding_window_length": ?200', call.attributes) for call, _ in step.attention_calls())
 
 
 @pytest.mark.parametrize(
@@ -198,10 +200,11 @@ def test_what_each_microbatch_moves_under_fsdp():
     repeated = [call for call, times, _ in step.program.launches() if times > 1]
     gathered = [array for call in repeated if call.opcode.startswith("all-gather") for array in call.arrays]
     assert gathered and {kind for kind, _, _ in gathered} == {"bf16"}
-    logits = [shape for call in repeated for kind, shape, _ in call.arrays if kind == "f32" and len(shape) == 2]
-    assert any(5120 in shape for shape in logits) and not any(shape[-1] in range(5001, 5120) for shape in logits)
-    fused = [step.program.roots[call.callee()] for call in repeated if call.opcode == "fusion"]
-    assert not [root.name for root in fused if root.opcode == "concatenate" and root.arrays[0][1][0] == 2]
+    logits = {shape for call in repeated for _, shape, _ in call.arrays if len(shape) == 2 and shape[0] == 2 * 640}
+    assert {shape[1] for shape in logits if shape[1] > 5000} == {5120}
+    roots = [(step.program.roots.get(call.callee() or "", call), times) for call, times, _ in step.program.launches()]
+    joined = [(root, times) for root, times in roots if root.opcode == "concatenate" and root.arrays[0][1][0] == 2]
+    assert {times for root, times in joined if "dimensions={0}" in root.attributes} == {1}
 
 
 def test_float32_products_are_not_rounded():
@@ -210,8 +213,7 @@ def test_float32_products_are_not_rounded():
     assert products and all('"operand_precision":["HIGHEST","HIGHEST"]' in call.attributes for call in products)
 
 
-def test_a_step_too_large_for_the_gpus_gets_advice_that_makes_it_fit(capsys, monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+def test_a_step_too_large_for_the_gpus_gets_advice_that_makes_it_fit(capsys):
     model = "--n_embd 256 --n_head 2 --n_inner 32768 --dropout 0 --dataset text --tgt_len 1024 --batch-size 2048"
     flags = f"plan {model} --mesh.fsdp 2 --topology h100:2 --json".split()
     assert main(flags) == 1
