@@ -14,10 +14,11 @@ from lmc.inference import generation
 from lmc.inference.generation import Decoding, generate
 from lmc.inference.replies import Reply
 from lmc.inference.sampling import Sampling, choose
+from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.loading import load_model
+from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LETTERS, in_memory
 from tests.support import as_batch
 
@@ -174,3 +175,11 @@ def test_a_cache_that_grows_gives_the_same_tokens(monkeypatch):
     expected = tokens("learned")
     monkeypatch.setattr(generation, "FIRST_SLOTS", 5)
     assert tokens("learned") == expected
+
+
+@pytest.mark.parametrize(("options", "held"), [({}, "bfloat16"), ({"compute.frozen_dtype": "float32"}, "float32")])
+def test_decoding_holds_matrices_in_the_compute_type(tiny_run, options, held):
+    served = Served(open_model(str(tiny_run)), {"compute.dtype": "bfloat16", "mesh.data": 1} | options)
+    kernel, gain = "layers.0.ffn.up.kernel", "final_norm.scale"
+    assert (served.loaded[1][kernel].dtype, served.loaded[1][gain].dtype) == (held, "float32")
+    assert served.stored[kernel].dtype == "float32"
