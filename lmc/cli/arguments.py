@@ -25,10 +25,10 @@ def parse_run(
     """The arguments of `lmc train`. `extra` adds a command's own flags."""
     parser = argparse.ArgumentParser(
         prog=f"lmc {command}",
-        usage="%(prog)s [RECIPE or FILE.yaml ...] [flags]",
+        usage="%(prog)s [RECIPE, FILE.yaml or RUN ...] [flags]",
         description="Options come from the defaults, then files from left to right, then flags.",
     )
-    parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(recipes())}")
+    parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"a YAML file, a run, or: {', '.join(recipes())}")
     if extra:
         extra(parser)
     args, flags = parse_with_options(parser, argv, list(FIELDS))

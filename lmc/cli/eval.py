@@ -30,8 +30,7 @@ def run(argv: list[str]) -> int:
 
 def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any]:
     from lmc.inference.evaluation import score_model
-    from lmc.parallel.hosts import leader_first
-    from lmc.weights.loading import open_model
+    from lmc.weights.loading import open_together
     from lmc.weights.run_source import is_run, parse_ref
 
     ref = args.model
@@ -39,7 +38,7 @@ def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any
         if not is_run(ref) or parse_ref(ref)[1] not in (None, args.checkpoint):
             raise UserError(f"--checkpoint chooses within a run folder, and {ref} is not just a run folder.")
         ref = f"{parse_ref(ref)[0].path}@{args.checkpoint}"
-    source = leader_first(lambda: open_model(ref, base=args.base, adapter=not args.no_adapter))
+    source = open_together(ref, args.base, not args.no_adapter)
     return score_model(source, overrides, args.split)
 
 

@@ -35,4 +35,6 @@ def run(argv: list[str]) -> int:
     if adapter and source.base:
         needs_export = kind == "peft" and source.base.step is not None
         print(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
+        if source.kept:
+            print(f"The run keeps a copy of it: {source.kept}")
     return 0

@@ -77,12 +77,11 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     from lmc.inference.generation import Decoding
     from lmc.inference.sampling import Sampling
     from lmc.inference.serving import Served
-    from lmc.parallel.hosts import leader_first
-    from lmc.weights.loading import open_model
+    from lmc.weights.loading import open_together
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
     decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)
-    served = Served(leader_first(lambda: open_model(args.model, args.base, not args.no_adapter)), options)
+    served = Served(open_together(args.model, args.base, not args.no_adapter), options)
     if records is None:
         media = {kind: files for kind in MEDIA if (files := getattr(args, kind))}
         fields = served.text_record(args.prompt, bool(media) or args.chat, args.system)

@@ -136,6 +136,7 @@ REFUSED = {
     "recompute-method": "--recompute-granularity applies to every layer",
     "recompute-num-layers": "--recompute-granularity applies to every layer",
     "load": "a run resumes from --save by itself, and --init-from starts from another model's safetensors",
+    "resume": "repeating a command resumes its run, and so does lmc train RUN",
     "dataloader-save": "a checkpoint already holds the run's place in its data",
     "dataloader-seq-length": "rows always have --decoder-seq-length tokens, media included",
     "packing-seq-length": "--packing-buffer-size fills rows of --decoder-seq-length tokens",

@@ -83,7 +83,7 @@ def recipes() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """A file, or else the recipe of that name."""
+    """A file, or else the recipe of that name, or else the config in a run's folder."""
     known = recipes()
     if os.path.exists(name) and not os.path.isdir(name):
         if Path(name).suffix.lower() not in ("", ".yaml", ".yml", ".json"):
@@ -91,6 +91,8 @@ def find_config(name: str) -> Path:
         return Path(name)
     if name in known:
         return known[name]
+    if Path(name, "config.yaml").is_file():
+        return Path(name, "config.yaml")
     raise UserError(f"{name} is neither a file nor a recipe.{suggestion(name, known)} Recipes: {', '.join(known)}.")
 
 

@@ -12,6 +12,8 @@ from lmc.config.section import Section, role
 Differences = dict[str, tuple[Any, Any]]  # option -> (old, new)
 
 FIXED = {name for name, field in Config.options() if role(field) != "setting"}
+# What a run may change as it goes on, though it then trains differently.
+SCHEDULE = ("optim.steps", "optim.schedule", "optim.warmup_steps", "optim.min_learning_rate", "optim.decay_fraction")
 
 
 def identity(config: Config) -> dict[str, Any]:
@@ -31,6 +33,10 @@ def _chosen(section: Section) -> dict[str, Any]:
     return chosen
 
 
+def schedule(config: Config) -> dict[str, Any]:
+    return {name: getattr(config.optim, name.removeprefix("optim.")) for name in SCHEDULE}
+
+
 def differences(old: Config, new: Config) -> tuple[Differences, Differences]:
     """How two resolved configs differ: in identity, and otherwise."""
     before, after = (config.flat() | {"wandb.enabled": config.wandb.on, "run.fresh": None} for config in (old, new))
@@ -42,10 +48,14 @@ def differences(old: Config, new: Config) -> tuple[Differences, Differences]:
     )
 
 
+def listed(changes: Differences) -> str:
+    return "; ".join(f"{name} was {old} and is now {new}" for name, (old, new) in changes.items())
+
+
 def run_name(config: Config, *fingerprints: str | None) -> str:
     """A readable name for a resolved config, ending in a hash of its identity.
 
-    `fingerprints` stand for the data and the base, whose paths may change.
+    `fingerprints` stand for all else that tells runs apart, such as the content of the data and the base.
     """
     model = config.model
     text = json.dumps([identity(config), [item for item in fingerprints if item]], sort_keys=True)

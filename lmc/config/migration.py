@@ -6,17 +6,12 @@ in format 1. Such a run has `data.holdout: tail` for life, and keeps the folder 
 
 import hashlib
 import json
-import logging
-import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lmc.config.identity import identity
 from lmc.config.schema import Config
 from lmc.errors import UserError
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 READABLE = (1, 2)
@@ -26,8 +21,6 @@ READ_DIFFERENTLY = (
     "If the files are unchanged, this lmc reads them differently from the one that began the run: it takes splits only "
     "from clear names, and keeps the questions of shards with llava in their names. CHANGELOG.md says how to go on."
 )
-# From a command to its resolved config, and the fingerprints of its data and its base.
-Settle = Callable[[Config], tuple[Config, list[str | None]]]
 
 
 def check_version(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -74,48 +67,22 @@ def with_former_defaults(command: Config) -> Config:
     """The options of a command, as format 1 understood them."""
     given = command.flat(given=True)
     kept = {name: given[name] for name in ("data.holdout", "data.skip_other_files") if given.get(name) is not None}
+    moe = any(name.startswith("model.moe.") for name in given)
+    mla = any(name.startswith("model.mla.") or name == "model.attention" for name in given)
+    if moe and mla and command.init.base and command.init.layers:  # even if they only repeated the base's
+        kept["init.redraw"] = command.init.redraw or "both"
     return command.replace(FORMER_DEFAULTS | kept)
 
 
 def continuing(command: Config, saved: Config) -> Config:
-    """The options with which a command goes on with the run that it names."""
+    """The options with which a command goes on with a saved run."""
     return with_former_defaults(command) if saved.data.holdout == "tail" and not command.data.holdout else command
 
 
-def finding_its_run(command: Config, runs: Mapping[str, Config], settle: Settle) -> Config:
-    """A command without `run.dir`, turned to the run that format 1 would have resumed, if one of `runs` is that.
-
-    `runs` are those that `may_be_its_run`, by their folders' paths.
-    """
-    former = with_former_defaults(command)
-    earlier = {path: run for path, run in runs.items() if run.data.holdout == former.data.holdout == "tail"}
-    if not earlier:
-        return command
-    if len(earlier) < len(runs):  # --fresh may have begun a run in their place
-        with suppress(UserError):
-            if settle(command)[0].run.dir in runs.keys() - earlier.keys():
-                return command
-    try:
-        config, fingerprints = settle(former)
-    except UserError:
-        return command
+def is_former_name(name: str, config: Config, fingerprints: Iterable[str | None]) -> bool:
+    """Whether format 1 gave this default folder to a resolved config. The schedule had no part in that."""
     text = json.dumps([_identity(config), [item for item in fingerprints if item]], sort_keys=True)
-    for path in earlier:
-        if path.endswith(hashlib.sha256(text.encode()).hexdigest()[:8]):
-            return former.replace({"run.dir": path})
-    for path, run in earlier.items():
-        if not command.data.holdout and (_identity(run), run.data.sources) == (_identity(config), config.data.sources):
-            log.warning(
-                "%s has these options but other data or weights, so a new run begins. %s", path, READ_DIFFERENTLY
-            )
-    return command
-
-
-def may_be_its_run(command: Config, name: str) -> bool:
-    """Whether a folder's name leaves it open, which spares reading the config of every run."""
-    model, data = command.model, command.data
-    sizes = f"layer{model.layers}-embd{model.width}-heads{model.heads}"
-    return bool(re.fullmatch(rf"{data.dataset}-.*{sizes}-.*-size{data.batch_size}-seed{command.seed}-\w+", name))
+    return config.data.holdout == "tail" and name.endswith(hashlib.sha256(text.encode()).hexdigest()[:8])
 
 
 def _identity(config: Config) -> dict[str, Any]:

@@ -16,9 +16,7 @@ MAX_STEPS = 2**31 - 1
 
 class InitConfig(Section):
     base: str | None = setting(None, "Start from this model: a run folder, a Hugging Face folder or a hub name")
-    layers: tuple[int, ...] = option(
-        (), "Layers under study. With init.base they are drawn afresh, and only they train"
-    )
+    layers: tuple[int, ...] = option((), "Layers of init.base that are drawn afresh, and that alone train")
     redraw: Literal["attention", "ffn", "both"] | None = option(
         None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
     )
@@ -148,7 +146,7 @@ class HostsConfig(Section):
 
 
 class RunConfig(Section):
-    dir: str | None = setting(None, "The run's folder; default one under run.save_dir, named after its identity")
+    dir: str | None = setting(None, "The run's folder; default one under run.save_dir, named after what it trains")
     save_dir: str = setting("artifacts/", "Where run folders go")
     restore: str | None = setting(None, "A run or checkpoint to continue, if the run's folder has no checkpoint")
     fresh: bool = setting(False, "Move an existing run aside and start again")

@@ -38,4 +38,5 @@ def _describe(problem: Any) -> str:
         return message if "." in message.split()[0] or not name or name in message else f"{name}: {message}"
     if problem["type"] in ("extra_forbidden", "missing"):
         return f"{name}: {'no such key' if problem['type'] == 'extra_forbidden' else 'this key is required'}"
-    return f"{name}: {message[0].lower()}{message[1:]}; got {str(problem['input'])[:80]!r}"
+    got = "the value is empty" if problem["input"] in (None, "") else f"got {str(problem['input'])[:80]!r}"
+    return f"{name}: {message[0].lower()}{message[1:]}; {got}"

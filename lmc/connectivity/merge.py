@@ -28,7 +28,7 @@ def merge(models: ComparedModels, how: Merge, options: Alignment | None, out: st
     """Write the run `out`, and return its loss and its parents'. A method's base is the last of `models`."""
     first = models.sources[0]
     for ref, source in zip(models.refs, models.sources, strict=True):
-        if first.base and source.base and (source.base.name, source.names) != (first.base.name, first.names):
+        if first.base and source.base and not (source.base.is_same(first.base) and source.names == first.names):
             raise UserError(
                 f"The adapters {models.refs[0]} and {ref} differ in their base, or in which of its weights they train. "
                 "Fold each into its base with lmc export --merge, and merge those."
@@ -54,7 +54,7 @@ def merge(models: ComparedModels, how: Merge, options: Alignment | None, out: st
 
     # An adapter also keeps what alignment moved in its base, such as the frozen bias of a kernel that it trained.
     own = {name: x for name, x in merged.items() if name not in frozen or not np.array_equal(x, frozen[name])}
-    write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first.base)
+    write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first.base, first.files)
     scored = [{"model": ref, "loss": loss} for ref, loss in zip(models.refs, losses, strict=True)]
     base = scored.pop() if how.needs_base else None
     parents = [parent | {"weight": weight} for parent, weight in zip(scored, how.weights, strict=True)]

@@ -22,7 +22,7 @@ def is_hub_name(name: str) -> bool:
     return Path(cache, f"models--{owner}--{model}").is_dir()
 
 
-def small_files(name: str, files: Sequence[str]) -> str:
+def small_files(name: str, files: Sequence[str], revision: str | None = None) -> str:
     """The local folder with those of `files` that a hub repository has, fetched without a progress bar."""
 
     class Silent(import_extra("huggingface_hub.utils", "hf").tqdm):  # type: ignore[misc]
@@ -30,4 +30,4 @@ def small_files(name: str, files: Sequence[str]) -> str:
             super().__init__(*args, **options | {"disable": True})
 
     hub = import_extra("huggingface_hub", "hf")
-    return str(hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=Silent))
+    return str(hub.snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=Silent))

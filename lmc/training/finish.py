@@ -18,7 +18,9 @@ from lmc.training.resume import saved_arrays
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import PARAMS
 from lmc.weights.loading import open_model
-from lmc.weights.storage import locate
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.source import Source
+from lmc.weights.storage import exists, free_name, listing, locate, reading, writing
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,22 @@ def check(config: Config, data: Data) -> None:
     """Refuse now what would otherwise fail only after all the training."""
     _sample_prompt(config, data)
     if output := config.adapter.output:
-        from lmc.weights.huggingface.export import check_destination
-
         if locate(str(config.run.dir)).is_relative_to(locate(output)):
             raise UserError("adapter.output would replace the run's folder. Give it a folder of its own.")
-        hosts.on_leader(lambda: str(check_destination(output, overwrite=True, base=config.init.base)))
+        hosts.on_leader(lambda: _check_output(config, output))
+
+
+def _check_output(config: Config, output: str) -> None:
+    """An export that is already there must be an adapter, in the place that this run has named before."""
+    from lmc.weights.huggingface.export import check_destination
+    from lmc.weights.huggingface.files import ADAPTER_WEIGHTS
+
+    held = listing(locate(check_destination(output, overwrite=True, base=config.init.base)))
+    run = RunFolder(str(config.run.dir))
+    with reading(run.path):
+        named = run.config().adapter.output if held and exists(run.config_file) else None
+    if held and not (ADAPTER_WEIGHTS in held and named and locate(named) == locate(output)):
+        raise UserError(f"adapter.output: {output} holds an export that this run did not write. Give a new folder.")
 
 
 def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
@@ -62,9 +75,19 @@ def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
 
 def export_adapter(config: Config, model: str) -> None:
     if output := config.adapter.output:
-        from lmc.weights.huggingface.export import export
+        hosts.on_leader(lambda: _export(open_model(model), output))
 
-        hosts.on_leader(lambda: export(open_model(model), output, overwrite=True))
+
+def _export(source: Source, output: str) -> None:
+    """An export of other weights may be all that is left of them, so it is moved aside."""
+    from lmc.weights.huggingface.export import check_destination, export
+    from lmc.weights.huggingface.files import NOTES, Folder
+
+    folder = locate(check_destination(output, overwrite=True))
+    if listing(folder) and Folder(str(folder)).json(NOTES).get("checkpoint") != source.fingerprint():
+        with writing(folder):
+            log.info("Moved the earlier export to %s.", folder.rename(free_name(folder, "old")))
+    export(source, output, overwrite=True)
 
 
 def _best_params(loop: Loop) -> Params:

@@ -15,7 +15,7 @@ from lmc.ops import kernels
 from lmc.parallel import hosts
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
-from lmc.weights.storage import write_file, writing
+from lmc.weights.storage import exists, reading, write_file, writing
 
 SAMPLE_ROWS = 16
 Record = dict[str, Any]  # the "setting" that the choice holds for, the "chosen" names by op, and the "trials"
@@ -53,9 +53,11 @@ def _stored(config: Config, setting: dict[str, Any]) -> Record | None:
     folders = [] if config.run.fresh else [RunFolder(str(config.run.dir))]
     folders += [parse_ref(config.run.restore)[0]] if config.run.restore else []
     for folder in folders:
-        if folder.kernels.exists():
+        with reading(folder.kernels):
+            stored = folder.kernels.read_bytes() if exists(folder.kernels) else None
+        if stored is not None:
             try:
-                record = json.loads(folder.kernels.read_bytes())
+                record = json.loads(stored)
                 return record if record["setting"] == setting and record["chosen"] else None
             except (ValueError, KeyError, TypeError):
                 return None

@@ -86,8 +86,6 @@ class Loop:
             log.warning("The steps of run.profile have passed, so nothing is traced.")
         if resumed.notes.get("eval_owed") or (self.step >= self._steps and resumed.score is None):
             self._evaluate_and_save(evaluate=True, save=True)
-        elif resumed.path.parent != self.folder.checkpoints:
-            self._save(resumed.score, resumed.measure)
 
     def _train(self) -> None:
         running: Running | None = None  # a step is read once the next has been queued
@@ -199,11 +197,10 @@ class Loop:
     def diverged(self, evidence: str) -> RunError:
         with self.watchdog.paused():
             self.checkpoints.wait()
-        steps = ", ".join(str(each.step) for each in self.checkpoints.kept) or "none"
-        return RunError(
-            f"The run diverged: {evidence}. Checkpoints kept: {steps}. "
-            "Try a lower learning rate in a new run, which --init-from can start from one of them."
-        )
+        advice = "Try a lower learning rate in a new run."
+        if steps := ", ".join(str(each.step) for each in self.checkpoints.kept):
+            advice = f"Checkpoints kept: {steps}. {advice} --init-from can start it from one of them."
+        return RunError(f"The run diverged: {evidence}. {advice}")
 
     def _evaluate_and_save(self, evaluate: bool, save: bool) -> None:
         try:

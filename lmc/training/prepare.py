@@ -1,55 +1,158 @@
 """From the options that a user gave to a run that can start: its base, its data, its folder and every default."""
 
-from contextlib import suppress
-from typing import Any
+import logging
+import shlex
+from functools import cache
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from lmc.config import Config, migration
-from lmc.config.identity import identity, run_name
+from lmc.config.identity import identity
 from lmc.config.resolve import resolve
 from lmc.data.loader import Data, open_data
+from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import UserError
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import specs
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
+from lmc.training.default_folder import Training, find_run, new_folder
+from lmc.training.history import MODELS
 from lmc.training.resume import restorable
-from lmc.weights.checkpoints import saved_steps
-from lmc.weights.init_base import apply_base
+from lmc.training.saved_run import SavedRun
+from lmc.training.state import trainable_names
+from lmc.weights.init_base import apply_base, apply_saved, unsupplied
+from lmc.weights.loading import open_together
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import BaseRef, Source
-from lmc.weights.storage import locate, writing
+from lmc.weights.storage import locate
+
+log = logging.getLogger(__name__)
 
 
-def prepare(config: Config, mesh: Mesh) -> tuple[Config, Source | None, Data, dict[str, Any]]:
-    """The resolved config, the base, the data, and the fingerprints of those two that each checkpoint records.
+class Start(NamedTuple):
+    config: Config  # resolved
+    base: Source | None  # what supplies the weights that the run's checkpoints lack
+    data: Data
+    inputs: dict[str, Any]  # the fingerprints of the data and the base, which each checkpoint records
 
-    Cheap checks come first, since tokenising may be slow.
-    """
-    config = _anchor_paths(config)
-    config, base = hosts.leader_first(lambda: apply_base(config))
-    check_mesh(config, mesh)
-    weights = hosts.on_leader(base.fingerprint) if base else None
+    @property
+    def training(self) -> Training:
+        return Training(self.config, self.inputs["data"], (self.inputs["base"] or {}).get("fingerprint"))
 
-    def settle(command: Config) -> tuple[Config, list[str | None]]:
-        config, data = _with_data(command, base, weights, mesh)
-        return config, [data.fingerprint, weights]
 
-    config, data = _with_data(_as_it_began(config, settle), base, weights, mesh)
-    if config.run.profile and config.run.profile[0] > (config.optim.steps or 0):
-        raise UserError(f"run.profile starts after the run's last step, {config.optim.steps}.")
+def prepare(command: Config, mesh: Mesh) -> Start:
+    """Cheap checks come first, since tokenising may be slow."""
+    command, settle = _anchor_paths(command), _Settler(mesh)
+    own, remark = None, None
+    if not command.run.fresh and not command.run.dir:
+        own, remark = find_run(command, lambda options, run: settle(options, run).training)
+    elif not command.run.fresh and hosts.on_leader((folder := RunFolder(str(command.run.dir))).steps):
+        own = hosts.together(lambda: SavedRun.open(folder))
+    run = own
+    if command.run.restore and not (own and own.checkpoint):
+        run = hosts.together(lambda: SavedRun.open(restorable(str(command.run.restore))[0]))
 
-    inputs = {"data": data.fingerprint, "base": BaseRef(base.name, base.step, weights)._asdict() if base else None}
-    if base and base.base:  # an adapter that goes on from another stands on that one's base
+    if run is None and command.init.layers and not command.init.base:
+        raise UserError("--lmc-layer-indices chooses layers of a base to redraw: give --init-from, or leave it out.")
+    start = settle(migration.continuing(command, run.config) if run else command, run)
+    if run is None:
+        _check_frozen(start.config, start.base)
+    elif run.checkpoint and start.config.adapter.kind and start.base is None:
+        start = _on_own_base(start, run)
+    if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
+        raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
+
+    path = own.folder.path if own else command.run.dir or hosts.on_leader(lambda: new_folder(command, start.training))
+    start = start._replace(config=start.config.replace({"run.dir": str(locate(path))}))
+    if remark:
+        log.warning("A new run begins. %s", remark)
+    _check_hosts_agree(start)
+    return start
+
+
+class _Settler:
+    """Resolves a command as a new run, or as the continuation of a saved one. Models and data are opened once."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._open_models = mesh, cache(_open_models)
+        self._data: dict[Any, Data] = {}
+
+    def __call__(self, command: Config, run: SavedRun | None) -> Start:
+        run = run if run and run.checkpoint else None
+        config, base, inputs = self._with_models(command, run)
+        check_mesh(config, self._mesh)
+        tokenizer = base.tokenizer if base else _own_tokenizer(config, run)
+        if base and not (config.data.path or config.data.mixture) and config.data.dataset != "mock":
+            raise UserError(_no_data(base))
+        key = config.data, config.model, tokenizer and tokenizer.fingerprint
+        if key not in self._data:
+            self._data[key] = hosts.leader_first(
+                lambda: open_data(config.data, config.seed, tokenizer, model=config.model)
+            )
+        data = self._data[key]
+        return Start(_resolved(config, data, self._mesh), base, data, {"data": data.fingerprint} | inputs)
+
+    def _with_models(self, command: Config, run: SavedRun | None) -> tuple[Config, Source | None, dict[str, Any]]:
+        """There is no source where the run has the base's weights itself."""
+        if not (run and run.checkpoint and any(run.config.flat()[name] for name in MODELS)):
+            return self._open_models(command)
+        own = run.own_models(command)
+        notes = {name: value for name, value in run.checkpoint.notes.items() if name in ("base", "stands_on")}
+        if run.began_like(command):
+            return apply_saved(command, run.config), None, notes
+        try:
+            config, base, inputs = self._open_models(command.replace(run.openable_models(command)))
+        except UserError as error:
+            advice = f" To resume the run as it was: lmc train {run.folder.path}" if own or command.run.dir else ""
+            raise UserError(f"{error}{advice}") from None
+        return (config.replace(own), None, notes) if "init.base" in own else (config.replace(own), base, inputs)
+
+
+def _open_models(command: Config) -> tuple[Config, Source | None, dict[str, Any]]:
+    """Every host opens the commits and the steps that the leader found."""
+    first = hosts.together(lambda: apply_base(command) if hosts.is_leader() else None)
+    pinned = hosts.gather({name: first[0].flat()[name] for name in MODELS} if first else {})[0]
+    config, base = hosts.together(lambda: first or apply_base(command.replace(pinned)))
+    if base is None:
+        return config, None, {"base": None}
+    inputs = {"base": BaseRef(base.name, base.step, hosts.leader_first(base.fingerprint))._asdict()}
+    if base.base:  # an adapter that goes on from another stands on that one's base
         inputs["stands_on"] = base.base._asdict()
-    _check_hosts_agree(config, data)
-    return config, base, data, inputs
+    return config, base, inputs
 
 
-def _with_data(config: Config, base: Source | None, weights: str | None, mesh: Mesh) -> tuple[Config, Data]:
-    """The data, and the config with all that follows from it, down to the run's folder."""
-    tokenizer = base.tokenizer if base else None
-    data = hosts.leader_first(lambda: open_data(config.data, config.seed, tokenizer, model=config.model))
+def _own_tokenizer(config: Config, run: SavedRun | None) -> Tokenizer | None:
+    """A run's copy of a tokenizer that came from elsewhere. The others are made anew from the data, and so check it."""
+    name = config.data.tokenizer
+    if run and (config.init.base or (name not in (None, "char", "byte") and name == run.config.data.tokenizer)):
+        return hosts.together(lambda: load_tokenizer(run.folder.tokenizer))
+    return None
+
+
+def _on_own_base(start: Start, run: SavedRun) -> Start:
+    """An adapter's frozen weights come from the base that it keeps, or else from the one that it names."""
+    assert run.checkpoint
+    try:
+        source = open_together(f"{run.folder.path}@{run.checkpoint.step}")
+    except UserError as error:
+        raise UserError(str(error).replace("--base", "--init-from")) from None
+    if source.base and "stands_on" not in start.inputs:  # a hub name gains its commit
+        start = start._replace(config=start.config.replace({"init.base": source.base.name}))
+    return start._replace(base=source)
+
+
+def _no_data(base: Source) -> str:
+    problem = "No data is given, and --init-from takes only a model."
+    if not (base.config and base.config.data.path):
+        return f"{problem} Give --dataset and --data-path."
+    flags = shlex.join(["--dataset", base.config.data.dataset, "--data-path", base.config.data.path])
+    return f"{problem} To train on its data again, add: {flags}"
+
+
+def _resolved(config: Config, data: Data, mesh: Mesh) -> Config:
     config = config.replace({"data.length": data.config.length, "data.fit_length": config.data.fits_length})
     check_mesh(config, mesh)
     accelerator = mesh.devices.flat[0].platform != "cpu"
@@ -58,62 +161,44 @@ def _with_data(config: Config, base: Source | None, weights: str | None, mesh: M
     )
     if data.prompt_format and not config.data.chats:  # so that whoever opens the run knows that it answers chats
         config = config.replace({"data.prompt_format": data.prompt_format})
-    name = run_name(config, data.fingerprint, weights)
-    folder = locate(config.run.dir) if config.run.dir else locate(config.run.save_dir) / name
-    return config.replace({"run.dir": str(folder)} | ({"init.base": base.name} if base else {})), data
-
-
-def _as_it_began(command: Config, settle: migration.Settle) -> Config:
-    """The command of a run that exists, under the defaults with which that run began."""
-    run = command.run
-    if run.dir and not run.fresh and hosts.on_leader(RunFolder(run.dir).steps):
-        return migration.continuing(command, RunFolder(run.dir).config())
-    if run.restore:
-        return migration.continuing(command, restorable(run.restore)[0].config())
-    if run.dir or run.fresh:
-        return command
-    runs = {}
-    for path in hosts.on_leader(lambda: _runs_like(command)):
-        with suppress(UserError):  # a folder that cannot be read is refused only if it proves to be the run's own
-            runs[path] = RunFolder(path).config()
-    return migration.finding_its_run(command, runs, settle)
-
-
-def _runs_like(command: Config) -> list[str]:
-    folder = locate(command.run.save_dir)
-    with writing(folder, UserError):
-        try:
-            return sorted(str(path) for path in folder.iterdir() if migration.may_be_its_run(command, path.name))
-        except FileNotFoundError:
-            return []
+    return config
 
 
 def _anchor_paths(config: Config) -> Config:
-    """Make local paths absolute, keep a resumed run on its base's step, and refuse paths that cannot serve."""
+    """Make the data's paths absolute, and refuse a start that the run itself would replace."""
     data = config.data.anchored()
     changes: dict[str, Any] = {"data.path": data.path, "data.mixture": data.mixture} | config.answers.anchored()
     changes |= {f"data.{name}": path for name in ("media_root", "caption_prompts") if (path := getattr(data, name))}
     own = RunFolder(config.run.dir) if config.run.dir else None
     for name, ref in (("init.base", config.init.base), ("run.restore", config.run.restore)):
-        if own and ref and parse_ref(ref)[0].path == own.path and (config.run.fresh or name == "init.base"):
+        inside = own and ref and parse_ref(ref)[0].path in (own.path, own.kept_base)
+        if inside and (config.run.fresh or name == "init.base"):
             raise UserError(f"{name} is the run's own folder, which the new run would replace. Give another --run-dir.")
-    resuming = bool(own and not config.run.fresh and hosts.on_leader(own.steps))
-    if config.run.restore and own and not resuming:
-        restorable(config.run.restore)
-    if own and resuming and config.init.base:
-        # RUN means RUN's best checkpoint, which may have changed since this run began.
-        base, choice = parse_ref(config.init.base)
-        pinned = parse_ref(own.config().init.base or config.init.base)[1]
-        if pinned in [str(step) for step in saved_steps(base.checkpoints)] and not (choice or "").isdecimal():
-            changes["init.base"] = f"{base.path}@{pinned}"
     return config.replace(changes)
 
 
-def _check_hosts_agree(config: Config, data: Data) -> None:
+def _check_frozen(config: Config, base: Source | None) -> None:
+    """An adapter's checkpoint leaves frozen weights out, and random ones that never train are noise."""
+    if not config.optim.freeze:
+        return
+    all_specs = specs(Decoder(config.model, config.adapter))
+    frozen = {name for name, spec in all_specs.items() if spec.role != "buffer"} - trainable_names(config, all_specs)
+    if base and (lost := frozen & (base.names or set())):
+        raise UserError(f"optim.freeze matches {min(lost)}, which belongs to the adapter {base.name}.")
+    drawn = {name for name in frozen if all_specs[name].init[0] in ("normal", "uniform")}
+    if random := hosts.together(lambda: unsupplied(config, base, drawn)):
+        raise UserError(
+            f"optim.freeze would keep {min(random)} at random values, as no model supplies it. Name one that does, "
+            "with --init-from, --init.image or --init.audio, or let it train: a bare --optim.freeze freezes nothing."
+        )
+
+
+def _check_hosts_agree(start: Start) -> None:
     """Hosts that differ would hang in mismatched programs, or train on different data without a sign."""
+    config, data, weights = start.training
     shared = ("optim.", "mesh.", "compute.", "run.", "data.eval_", "answers.")
     mine = identity(config) | {name: value for name, value in config.flat().items() if name.startswith(shared)}
-    mine["the content of data.path"] = data.fingerprint
+    mine |= {"the content of data.path": data, "the weights of init.base": weights}
     first, *others = hosts.gather({name: repr(value) for name, value in mine.items()})
     for number, other in enumerate(others, 1):
         if names := sorted(name for name in first | other if first.get(name) != other.get(name)):

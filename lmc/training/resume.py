@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import jax
 
 from lmc.config import Config
-from lmc.config.identity import differences
+from lmc.config.identity import SCHEDULE, Differences, differences, listed
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.training.state import TrainState
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, saved_steps
+from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter, best_of, open_all, saved_steps
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, parse_ref
 
 log = logging.getLogger(__name__)
 
-WAYS_OUT = "Use --init-from to start a new run from its weights, --fresh to move it aside, or another --run-dir."
+NEW_RUN = "A new run needs another --run-dir, and --init-from can start it from these weights."
 UNREMARKABLE = ("run.dir", "run.fresh", "run.restore", "hosts.")
 
 
@@ -28,6 +28,20 @@ class Origin(NamedTuple):
     checkpoint: Checkpoint
     arrays: dict[str, jax.Array]
     damaged: list[int]  # newer steps that had to be passed over
+    changes: Differences  # of the options that may change
+
+    def settle_in(self, checkpoints: CheckpointWriter) -> None:
+        """Leave the run's folder with this checkpoint as its last."""
+        step = self.checkpoint.step
+        if self.folder.checkpoints != checkpoints.folder:
+            steps = [each for each in hosts.on_leader(self.folder.steps) if each <= step]
+            best = best_of(open_all(self.folder.checkpoints, steps))
+            checkpoints.adopt([best, self.checkpoint] if best and best.step != step else [self.checkpoint])
+            return
+        for each in self.damaged:
+            checkpoints.set_aside(each)
+        if self.changes.get("optim.steps", (None,))[0] == step:  # the end of the run as it was first planned
+            checkpoints.keep_last()
 
 
 def _name(path: Any) -> str:
@@ -61,23 +75,34 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
     if not steps:
         return None
 
-    identity_changes, other_changes = differences(folder.config(), config)
+    saved = folder.config()
+    identity_changes, other_changes = differences(saved, config)
+    changes = {name: pair for name, pair in other_changes.items() if not name.startswith(UNREMARKABLE)}
     if identity_changes:
-        raise UserError(f"{folder.path} holds a different run: {_listed(identity_changes)}. {WAYS_OUT}")
+        aside = " Or --fresh moves this one aside." if str(folder.path) == config.run.dir else ""
+        raise UserError(
+            f"{folder.path} holds a different run: {listed(identity_changes)}. "
+            f"{NEW_RUN}{aside} To resume it as it was: lmc train {folder.path}"
+        )
     damaged: list[int] = []
     for step in reversed(steps):
         try:
             checkpoint = Checkpoint.open(folder.checkpoints / str(step))
             _check_inputs(checkpoint, inputs, config)
+            _check_schedule(checkpoint, saved, config, changes)
             arrays = checkpoint.read(saved_arrays(abstract, config))
         except Damaged as error:
             log.warning("%s", error)
             damaged.append(step)
             continue
         log.info("Resuming from step %d of %s.", step, folder.path)
-        if changes := {name: pair for name, pair in other_changes.items() if not name.startswith(UNREMARKABLE)}:
-            log.info("Changed: %s.", _listed(changes))
-        return Origin(folder, checkpoint, arrays, damaged)
+        if config.init.base:
+            log.info("It began from %s.", config.init.base)
+        if changes:
+            log.info("Changed: %s.", listed(changes))
+        return Origin(folder, checkpoint, arrays, damaged, changes)
+    if str(folder.path) != config.run.dir:
+        raise Damaged(f"run.restore: {config.run.restore} has no sound checkpoint. Choose another step or run.")
     raise Damaged(f"{folder.path} has no sound checkpoint. Nothing was deleted; --fresh moves the run aside.")
 
 
@@ -92,18 +117,26 @@ def restorable(ref: str) -> tuple[RunFolder, list[int]]:
 def _check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config) -> None:
     notes, run = checkpoint.notes, checkpoint.path.parent.parent
     if "data" not in notes:
-        raise UserError(f"{run} holds only weights, so there is nothing to resume. {WAYS_OUT}")
+        raise UserError(f"{run} holds only weights, so there is nothing to resume. {NEW_RUN}")
     old, new = notes["base"], inputs["base"]
     if (old and old["fingerprint"]) != (new and new["fingerprint"]):
         was, now = (base["name"] if base else "no base" for base in (old, new))
         change = f"the weights of {now} have changed since" if was == now else f"{now} is not the same model"
-        raise UserError(f"{run} started from {was}, and {change}. Give init.base the original. {WAYS_OUT}")
+        raise UserError(f"{run} started from {was}, and {change}. {NEW_RUN} To resume: lmc train {run}")
     if notes["data"] != inputs["data"]:
         raise UserError(
             f"{run} was trained on other data: the training text or the tokenizer at data.path ({config.data.path}) "
-            f"is not what it was. {WAYS_OUT} {notes.get('other_data', '')}".strip()
+            f"is not what it was. To resume, give --data-path the original. {NEW_RUN} "
+            f"{notes.get('other_data', '')}".strip()
         )
 
 
-def _listed(changes: dict[str, tuple[Any, Any]]) -> str:
-    return "; ".join(f"{name} was {old} and is now {new}" for name, (old, new) in changes.items())
+def _check_schedule(checkpoint: Checkpoint, saved: Config, config: Config, changes: Differences) -> None:
+    """A schedule that no step would follow must not be given the result of another."""
+    changed = {name: pair for name, pair in changes.items() if name in SCHEDULE}
+    step, steps = checkpoint.step, config.optim.steps or 0
+    if changed and (steps < step or steps == step == saved.optim.steps):
+        raise UserError(
+            f"{checkpoint.path.parent.parent} has reached step {step}, so nothing would train with the new schedule: "
+            f"{listed(changed)}. Give a larger --max_step to extend it, or another --run-dir for a new run."
+        )

@@ -17,6 +17,7 @@ from lmc.model.decoder import Decoder
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, describe_mesh
 from lmc.training import finish, kernel_record, memory
+from lmc.training.history import add_to_history
 from lmc.training.interrupts import Interrupts
 from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
@@ -28,6 +29,7 @@ from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.init_base import initial_params
+from lmc.weights.loading import read_resized
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Source
 
@@ -63,32 +65,34 @@ def train(
     hosts.join(config.hosts)
     mesh = build_mesh(config.mesh)
     watchers = Trackers(hosts.together(lambda: [*asked_for(config), *trackers] if hosts.is_leader() else []))
-    config, base, data, inputs = prepare(config, mesh)
+    command = config
+    config, base, data, inputs = prepare(command, mesh)
     finish.check(config, data)
     compute, kernels = kernel_record.kernels_of_run(config, mesh, data)
     model = Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
-    _check_what_trains(trainer, base)
+    _check_what_trains(trainer)
     _announce(trainer, data)
     hosts.together(lambda: memory.check_room(trainer))
     exam = hosts.together(lambda: Exam(config, data.tokenizer, data) if config.answers.on else None)
 
     with RunFolder(str(config.run.dir)) as folder, ExitStack() as cleanup:
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
-        resumed = origin.checkpoint if origin else None
+        resumed, start = (origin.checkpoint, origin.checkpoint.step) if origin else (None, 0)
         state = _first_state(trainer, base, origin)
         interrupts = Interrupts(stop or (lambda: 0), config.run.save_minutes)
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
-        folder.begin(config, data.tokenizer)
+        folder.begin(config, data.tokenizer, base.files if base and config.adapter.kind else None)
         kernel_record.store(folder, kernels)
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
-        for step in origin.damaged if origin and origin.folder.path == folder.path else ():
-            checkpoints.set_aside(step)
-        start, history = resumed.step if resumed else 0, (origin.folder if origin else folder).metrics
+        if origin:
+            origin.settle_in(checkpoints)
         if checkpoints.kept and (last := checkpoints.kept[-1].step) > start:
             raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
-        metrics = hosts.together(lambda: MetricsFile(folder, start, history) if hosts.is_leader() else None)
+        add_to_history(folder, origin.folder if origin else None, start, command, origin.changes if origin else {})
+        earlier = (origin.folder if origin else folder).metrics
+        metrics = hosts.together(lambda: MetricsFile(folder, start, earlier) if hosts.is_leader() else None)
         log.info("Run folder: %s", folder.path)
         watchers.send("start", config, folder, start)
         cleanup.callback(watchers.send, "close")
@@ -107,17 +111,13 @@ def train(
         return result
 
 
-def _check_what_trains(trainer: Trainer, base: Source | None) -> None:
+def _check_what_trains(trainer: Trainer) -> None:
     """Some options would do harm, or nothing, given the parameters that train."""
     config, state, optimizer = trainer.config, trainer.abstract_state, trainer.optimizer
-    if base and (lost := state.frozen.keys() & (base.names or ())):
-        raise UserError(f"optim.freeze matches {min(lost)}, which belongs to the adapter {base.name}.")
     if config.compute.frozen_dtype != "float32" and all(leaf.dtype == "float32" for leaf in state.frozen.values()):
         raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
     if config.optim.name == "muon" and not optimizer.muon_names:
         raise UserError("optim.name muon would change nothing, as no matrix of a layer trains: use adamw.")
-    if config.init.layers and not base:
-        log.warning("Without --init-from, --lmc-layer-indices is only recorded: every layer is new, and trains.")
     if not optimizer.adam_names:
         log.warning("Muon trains everything here, at optim.muon_learning_rate. AdamW's rate and betas have no effect.")
 
@@ -130,6 +130,10 @@ def _announce(trainer: Trainer, data: Data) -> None:
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     log.info("Model: %s", describe(config.model))
     log.info("Parameters: %s", ", ".join(part for part in parts if part))
+    if config.init.base and config.init.layers:
+        ffn = "the MoE" if set(config.init.layers) <= set(config.model.moe_layers) else "the MLP"
+        part = {"attention": "the attention", "ffn": ffn}.get(str(config.init.redraw), f"the attention and {ffn}")
+        log.info("Redrawn: %s of layer %s", part, ", ".join(map(str, config.init.layers)))
     for line in data.describe():
         log.info("%s", line)
     log.info("Devices: %s (%s)%s, %s", describe_mesh(trainer.mesh), device.device_kind, processes, config.compute.dtype)
@@ -140,5 +144,5 @@ def _first_state(trainer: Trainer, base: Source | None, origin: Origin | None) -
     if origin is None:
         return trainer.initial_state(initial_params(config, trainer.model, base, abstract.params))
     unsaved = {name: like for name, like in abstract.frozen.items() if PARAMS + name not in origin.arrays}
-    frozen = initial_params(config, trainer.model, base, unsaved) if unsaved else {}
+    frozen = read_resized(base, unsaved) if base and unsaved else {}
     return state_from(origin.arrays | {PARAMS + name: array for name, array in frozen.items()}, abstract)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import time
 import uuid
 from collections.abc import Iterable
@@ -10,17 +11,25 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
 
+from pydantic_core import to_jsonable_python
+
 from lmc.config import Config
 from lmc.config.identity import run_name
+from lmc.config.validation import nested
+from lmc.data.hub import is_hub_name
 from lmc.errors import import_extra
 from lmc.training.curves import draw_curves, drawn_part
 from lmc.training.metrics_file import read_metrics
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.storage import write_file
+from lmc.weights.storage import exists, write_file
 
 log = logging.getLogger(__name__)
 
 REDRAW_SECONDS = 60
+# W&B would also send the command line, the program's and the folder's paths, and the git remote.
+PRIVATE = {"x_disable_meta": True, "disable_git": True, "disable_code": True}
+TEXTS = ("run.sample_prompt", "data.question_system", "data.task_templates", "data.special_tokens", "data.field_map")
+ON_THE_HUB = ("init.", "data.path", "data.tokenizer")
 
 
 class Progress(NamedTuple):
@@ -84,11 +93,10 @@ class WandB(Tracker):
         self._wandb = import_extra("wandb", "wandb")
 
     def start(self, config: Config, folder: RunFolder, step: int) -> None:
-        token = folder.path / "wandb_id"
-        if not token.exists():
-            write_file(token, uuid.uuid4().hex)
+        if not exists(folder.wandb_id):
+            write_file(folder.wandb_id, uuid.uuid4().hex)
         # A folder with no checkpoint may be reused for another identity, which is another run.
-        seed = token.read_text() + run_name(config)
+        seed = folder.wandb_id.read_text() + run_name(config)
         files = Path(config.wandb.dir).expanduser()
         files.mkdir(parents=True, exist_ok=True)
         self._run = self._wandb.init(
@@ -99,9 +107,9 @@ class WandB(Tracker):
             entity=config.wandb.entity or None,
             group=config.wandb.group or None,
             dir=str(files),
-            config=config.model_dump(mode="json"),
+            config=_without_paths(config),
             allow_val_change=True,
-            settings={"console": "off", "login_timeout": 30, "finish_timeout": 60},
+            settings={"console": "off", "login_timeout": 30, "finish_timeout": 60} | PRIVATE,
         )
         # W&B drops whatever goes back on its own step counter, as the steps replayed after a crash would.
         self._run.define_metric("*", step_metric="step")
@@ -111,6 +119,21 @@ class WandB(Tracker):
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _without_paths(config: Config) -> dict[str, Any]:
+    """The options, with only the last part of each path. Any that is not known for a text is taken for a path."""
+
+    def shortened(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [shortened(name, item) for item in value]
+        if not isinstance(value, str) or name in TEXTS:
+            return value
+        if name.startswith(ON_THE_HUB) and is_hub_name(value.partition("@")[0]) and not os.path.exists(value):
+            return value
+        return os.path.basename(value.rstrip("/"))
+
+    return nested({name: shortened(name, value) for name, value in to_jsonable_python(config.flat()).items()})
 
 
 class TensorBoard(Tracker):

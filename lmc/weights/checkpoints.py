@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,7 +23,17 @@ from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, Entry
-from lmc.weights.storage import free_name, is_remote, is_storage_error, listing, reading, write_file, writing
+from lmc.weights.storage import (
+    files_in,
+    free_name,
+    is_remote,
+    is_storage_error,
+    link_or_copy,
+    listing,
+    reading,
+    write_file,
+    writing,
+)
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +159,27 @@ class CheckpointWriter:
         stale = [each for each in self.kept if prune and not self._needed(each)]
         self.kept = [each for each in self.kept if each not in stale]
         self._pending = self._background.submit(self._finish, new, written, stale, hosts.is_leader())
+
+    def keep_last(self) -> None:
+        """Exempt the last checkpoint from pruning."""
+        last = self.kept[-1]
+        self.save(last.step, {}, last.notes | {"keep": True}, last.score, last.measure, prune=False)
+
+    def adopt(self, others: Sequence[Checkpoint]) -> None:
+        """Begin with these checkpoints of another run, oldest first. None counts until all are here."""
+        paths = [self.folder / str(other.step) for other in others]
+
+        def copy() -> None:
+            with writing(self.folder):
+                for other, path in zip(others, paths, strict=True):
+                    self._reserve(path)
+                    for file in files_in(other.path):
+                        link_or_copy(file, path / file.relative_to(other.path))
+                for path in reversed(paths):
+                    _marker(path).unlink()
+
+        hosts.on_leader(copy)
+        self.kept = [replace(other, path=path) for other, path in zip(others, paths, strict=True)]
 
     def check(self) -> None:
         """Raise the error of a save that has failed. Does not wait, and concerns this host alone."""

@@ -1,9 +1,9 @@
 """What a run starts from: fresh weights, or a base whose architecture it takes over."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from lmc.config import Config
+from lmc.config import Config, ModelConfig
 from lmc.config.aliases import with_spellings
 from lmc.config.model import check_layers
 from lmc.config.patterns import matches
@@ -12,7 +12,7 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, initialize, specs
-from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts
+from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts, usable
 from lmc.weights.loading import open_model, read_resized
 from lmc.weights.source import Abstract, Source
 
@@ -28,23 +28,45 @@ def apply_base(config: Config) -> tuple[Config, Source | None]:
     parts = find_parts(config, source)
     if source or parts:
         changes = _from_base(config, source) if source else {}
-        config = config.replace(changes | media_options(config, source, parts))
-        try:
-            config.check_against_model()
-        except ValueError as error:
-            raise UserError(with_spellings(str(error))) from None
+        config = _checked(config.replace(changes | media_options(config, source, parts)))
     return account_for_parts(config, source, parts), source
+
+
+def decided_by_bases(name: str) -> bool:
+    """Whether `apply_base` has a say in an option."""
+    free = ("adapter.output", "init.allow_missing_projector")
+    return name.startswith(("model.", "adapter.", "init.", "optim.train")) and name not in free
+
+
+def apply_saved(config: Config, saved: Config) -> Config:
+    """What `apply_base` made of these options when the run `saved` began. No model is opened."""
+    changes = {name: value for name, value in saved.flat().items() if decided_by_bases(name)}
+    if config.init.base:
+        changes |= _row_length(config, saved.model.max_positions or 0)
+    return _checked(config.replace(changes))
+
+
+def _checked(config: Config) -> Config:
+    try:
+        config.check_against_model()
+    except ValueError as error:
+        raise UserError(with_spellings(str(error))) from None
+    return config
 
 
 def _from_base(config: Config, source: Source) -> dict[str, Any]:
     _check_tokenizer(config, source)
     model, redraw = _architecture(config, source)
     changes = {f"model.{name}": value for name, value in model.items()} | _adapter(config, source, model["vocab_size"])
-    changes["init.redraw"] = redraw
-    if "length" not in config.data.model_fields_set and model["max_positions"] > config.data.context:
-        changes["data.length"] = min(config.data.length, model["max_positions"] - config.data.context)
-        changes["data.fit_length"] = config.data.fits_length
-    return changes
+    return changes | {"init.base": source.name, "init.redraw": redraw} | _row_length(config, model["max_positions"])
+
+
+def _row_length(config: Config, positions: int) -> dict[str, Any]:
+    """By default, rows are no longer than the base knows."""
+    data = config.data
+    if "length" in data.model_fields_set or positions <= data.context:
+        return {}
+    return {"data.length": min(data.length, positions - data.context), "data.fit_length": data.fits_length}
 
 
 def _check_tokenizer(config: Config, source: Source) -> None:
@@ -69,11 +91,11 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     if (given.get("vocab_size") or 0) > model["vocab_size"]:
         model["vocab_size"] = given.pop("vocab_size")
 
-    redraw = config.init.redraw
+    redraw: str | None = config.init.redraw
     if studied:
         moe = {name: value for name, value in given.items() if name.startswith("moe.")}
         mla = {name: value for name, value in given.items() if name.startswith("mla.") or name == "attention"}
-        redraw = redraw or ("both" if bool(moe) == bool(mla) else "ffn" if moe else "attention")
+        redraw = redraw or _named_part(base, moe, mla, studied)
         if moe and redraw != "attention":
             routed = moe.get("moe.experts", base.moe.experts) > 0
             model |= _swap(source, model, moe, "moe", base.moe_layers, studied, routed)
@@ -84,6 +106,20 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
             given.pop("attention", None)
     _refuse_contradictions("model", given, model, source)
     return model, redraw
+
+
+def _named_part(base: ModelConfig, moe: Mapping[str, Any], mla: Mapping[str, Any], studied: tuple[int, ...]) -> str:
+    """The part that the given options change. Those that repeat the base's, as its config.yaml does, name none."""
+
+    def changes(given: Mapping[str, Any], kind: str, present: tuple[int, ...]) -> bool:
+        if any(value not in (None, base.flat()[name]) for name, value in given.items()):
+            return True
+        return bool(given and present) and f"{kind}.layers" not in given and not set(studied) <= set(present)
+
+    ffn, attention = changes(moe, "moe", base.moe_layers), changes(mla, "mla", base.mla_layers)
+    if not (ffn or attention):
+        ffn, attention = bool(moe), bool(mla)
+    return "both" if ffn == attention else "ffn" if ffn else "attention"
 
 
 def _swap(
@@ -147,13 +183,24 @@ def redrawn(config: Config, name: str) -> bool:
     return bool(config.init.base) and name.startswith(prefixes)
 
 
+def _from_decoder(config: Config, source: Source, names: Iterable[str]) -> list[str]:
+    saved = specs(Decoder(source.model, source.adapter))
+    kept = [name for name in names if (name in saved or matches("added", name)) and not redrawn(config, name)]
+    return [name for name in kept if matches("decoder", name)]
+
+
+def unsupplied(config: Config, source: Source | None, names: Collection[str]) -> set[str]:
+    """Those of these parameters that no model under `init` supplies."""
+    missing = set(names) - set(_from_decoder(config, source, names) if source else ())
+    parts = usable(config.model, find_parts(config, source)) if missing else {}
+    return {name for name in missing if not name.startswith(tuple(f"{prefix}." for prefix in parts))}
+
+
 def initial_params(config: Config, model: Decoder, source: Source | None, abstract: Abstract) -> Params:
     """Each parameter in `abstract`, read from the model that supplies it if it is kept, and drawn otherwise."""
     params = read_parts(config, source, abstract)
     if source is not None:
-        saved = specs(Decoder(source.model, source.adapter))
-        kept = [name for name in abstract if (name in saved or matches("added", name)) and not redrawn(config, name)]
-        params |= read_resized(source, {name: abstract[name] for name in kept if matches("decoder", name)})
+        params |= read_resized(source, {name: abstract[name] for name in _from_decoder(config, source, abstract)})
     missing = {name: spec for name, spec in specs(model).items() if name in abstract and name not in params}
     seed = config.seed if config.init.seed is None else config.init.seed
     drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})

@@ -170,9 +170,7 @@ def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, P
             continue
         if prefix.endswith("projector") and (base or parts):
             _check_missing_projector(config, base, prefix, parts.get(prefix))
-        if any(matches(pattern, prefix) for pattern in config.optim.freeze):
-            log.warning("%s is frozen at random values, since no model under init supplies it.", prefix)
-        elif base or parts:
+        if base or parts:
             log.info("%s is drawn afresh.", prefix)
     drawn = [prefix for prefix in prefixes(config.model) if prefix not in found]
     if base and (config.adapter.kind or config.init.layers):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -14,7 +15,10 @@ from lmc.config import ComputeConfig
 from lmc.errors import UserError
 from lmc.model.decoder import DEFAULT_COMPUTE, Decoder
 from lmc.model.parameters import Params, Spec, specs
+from lmc.parallel import hosts
 from lmc.parallel.axes import param_sharding
+from lmc.weights.arrays import Damaged
+from lmc.weights.kept_base import find_kept_base
 from lmc.weights.run_source import is_run, open_run, parse_ref
 from lmc.weights.source import Abstract, Source
 
@@ -22,10 +26,26 @@ from lmc.weights.source import Abstract, Source
 def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Source:
     """A run folder (RUN, RUN@best, RUN@last, RUN@STEP), a Hugging Face or PEFT folder, or a hub name.
 
-    An adapter comes joined to its base, which `base` finds if it has moved; without `adapter`, the base comes alone.
+    An adapter comes joined to its base: `base`, or else the copy that its run keeps, or else the one that it names.
+    Without `adapter`, the base comes alone.
     """
-    open_base = cache(partial(_open_base, str(ref), bool(base)))
-    source = _open(str(ref), base, open_base)
+    ref = str(ref)
+    if not base and (kept := find_kept_base(ref)):
+        with suppress(UserError, Damaged):
+            return _open_whole(ref, None, adapter, partial(_open_copy, ref, kept))
+    return _open_whole(ref, base, adapter, partial(_open_base, ref, bool(base)))
+
+
+def open_together(ref: str, base: str | None = None, adapter: bool = True) -> Source:
+    """As `open_model`, on every host of a job. All get the commit or the step that the leader found."""
+    first = hosts.together(lambda: open_model(ref, base, adapter) if hosts.is_leader() else None)
+    pinned = hosts.gather(first.name if first and adapter else ref)[0]
+    return hosts.together(lambda: first or open_model(pinned, base, adapter))
+
+
+def _open_whole(ref: str, base: str | None, adapter: bool, open_base: Callable[[str], Source]) -> Source:
+    open_base = cache(open_base)
+    source = _open(ref, base, open_base)
     if (wanted := source.base) is None:
         if base or not adapter:
             raise UserError(f"{ref} is not an adapter, so it has no base to point to and nothing to switch off.")
@@ -66,6 +86,12 @@ def _open_base(adapter: str, moved: bool, name: str) -> Source:
         raise UserError(f"The base of the adapter {adapter} cannot be opened. {error}{hint}") from None
 
 
+def _open_copy(adapter: str, kept: str, name: str) -> Source:
+    """The kept copy, under the name of the base that it stands for."""
+    copy = _open_base(adapter, True, kept)
+    return dataclasses.replace(copy, name=name, kept=copy.name)
+
+
 def _alone(base: Source, adapter: Source) -> Source:
     """The base, to be given the same data and prompts as its adapter. Tokens that the adapter added are untrained."""
     if (tokens := adapter.tokenizer.vocab_size) > base.tokenizer.vocab_size:
@@ -84,7 +110,8 @@ def _joined(adapter: Source, base: Source) -> Source:
         return from_base | (adapter.read(from_adapter) if from_adapter else {})
 
     assert adapter.base is not None
-    return dataclasses.replace(adapter, read=read, base=adapter.base._replace(name=base.name), stop_ids=base.stop_ids)
+    under = adapter.base._replace(name=base.name)
+    return dataclasses.replace(adapter, read=read, base=under, stop_ids=base.stop_ids, files=base.files, kept=base.kept)
 
 
 def read_resized(source: Source, wanted: Abstract) -> Params:

@@ -18,8 +18,18 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
-from lmc.weights.source import BaseRef
-from lmc.weights.storage import exists, free_name, is_remote, locate, reading, write_file, writing
+from lmc.weights.source import BaseRef, Files
+from lmc.weights.storage import (
+    exists,
+    free_name,
+    is_remote,
+    link_or_copy,
+    listing,
+    locate,
+    reading,
+    write_file,
+    writing,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +37,8 @@ log = logging.getLogger(__name__)
 CONTENTS = (
     "checkpoints",
     "tokenizer",
+    "kept-base",
+    "history.jsonl",
     "metrics.jsonl",
     "curves.png",
     "kernels.json",
@@ -49,6 +61,9 @@ class RunFolder:
         self.path = locate(name)
         self.config_file = self.path / "config.yaml"
         self.tokenizer = self.path / "tokenizer"
+        self.kept_base = self.path / "kept-base"
+        self.history = self.path / "history.jsonl"
+        self.wandb_id = self.path / "wandb_id"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
         self.kernels = self.path / "kernels.json"
@@ -86,8 +101,8 @@ class RunFolder:
         if self._lock:
             self._lock.close()
 
-    def begin(self, config: Config, tokenizer: Tokenizer) -> None:
-        """Write the run's description, first moving the old run aside if `run.fresh` says so."""
+    def begin(self, config: Config, tokenizer: Tokenizer, base_files: Files | None = None) -> None:
+        """Write the run's description and keep its base, first moving the old run aside if `run.fresh` says so."""
 
         def write() -> None:
             with writing(self.path, UserError):
@@ -95,15 +110,39 @@ class RunFolder:
                     self._take_over()
                 if config.run.fresh and exists(self.config_file):
                     self._move_aside()
+                if self._is_copy():  # or two branches would write one history
+                    self.wandb_id.unlink()
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
                 if not saved_steps(self.checkpoints):
                     self.tokenizer.rmtree(missing_ok=True)
+                    self.kept_base.rmtree(missing_ok=True)
                 for name, content in tokenizer.files().items():
                     write_file(self.tokenizer / name, content)
+                if base_files and not self.keeps_base():
+                    log.info("Keeping the base in %s.", self.kept_base)
+                    self.kept_base.rmtree(missing_ok=True)
+                    for name, file in base_files().items():
+                        link_or_copy(file, self.kept_base / name)
 
         hosts.on_leader(write)
         hosts.together(self._check_shared)
+
+    def keeps_base(self) -> bool:
+        """Whether the copy of an adapter's base is whole. Its config is written last."""
+        with reading(self.kept_base):
+            return bool({"config.yaml", "config.json"} & set(listing(self.kept_base)))
+
+    def _is_copy(self) -> bool:
+        """Whether the folder in which the run last trained is another one, and still has its W&B id."""
+        if not exists(self.wandb_id) or not (former := self.config().run.dir) or former == str(self.path):
+            return False
+        try:
+            theirs = RunFolder(former).wandb_id
+            linked = not (is_remote(former) or is_remote(self.path)) and os.path.samefile(former, self.path)
+            return not linked and theirs.read_bytes() == self.wandb_id.read_bytes()
+        except Exception as error:  # a bucket may be out of reach, or its library absent
+            return not isinstance(error, FileNotFoundError)
 
     def _check_shared(self) -> None:
         """Each host writes its own shards, which would be lost on a disk that only it can see."""
@@ -173,16 +212,17 @@ def write_run(
     tokenizer: Tokenizer,
     params: Mapping[str, Array],
     base: BaseRef | None = None,
+    base_files: Files | None = None,
 ) -> None:
     """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume.
 
-    An adapter needs its `base`, and `params` are then its own alone.
+    An adapter needs its `base`, whose files it keeps, and `params` are then its own alone.
     """
     config = config.replace({"init.base": base.name} if base else {})
     with RunFolder(folder) as run:
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
-        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer)
+        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files if base else None)
         writer = CheckpointWriter(run.checkpoints, run.check_owner)
         writer.save(0, {PARAMS + name: array for name, array in params.items()}, {"base": base and base._asdict()})
         writer.wait()

@@ -3,6 +3,8 @@
 import logging
 import re
 
+from etils import epath
+
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.parameters import Params
@@ -10,7 +12,7 @@ from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all, saved_steps
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Abstract, BaseRef, Source
-from lmc.weights.storage import locate
+from lmc.weights.storage import files_in, locate
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,10 @@ def open_run(ref: str) -> Source:
             raise Damaged(f"{error} The run's other checkpoints: {', '.join(others) or 'none'}.") from None
         return {name: arrays[PARAMS + name] for name in wanted}
 
+    def files() -> dict[str, epath.Path]:
+        paths = [*files_in(checkpoint.path), *files_in(folder.tokenizer), folder.config_file]
+        return {str(path.relative_to(folder.path)): path for path in paths}
+
     base = names = None
     if config.adapter.kind:
         # config.yaml knows where the base was last seen, which may be newer than the checkpoint.
@@ -86,4 +92,5 @@ def open_run(ref: str) -> Source:
         base=base,
         names=names,
         trained_on=checkpoint.notes.get("data"),
+        files=files,
     )

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+from etils import epath
 
 from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.data.tokenizers import Tokenizer
 from lmc.model.parameters import Params
 
 Abstract = Mapping[str, jax.ShapeDtypeStruct]
+Files = Callable[[], dict[str, epath.Path]]  # by their names within a model's folder, with its config last
 
 
 class BaseRef(NamedTuple):
@@ -20,12 +22,16 @@ class BaseRef(NamedTuple):
     step: int | None
     fingerprint: str | None
 
+    def is_same(self, other: "BaseRef") -> bool:
+        known = self.fingerprint and other.fingerprint
+        return self.fingerprint == other.fingerprint if known else self.name == other.name
+
 
 @dataclass(frozen=True)
 class Source:
     """A model that has been found and checked, but whose weights are not yet read."""
 
-    name: str  # opens this very model again: a hub name or an absolute path, with @STEP for a run
+    name: str  # opens this very model again: a hub name with @COMMIT, or an absolute path, with @STEP for a run
     model: ModelConfig
     adapter: AdapterConfig
     tokenizer: Tokenizer
@@ -39,3 +45,5 @@ class Source:
     stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder
     trained_on: str | None = None  # the fingerprint of a run's data
     checkpoint: str | None = None  # of an export: the fingerprint of the run's checkpoint that it was made from
+    files: Files | None = None  # all that it takes to open it, or an adapter's base, unless that is on the hub
+    kept: str | None = None  # the copy that is read in place of the model, or of an adapter's base

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -12,6 +13,7 @@ from lmc.errors import TransientError, UserError, import_extra
 
 BUCKET_LIBRARIES = ("gcsfs", "aiohttp", "google.")  # whose errors are not OSErrors
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN)
+LINKED_BYTES = 2**24
 ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
@@ -44,8 +46,10 @@ def exists(path: epath.Path) -> bool:
     """Unlike `Path.exists`, this raises when the look-up fails, and so never takes an outage for an absence."""
     try:
         path.stat() if is_remote(path) else os.stat(path)  # etils needs the owner's name, which a container may lack
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno == errno.ENAMETOOLONG:
+            return False
+        raise
     return True
 
 
@@ -74,6 +78,29 @@ def write_file(path: epath.Path, content: bytes | str) -> None:
     finally:
         with suppress(OSError):
             os.remove(partial)
+
+
+def files_in(folder: epath.Path) -> list[epath.Path]:
+    """Every file in or below a folder. `walk` would pass over what it fails to list."""
+    files = []
+    for path in folder.iterdir():
+        is_folder = path.stat().is_directory if is_remote(path) else stat.S_ISDIR(os.stat(path).st_mode)
+        files += files_in(path) if is_folder else [path]
+    return files
+
+
+def link_or_copy(file: epath.Path, copy: epath.Path) -> None:
+    """A large file on the same disk is linked, which takes no room. Editors rewrite small ones in place."""
+    if not is_remote(copy):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if not is_remote(file) and os.path.getsize(file) > LINKED_BYTES:
+            with suppress(OSError):  # another disk, or another user's file
+                os.link(os.path.realpath(file), copy)
+                return
+    file.copy(copy, overwrite=True)
+    if not is_remote(copy):
+        with open(copy, "rb") as written:
+            os.fsync(written.fileno())
 
 
 def free_name(path: epath.Path, label: str) -> epath.Path:

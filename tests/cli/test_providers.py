@@ -39,11 +39,18 @@ def test_a_full_size_provider_is_planned_with_only_its_projectors_training(comma
     ],
 )
 def test_a_provider_trains_at_a_smaller_size(command, tmp_path, provider, flags):
-    steps = ["--train-iters=20", "--eval-frequency=5"]
+    steps = ["--train-iters=20", "--eval-frequency=5", "--optim.freeze"]
     outcome = command("train", "--model-provider", provider, *SMALL, *flags, *steps, "--save", tmp_path / "run")
     assert outcome.status == 0, outcome.err
     losses = [line["eval_loss"] for line in metrics(tmp_path / "run") if "eval_loss" in line]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("provider", ["llava_vlm", "video_llava_vlm", "llava_avlm"])
+def test_a_provider_without_weights_is_refused(command, tmp_path, provider):
+    flags = {"video_llava_vlm": ["--num-frames=2"], "llava_avlm": SMALL_AUDIO}.get(provider, [])
+    status, _, err = command("train", "--model-provider", provider, *SMALL, *flags, "--save", tmp_path / "run")
+    assert status == 2 and "at random values" in err and not (tmp_path / "run").exists()
 
 
 def test_the_mock_provider_learns_answers_that_only_its_pictures_give(command, tmp_path, monkeypatch):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from lmc.config import migration
 from lmc.config.files import dump_config
 from lmc.config.identity import differences, identity
+from lmc.training import prepare
+from lmc.training.history import add_to_history
 from lmc.weights.run_folder import RunFolder
 from tests.data.kinds import KINDS, command_of, observed, prepared, write_files
 from tests.data.samples import write
@@ -71,7 +72,14 @@ def test_a_run_that_fresh_began_is_resumed_in_place_of_the_earlier_one(files, tm
     config, _ = prepared([*command, "--fresh"])
     assert config.run.dir != str(earlier) and config.data.holdout is None
     write(Path(config.run.dir, "config.yaml"), dump_config(config))
+    add_to_history(RunFolder(config.run.dir), None, 0, config, {})
     assert prepared(command)[0].run.dir == config.run.dir
+
+
+def test_a_command_with_another_schedule_leaves_the_earlier_run_alone(files, tmp_path):
+    earlier, command = saved_run("chats", tmp_path), [*command_of("chats"), f"--model-save-dir={tmp_path}"]
+    config, _ = prepared([*command, "--max_step=77"])
+    assert config.run.dir != str(earlier) and config.data.holdout is None
 
 
 def test_a_new_run_that_asks_for_the_tail_is_not_taken_for_an_earlier_one(files, tmp_path):
@@ -83,7 +91,7 @@ def test_a_new_run_that_asks_for_the_tail_is_not_taken_for_an_earlier_one(files,
 
 
 def test_a_run_whose_data_now_reads_differently_is_named(files, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(migration.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(prepare.log, "handlers", [caplog.handler])
     folder = saved_run("documents", tmp_path)
     folder = folder.rename(folder.with_name(folder.name[:-8] + "0" * 8))  # as another fingerprint would have it
     write(

@@ -28,7 +28,7 @@ shown_by("test_each_part_comes_from_the_model_named_for_it", "init.image", "init
 shown_by("test_a_base_can_lend_its_decoder_alone", "init.base_media")
 shown_by("test_a_missing_projector_is_drawn_only_when_asked_for", "init.allow_missing_projector")
 shown_by("test_a_run_learns_and_leaves_a_whole_folder", "run.dir", "run.log_every", "run.eval_every")
-shown_by("test_the_default_folder_follows_the_identity_alone", "run.save_dir")
+shown_by("test_another_schedule_trains_beside_the_run_and_names_it", "run.save_dir")
 shown_by("test_another_folder_continues_from_a_restore_path_on_another_mesh", "run.restore")
 shown_by("test_fresh_moves_the_old_run_aside_and_leaves_other_files", "run.fresh")
 shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "run.save_every")

@@ -10,7 +10,7 @@ import pytest
 from lmc.cli.main import main
 from lmc.inference.evaluation import score_model
 from lmc.weights.loading import _alone, open_model
-from tests.runs import STEP, TINY, checkpoints, checksums, metrics, signal_at
+from tests.runs import STEP, TINY, checkpoints, checksums, contents, metrics, signal_at
 
 LORA = ["--adapter=lora", "--adapter.rank=2", "--optim.train", "final_norm"]
 
@@ -50,7 +50,7 @@ def test_with_and_without_an_adapter_the_same_text_is_scored(adapter, tiny_run, 
     assert "has no checkpoint 'bets'" in command("eval", f"{adapter}@bets").err
 
 
-def test_a_moved_base_can_be_pointed_to_and_another_is_refused(train_tiny, adapter, tiny_run, loss, tmp_path):
+def test_without_its_copy_a_moved_base_can_be_pointed_to(train_tiny, adapter, tiny_run, loss, tmp_path):
     base, moved, other, run = (tmp_path / name for name in ("base", "moved", "other", "run"))
     shutil.copytree(tiny_run, base)
     with pytest.MonkeyPatch.context() as patch:
@@ -58,6 +58,7 @@ def test_a_moved_base_can_be_pointed_to_and_another_is_refused(train_tiny, adapt
         assert train_tiny(run, f"--init-from={base}", *LORA).status == 143
     before = loss(run)
     shutil.move(base, moved)
+    shutil.rmtree(run / "kept-base")
     assert loss(run)[0] == 2 and "--base" in loss(run)[1]
     assert loss(run, f"--base={moved}") == before
 
@@ -69,13 +70,11 @@ def test_a_moved_base_can_be_pointed_to_and_another_is_refused(train_tiny, adapt
     assert status == 2 and "is not the same model" in err
 
     # The base has trained on, and has a new best, but the adapter stays with the step that it began on.
-    manifest = moved / "checkpoints/12"
-    shutil.copytree(manifest, tmp_path / "kept")
     assert train_tiny(moved, "--max_step=16").status == 0
-    shutil.copytree(tmp_path / "kept", manifest, dirs_exist_ok=True)
     assert checkpoints(moved) == ["12", "16"]
     assert train_tiny(run, f"--init-from={moved}", *LORA).status == 0
     assert (checksums(run), metrics(run)) == (checksums(adapter), metrics(adapter))
+    shutil.rmtree(moved)
     assert loss(run) == loss(adapter)
 
 
@@ -105,3 +104,19 @@ def test_an_output_that_would_replace_other_files_is_refused_at_once(train_tiny,
     flags = [f"--init-from={tiny_run}", *LORA, f"--adapter.output={tmp_path / output}"]
     status, _, err = train_tiny(tmp_path / "runs/a", *flags)
     assert status == 2 and message in err and not (tmp_path / "runs").exists()
+
+
+def test_an_output_never_costs_another_export(train_tiny, command, adapter, tiny_run, loss, tiny_text, tmp_path):
+    run, out = shutil.copytree(adapter, tmp_path / "run"), tmp_path / "out"
+    flags, data = [f"--init-from={tiny_run}", *LORA, f"--adapter.output={out}"], [f"--data-path={tiny_text}"]
+    for model in (tiny_run, adapter):
+        assert command("export", model, out, "--overwrite").status == 0
+        before = contents(out)
+        status, _, err = train_tiny(tmp_path / "other", *flags)
+        assert status == 2 and "this run did not write" in err and contents(out) == before
+    shutil.rmtree(out)
+
+    assert train_tiny(run, *flags).status == train_tiny(run, *flags).status == 0
+    first = loss(out, *data)
+    assert not (tmp_path / "out.old").exists() and train_tiny(run, *flags, "--max_step=16").status == 0
+    assert loss(tmp_path / "out.old", *data) == first > loss(out, *data)

@@ -87,6 +87,11 @@ def test_best_and_last_are_kept_across_a_restart_and_a_nan(stopped, train_tiny, 
     assert status == 1 and "validation loss at step 10 is not finite" in err
     assert checkpoints(tmp_path / "run") == ["4", "8", "10"]  # a save that scores NaN replaces no other
 
+    losses = iter([1.25])
+    status, out, _ = train_tiny(tmp_path / "branch", *flags, f"--restore-checkpoint-path={tmp_path}/run@8")
+    assert status == 0 and "branch/checkpoints/4 (valid loss 1.0000)" in out
+    assert checksums(tmp_path / "branch", 4) == checksums(tmp_path / "run", 4)
+
     shutil.move(tmp_path / "run", tmp_path / "moved")
     monkeypatch.chdir(tmp_path)
     choices = (["moved"], ["moved@last"], ["moved", "--checkpoint=8"])
@@ -100,7 +105,7 @@ def test_a_changed_identity_or_text_is_refused_and_nothing_is_touched(train_tiny
     assert status == 2 and "optim.learning_rate was 0.01 and is now 0.02" in err
     assert "--init-from" in err and "--fresh" in err
     status, _, err = train_tiny(copy, f"--data-path={write_text(tmp_path / 'other.txt', seed=1)}")
-    assert status == 2 and "trained on other data" in err
+    assert status == 2 and "trained on other data" in err and "--fresh" not in err
     assert contents(copy) == before
 
 
@@ -111,9 +116,10 @@ def test_a_longer_run_on_moved_text_goes_on_with_a_warning_about_its_rate(train_
     assert metrics(copy)[6]["learning_rate"] == pytest.approx(0.005 * (1 + math.cos(math.pi * 11 / 14)), rel=1e-4)
 
 
-def test_the_saved_config_resumes_its_run(command, stopped, tiny_run, tmp_path):
+@pytest.mark.parametrize("name", ["config.yaml", "."])
+def test_the_saved_config_or_its_folder_resumes_its_run(command, stopped, tiny_run, tmp_path, name):
     assert stopped(tmp_path, (STEP, 5, signal.SIGTERM)).status == 143
-    status, _, err = command("train", tmp_path / "config.yaml")
+    status, _, err = command("train", tmp_path / name)
     assert status == 0 and "Changed" not in err and checksums(tmp_path) == checksums(tiny_run)
 
 

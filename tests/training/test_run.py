@@ -24,7 +24,8 @@ from tests.runs import TINY, checkpoints, checksums, contents, metrics, write_te
 
 def test_a_run_learns_and_leaves_a_whole_folder(tiny_run):
     names = {path.name for path in tiny_run.iterdir()}
-    assert names == {".lock", "checkpoints", "config.yaml", "curves.png", "metrics.jsonl", "tokenizer"}
+    files = {"config.yaml", "curves.png", "history.jsonl", "kernels.json", "metrics.jsonl"}
+    assert names == {".lock", "checkpoints", "tokenizer"} | files
     assert (tiny_run / "curves.png").read_bytes().startswith(b"\x89PNG")
     lines = metrics(tiny_run)
     assert [line["step"] for line in lines] == [2, 4, 6, 8, 10, 12]
@@ -84,15 +85,6 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
     assert out.endswith(f"Sample:\nthe [b]{sample.out}") and len(sample.out) > 100
 
 
-def test_the_default_folder_follows_the_identity_alone(train_tiny, tmp_path):
-    for flags in (["--max_step=2"], ["--max_step=3", "--logging-frequency=1"], ["--max_step=2", "--seed=1"]):
-        assert train_tiny(None, f"--model-save-dir={tmp_path}", *flags).status == 0
-    first, second = sorted(tmp_path.iterdir())
-    assert first.name.startswith("text-layer1-embd16-heads2-sinusoidal-lr0.01-size8-seed0-")
-    assert (checkpoints(first), checkpoints(second)) == (["3"], ["2"])
-    assert metrics(first)[0]["loss"] != metrics(second)[0]["loss"]
-
-
 @pytest.mark.parametrize(
     ("flags", "text", "message"),
     [
@@ -102,7 +94,11 @@ def test_the_default_folder_follows_the_identity_alone(train_tiny, tmp_path):
         (["--mesh.data=3"], None, "does not divide by 3"),
         (["--model.vocab_size=100"], None, "is 100, but the tokenizer has 256"),
         (["--compute.frozen_dtype=bfloat16", "--optim.freeze=final_norm"], None, "no matrix is frozen"),
-        (["--optim.name=muon", "--optim.freeze=layers"], None, "no matrix of a layer trains"),
+        (["--optim.name=muon", "--optim.freeze=layers"], None, "at random values"),
+        (["--optim.freeze=embed"], None, "embed.table at random values"),
+        (["--lmc-layer-indices=0"], None, "give --init-from"),
+        (["--resume"], None, "repeating a command resumes"),
+        (["--run.save_minutes="], None, "the value is empty"),
         (["--data-path=missing.txt"], None, "missing.txt"),
         (["--run.profile", 20, 30], None, "after the run's last step"),
         (["--run.sample_prompt", "x" * 17], None, "run.sample_prompt has 17 tokens"),
@@ -128,15 +124,20 @@ def test_a_mistake_ends_the_command_before_anything_is_compiled_or_written(
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--lmc-layer-indices=0"], "is only recorded"),
-        (["--optim.name=muon", "--optim.freeze", "embed", "*norm", "bias"], "Muon trains everything here"),
-    ],
+    ("frozen", "message"),
+    [(["layers"], "no matrix of a layer trains"), (["embed", "*norm", "bias"], "Muon trains everything here")],
 )
-def test_options_that_are_idle_in_this_run_draw_a_warning(train_tiny, tmp_path, monkeypatch, flags, message):
+def test_an_optimiser_that_is_idle_in_this_run_is_named(train_tiny, tiny_run, tmp_path, monkeypatch, frozen, message):
     monkeypatch.setattr(loop.Loop, "run", Mock(side_effect=KeyboardInterrupt))
-    assert message in train_tiny(tmp_path, *flags).err
+    assert (
+        message in train_tiny(tmp_path, f"--init-from={tiny_run}", "--optim.name=muon", "--optim.freeze", *frozen).err
+    )
+
+
+def test_a_run_that_diverges_before_any_save_is_not_told_to_start_from_one(train_tiny, tmp_path, monkeypatch):
+    poison(monkeypatch, {1, 2})
+    status, _, err = train_tiny(tmp_path, "--optim.max_bad_steps=2")
+    assert status == 1 and "lower learning rate" in err and "--init-from" not in err
 
 
 def test_a_folder_of_other_things_is_not_taken_for_a_run(train_tiny, tmp_path):
@@ -196,7 +197,7 @@ def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(train_tiny, t
 @pytest.mark.filterwarnings("ignore:Error writing persistent", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_save_that_does_not_fit_loses_nothing_already_saved(train_tiny, tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run, tmp_path / "run")
-    before, limits = contents(folder / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, limits = contents(folder / "checkpoints/12/arrays"), resource.getrlimit(resource.RLIMIT_FSIZE)
     save = loop.CheckpointWriter.save
 
     def cramped(self, *args, **kwargs):
@@ -211,8 +212,9 @@ def test_a_save_that_does_not_fit_loses_nothing_already_saved(train_tiny, tiny_r
         patch.setattr(loop.CheckpointWriter, "save", cramped)
         status, _, err = train_tiny(folder, "--max_step=14")
     assert status == 75 and f"Cannot write checkpoint {folder}/checkpoints/14: File too large" in err
-    assert contents(folder / "checkpoints").items() >= before.items()
-    assert train_tiny(folder, "--max_step=14").status == 0 and checkpoints(folder) == ["14"]
+    assert contents(folder / "checkpoints/12/arrays") == before
+    status, _, err = train_tiny(folder, "--max_step=14")
+    assert status == 0 and "Resuming from step 12" in err and checkpoints(folder) == ["12", "14"]
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,21 @@
 
 import json
 import math
+import os
 import shutil
 import signal
 import struct
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+from lmc.config import Config
+from lmc.config.section import Section
 from lmc.errors import RunError
 from lmc.training import loop, metrics_file, trackers
 from lmc.training.curves import drawn_part
@@ -59,6 +63,36 @@ def test_wandb_keeps_one_run_and_its_replayed_steps_across_a_crash(train_tiny, w
     assert first.finished and second.finished
 
 
+def test_a_copied_run_gets_its_own_wandb_run_and_a_moved_one_does_not(train_tiny, tiny_run, wandb, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    ids = []
+    for name, make in (("run", None), ("copy", shutil.copytree), ("link", os.symlink), ("moved", shutil.move)):
+        if make:
+            make(run, tmp_path / name)
+        assert train_tiny(tmp_path / name, f"--wandb-run-dir={tmp_path}/w").status == 0
+        ids.append(wandb.runs[-1].options["id"])
+    assert ids[0] == ids[2] == ids[3] != ids[1]
+
+
+def test_no_option_takes_a_folder_s_name_to_wandb():
+    def filled(section):
+        values = {name: filled(value) for name, value in section if isinstance(value, Section)}
+        for name, field in type(section).model_fields.items():
+            if "str" in str(field.annotation):
+                values[name] = ("text:/secret/a=1",) if "tuple" in str(field.annotation) else "/secret/a"
+        return section.model_copy(update=values)
+
+    sent = flatten_tree(trackers._without_paths(filled(Config())))
+    texts = {"run.sample_prompt", "data.question_system", "data.special_tokens", "data.field_map"}
+    assert {name for name, value in sent.items() if "secret" in str(value)} == texts
+    assert (sent["data.path"], sent["data.mixture"]) == ("a", ["a=1"])
+    assert trackers._without_paths(Config().replace({"init.base": "org/model@abc"}))["init"]["base"] == "org/model@abc"
+
+
+def flatten_tree(tree):
+    return {f"{name}.{key}": value for name, part in tree.items() if name != "seed" for key, value in part.items()}
+
+
 def test_a_tracker_that_fails_does_not_end_the_run(train_tiny, tiny_run, wandb, tmp_path):
     def init(**options):
         raise ConnectionError("no route")
@@ -84,6 +118,8 @@ def test_the_real_wandb_and_tensorboard_take_the_leaders_numbers(children, tiny_
     assert (leader.status, other.status) == (0, 0) and "failed" not in leader.err, leader.err
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"eval_bpc" in record.read_bytes()
+    sent = b"".join(map(Path.read_bytes, [record, *record.parent.glob("files/*")]))
+    assert not [place for place in (tmp_path, tiny_text.parent, Path.cwd(), sys.prefix) if os.fsencode(place) in sent]
 
     [file] = (tmp_path / "run/tensorboard").iterdir()
     rest, losses = file.read_bytes(), []

@@ -163,7 +163,6 @@ def test_variants_of_lora_are_refused_by_name(peft):
         "peft_type": "ADALORA",
         "use_dora": True,
         "init_lora_weights": "pissa",
-        "revision": "v2",
     }.items():
         edit_json(peft / "adapter_config.json", **{name: value})
         with pytest.raises(UserError, match=name):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 import signal
 
 import pytest
@@ -62,3 +63,15 @@ def test_where_nothing_can_be_locked_the_newer_run_takes_over_and_the_older_stop
         with pytest.raises(UserError, match="Another run is writing"):
             late.begin(source.config, source.tokenizer)
         second.check_owner()
+
+
+@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_adapter_in_a_bucket_keeps_its_base(bucket, children, command, tiny_text, tiny_run, tmp_path, exported):
+    base = tmp_path / "base"
+    command("export", tiny_run, base) if exported else shutil.copytree(tiny_run, base)
+    train = ["train", *TINY, f"--data-path={tiny_text}", f"--init-from={base}", "--adapter=lora"]
+    train.append("--model-save-dir=gs://bucket/runs")
+    assert children.start(*train, trap=(STEP, 5, signal.SIGTERM), environment=bucket.environment).wait().status == 143
+    shutil.rmtree(base)
+    status, _, err = children.start(*train, environment=bucket.environment).wait()
+    assert status == 0 and "Resuming from step 5" in err, err

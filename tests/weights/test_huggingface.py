@@ -332,7 +332,7 @@ def test_a_hub_models_weights_are_fetched_late_and_from_the_configs_revision(cop
         "huggingface_hub.hf_hub_download", lambda *names, revision: asked.append((*names, revision)) or weights
     )
     source = open_model("someone/model")
-    assert (source.name, asked) == ("someone/model", [])
+    assert (source.name, asked) == ("someone/model@abc123", [])
     assert_identical(load_model(source)[1], in_memory(GPT2)[1])
     assert asked == [("someone/model", "model.safetensors", "abc123")]
 

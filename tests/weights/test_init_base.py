@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from lmc.config.loading import load_config
+from lmc.config.migration import with_former_defaults
 from lmc.data.tokenizers import load_tokenizer
 from lmc.weights.huggingface.export import export
+from lmc.weights.init_base import apply_base
 from tests.exports import GPT2, LETTERS, in_memory, loaded
 
 
@@ -52,7 +55,7 @@ def test_a_run_is_a_base_with_its_own_architecture_and_tokenizer(train_from, tin
 )
 def test_only_the_layer_under_study_is_new_and_trains(train_from, base, tmp_path, flags, part, new):
     status, _, err = train_from(base, "--lmc-layer-indices", "1", *flags, "--save-frequency=1", "--keep-every=1")
-    assert status == 0, err
+    assert status == 0 and f"Redrawn: the {'MoE' if 'ffn' in part else 'attention'} of layer 1" in err, err
     before, first, second = loaded(base)[1], loaded(f"{tmp_path}/run@1")[1], loaded(f"{tmp_path}/run@2")[1]
     studied = {name for name in second if name.startswith(part)}
     assert part + new in studied
@@ -61,11 +64,25 @@ def test_only_the_layer_under_study_is_new_and_trains(train_from, base, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("flags", "part"),
+    [(["--num-routed-experts=4", "--topk=2"], "ffn"), (["--kv_lora_rank=4"], "attention"), ([], "both")],
+)
+def test_options_that_repeat_the_base_s_redraw_nothing_more(tiny_run, flags, part):
+    for files in ([], [str(tiny_run / "config.yaml")]):
+        if files and part == "attention":
+            flags = [*flags, "--model.attention=mla"]
+        command = load_config([*files, f"--init-from={tiny_run}", "--lmc-layer-indices=0", *flags])
+        assert apply_base(command)[0].init.redraw == part
+    assert apply_base(with_former_defaults(command))[0].init.redraw == "both"
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--n_layer=3"], "is 3, but 2 in the base"),
         (["--num-routed-experts=4"], "--lmc-layer-indices"),
         (["--lmc-layer-indices", "2"], "numbered 0 to 1"),
+        (["--lmc-layer-indices=1", "--optim.freeze=query"], "layers.1.attention.query.kernel at random values"),
         (["--tokenizer=byte"], "not the tokenizer"),
         (["--tgt_len=64"], "only 32 positions"),
     ],

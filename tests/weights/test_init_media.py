@@ -1,7 +1,6 @@
 """Decoders, encoders and projectors that come from different models."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -125,12 +124,6 @@ def test_a_provider_takes_a_llava_with_another_tower_as_its_refusal_advises(save
     config, base = apply_base(load_config([*flags, f"--init.image={tmp_path / 'out'}"]))
     assert config.model.slot_tokens == {"image": 4, "video": 1}
     assert "image.projector" in usable(config.model, find_parts(config, base))
-
-
-def test_freezing_a_part_that_no_model_supplies_draws_a_warning(caplog):
-    with caplog.at_level(logging.WARNING, "lmc"):
-        apply_base(tiny_config(SEEING, {"optim.freeze": ["encoders"]}))
-    assert "image.encoders.0 is frozen at random values" in caplog.text
 
 
 def test_each_part_is_frozen_and_given_its_rate_by_name():

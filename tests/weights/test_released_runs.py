@@ -45,7 +45,9 @@ def test_it_is_found_under_its_default_name_and_resumes_as_it_did(command, tmp_p
     folder = shutil.copytree(FIXTURES / name, tmp_path / RECORDED[name]["folder"])
     places = [f"--model-save-dir={tmp_path}", *DATA[name], *[f"--init-from={BASE}"] * (name == "adapter")]
     step = metrics(folder)[-1]["step"]
-    status, _, err = command("train", folder / "config.yaml", *places, "--mesh.data=1", f"--max_step={step + 2}")
-    assert status == 0 and f"Resuming from step {step} of {folder}" in err, err
+    for flags in (places, [f"--max_step={step + 2}"]):
+        status, _, err = command("train", folder / "config.yaml", *flags, "--mesh.data=1")
+        assert status == 0 and f"Resuming from step {step} of {folder}" in err, err
+    assert (folder / "kept-base").exists() == (name == "adapter")
     assert "'best' starts again" not in err
     assert metrics(folder)[-1]["eval_loss"] == pytest.approx(RECORDED[name]["eval_loss_two_steps_later"], rel=1e-4)

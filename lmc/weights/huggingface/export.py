@@ -127,6 +127,8 @@ def _write(folder: Path, destination: Path, source: Source, weights: Weights, dt
         (folder / name).write_bytes(content)
     written = {"format_version": FORMAT_VERSION, "data": prompting, "files": sorted(os.listdir(folder))}
     written["checkpoint"] = source.fingerprint() if source.config else source.checkpoint
+    if base and source.kept:
+        written["kept_base"] = relative_name(source.kept, destination)
     (folder / NOTES).write_bytes(_json(written))
     return kind, lacking
 

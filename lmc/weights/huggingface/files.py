@@ -12,11 +12,13 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
+from etils import epath
 from safetensors import SafetensorError, safe_open
 
 from lmc.data.hf_tokenizer import FILES as TOKENIZER_FILES
 from lmc.data.hub import is_hub_name, small_files
 from lmc.errors import UserError, import_extra, suggestion
+from lmc.weights.storage import exists, reading
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -32,25 +34,34 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Folder:
-    """A local folder, or a model on the hub, whose weights are downloaded only when they are asked for."""
+    """A local folder, or NAME or NAME@REVISION on the hub, whose weights are downloaded only when they are needed."""
 
     def __init__(self, ref: str) -> None:
         path = Path(os.path.abspath(os.path.expanduser(ref)))
-        self.on_hub = not os.path.exists(path)
+        with reading(path):
+            self.on_hub = not exists(epath.Path(path))
+        self._repository, _, revision = ref.partition("@")
         if os.path.isfile(path):
             raise UserError(f"{ref} is a file. Give the folder that holds the model's {CONFIG} and safetensors.")
-        if self.on_hub and not is_hub_name(ref):
+        if self.on_hub and not is_hub_name(self._repository):
             beside = glob.glob(os.path.join(glob.escape(str(path.parent)), "*", ""))
             near = suggestion(path.name, (Path(folder).name for folder in beside))
             raise UserError(
                 f"There is no folder {ref}.{near} A model is a run folder, a Hugging Face folder, or a hub name "
                 "that does not start with the name of a local folder."
             )
-        self.name = ref if self.on_hub else str(path)
         if self.on_hub:
             failure = f"{ref} is not a folder, and the hub did not give a model of that name"
-            path = _from_hub(lambda: small_files(ref, SMALL_FILES), failure, "Check the name, or the connection.")
-        self.path = path
+            fetch = partial(small_files, self._repository, SMALL_FILES, revision or None)
+            path = _from_hub(fetch, failure, "Check the name, or the connection.")
+        self.path = path  # the hub's cache names a snapshot after its commit
+        self.name = f"{self._repository}@{path.name}" if self.on_hub else str(path)
+
+    def files(self, tensors: "Tensors") -> dict[str, epath.Path]:
+        """Those that lmc reads, with the config last."""
+        small = [name for name in SMALL_FILES if name != CONFIG and self.has(name)]
+        names = [*(path.name for path in tensors.paths), *small, CONFIG]
+        return {name: epath.Path(self.path, name) for name in names}
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -79,7 +90,8 @@ class Folder:
         pickles = "Pickled weights (.bin, .pt) can run code and are never read: convert them to safetensors."
         if self.on_hub:
             fetch = partial(import_extra("huggingface_hub", "hf").hf_hub_download, revision=self.path.name)
-            return _from_hub(lambda: fetch(self.name, name), f"The hub did not give {name} of {self.name}", pickles)
+            failure = f"The hub did not give {name} of {self.name}"
+            return _from_hub(lambda: fetch(self._repository, name), failure, f"Check the connection. {pickles}")
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
 

@@ -57,4 +57,5 @@ def open_native(folder: Folder, settings: Settings) -> Source:
         fingerprint=lambda: tensors.fingerprint,
         base=base,
         names=frozenset(own) if base else None,
+        files=None if folder.on_hub else lambda: folder.files(tensors),
     )

@@ -13,6 +13,7 @@ from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
 from lmc.weights.huggingface import llava
+from lmc.weights.huggingface.base_names import full_name
 from lmc.weights.huggingface.config_json import Settings, reading
 from lmc.weights.huggingface.encoders import read_preprocessor
 from lmc.weights.huggingface.families import Family, read_config
@@ -35,6 +36,13 @@ def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Sour
         source = _open_transformers(folder, settings)
     checkpoint = folder.json(NOTES).get("checkpoint") if folder.has(NOTES) else None
     return dataclasses.replace(source, prompting=prompting, checkpoint=checkpoint)
+
+
+def kept_base_of(export: str) -> str | None:
+    """The copy of its base that the run keeps, from which this local folder was exported."""
+    folder = Folder(export)
+    kept = folder.json(NOTES).get("kept_base") if folder.has(NOTES) else None
+    return full_name(kept, folder.path) if isinstance(kept, str) else None
 
 
 def _read_prompting(folder: Folder) -> Settings:
@@ -65,6 +73,7 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         read=lambda wanted: checked()(wanted),
         fingerprint=lambda: tensors().fingerprint,
         stop_ids=_stop_ids(folder.json(GENERATION) if folder.has(GENERATION) else settings, model),
+        files=None if folder.on_hub else lambda: folder.files(tensors()),
     )
 
 

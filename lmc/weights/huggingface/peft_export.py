@@ -47,10 +47,13 @@ def to_peft(weights: Weights, own: Collection[str], base: BaseRef) -> tuple[Sett
     values, modules = weights.fetch([name for name in own if is_adapter(name)]), projections(linked)
     tensors: Arrays = {}
     chosen = [name for name, link in modules.items() if any(_slots(member) & values.keys() for member in link.members)]
+    repository, _, commit = base.name.partition("@")
+    on_hub = base.step is None and not base.name.startswith((".", "/"))
     settings: Settings = {
         "peft_type": str(adapter.kind).upper(),
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
+        "base_model_name_or_path": repository if on_hub else base.name,
+        "revision": commit if on_hub and commit else None,
         "inference_mode": True,
         "target_modules": shortest(chosen, modules),
         "fan_in_fan_out": any(modules[name].entry.inputs_first for name in chosen),

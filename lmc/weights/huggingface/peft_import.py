@@ -1,11 +1,13 @@
 """A PEFT folder as an adapter of ours. The projections of a fused module share its LoRA factor."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from lmc.config import AdapterConfig, ModelConfig
+from lmc.data.hub import is_hub_name
 from lmc.data.tokenizers import VOCABULARY_FILE, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
@@ -70,8 +72,8 @@ def _base_name(folder: Folder, settings: Settings, where: str) -> str:
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not (name and isinstance(name, str)):
         raise UserError(f"{where} names no base. Point to it with --base.")
-    if revision not in (None, "main"):
-        raise UserError(f"{where} needs the revision {revision} of {name}. Download it, and point to it with --base.")
+    if revision not in (None, "main") and is_hub_name(name) and not os.path.exists(name):
+        return f"{name}@{revision}"
     return full_name(name, folder.path) if folder.has(NOTES) else name
 
 

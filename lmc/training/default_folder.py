@@ -1,0 +1,121 @@
+"""The folder of a command that names none: one for each thing that is trained, and found again by the same command."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
+
+from lmc.config import Config, migration
+from lmc.config.identity import FIXED, SCHEDULE, differences, listed, run_name, schedule
+from lmc.errors import UserError
+from lmc.parallel import hosts
+from lmc.training.saved_run import SavedRun, place_of
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.run_source import parse_ref
+from lmc.weights.storage import listing, locate, reading
+
+ADJUSTED = ("model.vocab_size", "model.attention", "data.length", "init.projector")  # may be saved otherwise than given
+
+
+class Training(NamedTuple):
+    """What a command would train."""
+
+    config: Config  # resolved
+    data: str  # this and `base` are fingerprints
+    base: str | None
+
+
+def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) -> tuple[SavedRun | None, str | None]:
+    """The run that a command began, or else what to say of the nearest one.
+
+    A command is tried as the continuation of each run, with that run's base and commits. It began the one whose name
+    it then leads to. `settle` does the trying.
+    """
+    remark = None
+    for run in _neighbours(command):
+        if not _agrees(command, run.config, FIXED) or (remark and not _agrees(command, run.config, SCHEDULE)):
+            continue
+        options = migration.continuing(command, run.config)
+        try:
+            training = settle(options, run)
+        except UserError:
+            if options is command and _agrees(command, run.config, SCHEDULE):
+                raise
+            continue
+        if _is_named(run, command, training, options is command):
+            return run, None
+        remark = remark or _relation(run, training)
+    return None, remark
+
+
+def new_folder(command: Config, training: Training) -> str:
+    """A run that was extended in its default folder has left that name to the next number."""
+    name = _name(training, command.compute.dtype, command.run.restore)
+    for number in count(1):
+        folder = RunFolder(locate(command.run.save_dir) / (name if number == 1 else f"{name}_{number}"))
+        if not folder.steps() or schedule(folder.config()) == schedule(training.config):
+            break
+    return str(folder.path)
+
+
+def _name(training: Training, dtype: str | None, restore: str | None) -> str:
+    """The type counts as it was given, so that a run can move to a device that has another default."""
+    plan = json.dumps([schedule(training.config), dtype, restore and str(locate(restore))])
+    return run_name(training.config, training.data, training.base, plan)
+
+
+def _is_named(run: SavedRun, command: Config, training: Training, as_given: bool) -> bool:
+    config, name, dtype, restore = training.config, run.folder.path.name, command.compute.dtype, command.run.restore
+    if schedule(config) != schedule(run.config) or dtype not in (None, run.config.compute.dtype):
+        return False
+    if migration.is_former_name(name, config, (training.data, training.base)):
+        return True
+    if restore and parse_ref(restore)[0].path == run.folder.path:
+        restore = None
+    names = {_name(training, each, restore) for each in (dtype, None)}  # its config.yaml spells the type out
+    return as_given and re.sub(r"_\d+$", "", name) in names
+
+
+def _relation(run: SavedRun, training: Training) -> str | None:
+    """Why a run with the same identity is not this command's."""
+    config, path = training.config, run.folder.path
+    fixed, others = differences(run.config, config)
+    if fixed or not run.folder.steps() or config.run.restore:
+        return None
+    notes = run.checkpoint.notes if run.checkpoint else {}
+    if (notes.get("data"), (notes.get("base") or {}).get("fingerprint")) == (training.data, training.base):
+        changes = {name: pair for name, pair in others.items() if name in (*SCHEDULE, "compute.dtype")}
+        how = listed(changes) or "another command began it"
+        return f"{path} differs only in how it trains: {how}. To go on with that run instead, add --run-dir {path}"
+    before, now = ((each.data.sources, place_of(each.init.base or "")) for each in (run.config, config))
+    if before == now:
+        return f"{path} has these options but other data or weights. {notes.get('other_data', '')}".strip()
+    return None
+
+
+def _agrees(command: Config, saved: Config, names: Iterable[str]) -> bool:
+    """A quick look at the plain values that a command gives, which spares most runs a trial."""
+    given, theirs = command.flat(given=True), saved.flat()
+    plain = [name for name in names if isinstance(given.get(name), int | float | str) and name not in ADJUSTED]
+    return all(given[name] == theirs[name] for name in plain)
+
+
+def _neighbours(command: Config) -> list[SavedRun]:
+    """The runs under `run.save_dir` whose names leave it open that they are the command's, the latest first."""
+    folder, data = locate(command.run.save_dir), command.data
+    pattern = rf"{data.dataset}-.*-size{data.batch_size}-seed{command.seed}-\w+"
+
+    def read() -> list[SavedRun]:
+        with reading(folder):
+            names = [name for name in listing(folder) if re.fullmatch(pattern, name)]
+        runs = []
+        for name in names:
+            with suppress(UserError):  # such a folder is refused only if it proves to be the command's own
+                runs.append(SavedRun.open(RunFolder(folder / name)))
+        return sorted(runs, key=lambda run: str(run.history[-1].get("time")) if run.history else "", reverse=True)
+
+    runs = hosts.together(lambda: read() if hosts.is_leader() else [])
+    paths = hosts.gather([str(run.folder.path) for run in runs])[0]
+    return hosts.together(lambda: runs or [SavedRun.open(RunFolder(path)) for path in paths])

@@ -1,0 +1,54 @@
+"""history.jsonl: a line for each command that a run was started with, and what it changed."""
+
+import json
+import os
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from lmc.config import Config
+from lmc.config.identity import Differences
+from lmc.parallel import hosts
+from lmc.training.metrics_file import read_metrics
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.storage import reading, write_file, writing
+
+MODELS = ("init.base", "init.image", "init.audio", "init.projector")
+Line = dict[str, Any]  # "step", "time", the "options" as given, and those that "changed", each as [old, new]
+
+
+def as_given(command: Config) -> dict[str, Any]:
+    """The options that a command gives, as JSON's types. Local models get their absolute paths."""
+    options = {name: value for name, value in command.flat(given=True).items() if not name.startswith("hosts.")}
+    for name in options.keys() & MODELS:
+        refs = options[name]
+        options[name] = [*map(_anchored, refs)] if isinstance(refs, tuple) else refs and _anchored(refs)
+    return dict(to_jsonable_python(options))
+
+
+def _anchored(ref: str) -> str:
+    path = os.path.abspath(os.path.expanduser(ref))
+    return path if os.path.exists(path) or os.path.isdir(path.rpartition("@")[0]) else ref
+
+
+def read_history(folder: RunFolder) -> list[Line]:
+    with reading(folder.history):
+        return [line for line in read_metrics(folder.history) if isinstance(line.get("options"), dict)]
+
+
+def add_to_history(
+    folder: RunFolder, origin: RunFolder | None, step: int, command: Config, changes: Differences
+) -> None:
+    """Follow the lines of `origin`, the run that goes on from `step`, with this command's unless it is a repeat."""
+
+    def write() -> None:
+        lines = [line for line in read_history(origin) if line["step"] <= step] if origin else []
+        options = as_given(command)
+        if changes or not lines or lines[-1]["options"] != options:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            lines.append({"step": step, "time": now, "changed": to_jsonable_python(changes), "options": options})
+        with writing(folder.history):
+            write_file(folder.history, "".join(f"{json.dumps(line)}\n" for line in lines))
+
+    hosts.on_leader(write)

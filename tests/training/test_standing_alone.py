@@ -1,0 +1,166 @@
+"""A run stands alone: nothing that happens to the models that it began from harms it."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from lmc.cli.main import main
+from lmc.weights import storage
+from tests.runs import STEP, TINY, checksums, signal_at
+
+GPT2 = ["--position-embeddings=learned", "--tgt_len=16"]  # which transformers can express
+KINDS = {"full": [], "lora": ["--adapter=lora", "--adapter.rank=2"]}
+COMMITS = "a" * 40, "b" * 40
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, tiny_text):
+    """A run with the checkpoints 4, 8 and 12, and an export of each."""
+    folder = tmp_path_factory.mktemp("models")
+    flags = [*TINY, *GPT2, "--mesh.data=1", f"--data-path={tiny_text}", "--keep-every=4"]
+    assert main(["train", *flags, f"--run-dir={folder}/run"]) == 0
+    for step in ("4", "12"):
+        assert main(["export", f"{folder}/run@{step}", f"{folder}/{step}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def stop_at_5(train_tiny):
+    def run(folder, *flags):
+        with pytest.MonkeyPatch.context() as patch:
+            signal_at(STEP, 5, signal.SIGTERM, patch.setattr)
+            outcome = train_tiny(folder, *flags)
+        assert outcome.status == 143, outcome.err
+
+    return run
+
+
+@pytest.fixture
+def loss(command, tiny_text):
+    def run(*words):
+        status, out, err = command(
+            "eval", *words, f"--data-path={tiny_text}", "--split=valid", "--mesh.data=1", "--json"
+        )
+        assert status == 0, err
+        return json.loads(out)["loss"]
+
+    return run
+
+
+def prune(base, models):
+    shutil.rmtree(base / "checkpoints/12")
+
+
+def overwrite_in_place(base, models):
+    for name in ("model.safetensors", "config.json"):
+        (base / name).write_bytes((models / "4" / name).read_bytes())
+
+
+def remove(base, models):
+    shutil.rmtree(base)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "harms"),
+    [
+        ("full", "run", (prune, remove)),
+        ("lora", "run", (prune, remove)),
+        ("lora", "12", (overwrite_in_place, remove)),
+        pytest.param("full", "12", (overwrite_in_place, remove), marks=pytest.mark.full),
+    ],
+)
+def test_a_run_outlives_its_local_base(
+    models, train_tiny, stop_at_5, command, loss, tmp_path, monkeypatch, kind, form, harms
+):
+    monkeypatch.chdir(tmp_path)
+    base, flags = Path(shutil.copytree(models / form, "base")), ["--init-from=base", *KINDS[kind]]
+    assert train_tiny("whole", *flags).status == command("export", "whole", "out").status == 0
+    stop_at_5(None, *flags)
+    [run] = Path("artifacts").iterdir()
+    expected, stopped = loss("whole"), shutil.copytree(run, "stopped")
+    for harm in harms:
+        harm(base, models)
+        shutil.rmtree(run), shutil.copytree(stopped, run)
+        status, _, err = train_tiny(None, *flags)
+        assert status == 0 and "Resuming from step 5" in err, err
+        assert checksums(run) == checksums(Path("whole")) and loss(run) == expected
+        assert loss("out") == pytest.approx(expected, rel=1e-6)
+    assert command("train", shutil.move(stopped, "elsewhere")).status == 0
+    assert checksums(Path("elsewhere")) == checksums(run)
+
+
+def test_what_is_made_from_an_adapter_stands_alone_too(models, train_tiny, stop_at_5, command, loss, tmp_path):
+    base, first = shutil.copytree(models / "run", tmp_path / "base"), tmp_path / "first"
+    flags = [f"--init-from={base}", *KINDS["lora"]]
+    assert train_tiny(first, *flags).status == 0
+    expected = loss(base), loss(first)
+    shutil.rmtree(base)
+    assert train_tiny(tmp_path / "restored", *flags, f"--restore-checkpoint-path={first}").status == 0
+    assert command("merge", first, first, "--align=none", f"--out={tmp_path}/merged").status == 0
+    stop_at_5(tmp_path / "second", f"--init-from={first}")
+    shutil.rmtree(first)
+    assert train_tiny(tmp_path / "second", f"--init-from={first}").status == 0
+    assert [loss(tmp_path / name) for name in ("restored", "merged")] == [expected[1]] * 2
+    assert loss(tmp_path / "second", "--no-adapter") == loss(tmp_path / "second/kept-base") == expected[0]
+
+
+def test_the_same_base_with_other_options_or_another_step_is_another_run(models, train_tiny, tmp_path):
+    flags = [f"--model-save-dir={tmp_path}", "--max_step=2"]
+    for number, more in enumerate(["@4", "", "@8", " --dropout=0", " --adapter=ia3"], 1):
+        status, _, err = train_tiny(None, *flags, *f"--init-from={models}/run{more}".split())
+        assert status == 0 and "Resuming" not in err and len(os.listdir(tmp_path)) == number
+    run = next(tmp_path.glob("*ia3*"))
+    status, _, err = train_tiny(run, "--max_step=2", f"--init-from={models}/run")
+    assert status == 2 and "adapter.kind was ia3" in err
+
+
+def test_large_weights_are_linked_where_they_can_be(models, train_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "LINKED_BYTES", 20_000)
+    assert train_tiny(tmp_path, f"--init-from={models}/12", *KINDS["lora"]).status == 0
+    linked = [file.name for file in (tmp_path / "kept-base").iterdir() if file.samefile(models / "12" / file.name)]
+    assert linked == ["model.safetensors"]
+
+
+@pytest.fixture
+def hub(models, tmp_path, monkeypatch):
+    """An offline cache with two commits of org/model. The function moves its main branch."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--org--model"
+    for commit, step in zip(COMMITS, ("12", "4"), strict=True):
+        shutil.copytree(models / step, repository / "snapshots" / commit)
+    (repository / "snapshots" / COMMITS[1] / "chat_template.jinja").write_text("{{ messages }}")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMITS[0])
+    return lambda: (repository / "refs/main").write_text(COMMITS[1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hub_model_is_pinned_to_its_commit(hub, train_tiny, stop_at_5, command, loss, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--init-from=org/model", *KINDS[kind]]
+    assert train_tiny("whole", *flags).status == command("export", "whole", "out").status == 0
+    stop_at_5(None, *flags)
+    expected = loss("whole")
+    hub()
+    status, _, err = train_tiny(None, *flags)
+    [run] = Path("artifacts").iterdir()
+    assert status == 0 and "Resuming from step 5" in err and f"org/model@{COMMITS[0]}" in err
+    assert loss(run) == expected and loss("out") == pytest.approx(expected, rel=1e-6)
+    if kind == "lora":
+        settings = json.loads(Path("out/adapter_config.json").read_text())
+        assert (settings["base_model_name_or_path"], settings["revision"]) == ("org/model", COMMITS[0])
+        assert not (run / "kept-base").exists()
+
+    status, _, err = train_tiny(None, *flags, f"--init-from=org/model@{COMMITS[1]}")
+    assert status == 0 and "has these options but other data or weights" in err
+
+
+def test_a_base_without_data_is_told_how_to_train_on_its_own(command, models, tiny_text):
+    status, _, err = command("train", f"--init-from={models}/run")
+    assert status == 2 and f"--dataset text --data-path {tiny_text}" in err
