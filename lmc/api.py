@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lmc.model.parameters import Params
     from lmc.training.run import Result
     from lmc.weights.huggingface.export import Exported
+    from lmc.weights.source import Source
 
 __all__ = ["Config", "RunError", "UserError"]  # only passed on; lmc.__all__ is the whole list
 
@@ -59,8 +60,23 @@ class Model:
 
     @property
     def params(self) -> "Params":
-        """The weights by name, on the mesh. Changing this dict does not change the model."""
-        return dict(self._served.stored)
+        """The weights by name, on the mesh. Replace entries, or the whole dict, to change the model in memory."""
+        if self._served.params is None:
+            self._served.params = dict(self._served.stored)
+        return self._served.params
+
+    @params.setter
+    def params(self, params: "Params") -> None:
+        from lmc.weights.edits import find_edits
+
+        find_edits(self._served.stored, params)
+        self._served.params = params
+
+    @property
+    def _source(self) -> "Source":
+        from lmc.weights.edits import with_edits
+
+        return with_edits(self._served.source, self._served.edits)
 
 
 def load_model(
@@ -69,11 +85,11 @@ def load_model(
     """Open a run, a Hugging Face or PEFT folder, or a hub name. `options` choose the mesh and the types."""
     from lmc.inference.serving import Served
     from lmc.parallel import hosts
-    from lmc.weights.loading import open_model
+    from lmc.weights.loading import open_together
 
     flat = _flat(options)
     hosts.join(Config().replace({name: value for name, value in flat.items() if name.startswith("hosts.")}).hosts)
-    source = open_model(os.fspath(model), None if base is None else os.fspath(base), adapter)
+    source = open_together(os.fspath(model), None if base is None else os.fspath(base), adapter)
     return Model(Served(source, flat), flat)
 
 
@@ -86,7 +102,7 @@ def evaluate(model: Model, options: Options | None = None, *, split: str | None 
         raise UserError(f"{foreign[0]} does not apply to evaluation.")
     if split not in (None, "valid", "test"):
         raise UserError(f"The split is valid or test; got {split}.")
-    return score_model(model._served.source, dict(model._options) | flat, split)
+    return score_model(model._source, dict(model._options) | flat, split)
 
 
 def generate(
@@ -123,7 +139,12 @@ def export(
     """As `lmc export`. The result says which format was written and, if it is lmc's own, why."""
     from lmc.weights.huggingface.export import export as write
 
-    return write(model._served.source, out, merge, dtype, overwrite)
+    source = model._source
+    if source.base and not merge and (lost := model._served.edits.keys() - (source.names or ())):
+        raise UserError(
+            f"{min(lost)} was edited, and belongs to the base, which an adapter leaves out. Give merge=True."
+        )
+    return write(source, out, merge, dtype, overwrite)
 
 
 def harness_model(model: Model, batch_size: int = 8) -> Any:

@@ -3,12 +3,17 @@
 import json
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lmc
 from lmc.config.loading import split_flags
 from tests.runs import TINY, checksums
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_importing_lmc_and_loading_a_config_start_nothing():
@@ -38,3 +43,48 @@ def test_train_evaluate_generate_and_export_agree_with_the_commands(
     assert lmc.generate(model, "the", max_new_tokens=8) == [(expected["text"], expected["tokens"], "length")]
     assert lmc.export(model, tmp_path / "out").format == "lmc"
     assert lmc.load_model(tmp_path / "out", {"mesh.data": 1}).params.keys() == model.params.keys()
+
+
+def test_an_edit_to_params_counts_in_every_function(tiny_run, tiny_text, tmp_path):
+    def behaviour(model):
+        scored = lmc.evaluate(model, {"data.path": tiny_text, "data.length": 16, "data.batch_size": 8}, split="valid")
+        return scored["loss"], lmc.generate(model, "the", max_new_tokens=4)
+
+    model = lmc.load_model(tiny_run, {"mesh.data": 1})
+    before, saved = behaviour(model), dict(model.params)
+    model.params["embed.table"] = table = np.array(saved["embed.table"])
+    assert behaviour(model) == before
+    table *= -np.arange(256)[:, None] / 256  # in place
+    edited = behaviour(model)
+    assert edited[0] != before[0] and edited[1] != before[1]
+    assert behaviour(lmc.load_model(lmc.export(model, tmp_path / "out").folder, {"mesh.data": 1})) == edited
+
+    model.params = {name: 0 * array for name, array in saved.items()}
+    assert behaviour(model)[0] == pytest.approx(np.log(256))
+    model.params.update(saved)
+    assert behaviour(model) == before == behaviour(lmc.load_model(tiny_run, {"mesh.data": 1}))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda params: params.pop("embed.table"), "lost embed.table"),
+        (lambda params: params.update({"embed.tabel": 0}), "Did you mean embed.table"),
+        (lambda params: params.update({"embed.table": 0}), r"must have \(256, 16\)"),
+    ],
+)
+def test_an_edit_that_cannot_count_is_an_error(tiny_run, tmp_path, edit, message):
+    model = lmc.load_model(tiny_run, {"mesh.data": 1})
+    edit(model.params)
+    for use in (lmc.evaluate, partial(lmc.generate, prompts="the"), partial(lmc.export, out=tmp_path / "out")):
+        with pytest.raises(lmc.UserError, match=message):
+            use(model)
+
+
+def test_an_adapter_s_export_loses_no_edit_to_its_base(tmp_path):
+    model = lmc.load_model(FIXTURES / "adapter", {"mesh.data": 1}, base=FIXTURES / "language")
+    model.params["embed.table"] *= 0
+    with pytest.raises(lmc.UserError, match="merge=True"):
+        lmc.export(model, tmp_path / "out")
+    merged = lmc.load_model(lmc.export(model, tmp_path / "out", merge=True).folder, {"mesh.data": 1})
+    assert not merged.params["embed.table"].any()

@@ -19,6 +19,7 @@ from lmc.model.parameters import Params
 from lmc.ops.kernel_cases import Usage
 from lmc.ops.kernels import choose_kernels
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
+from lmc.weights.edits import Edits, find_edits, placed
 from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
@@ -54,10 +55,20 @@ class Served:
         # Each token reads every matrix, so they are held in the type that they are multiplied in.
         chosen = "compute.frozen_dtype" in options or compute.frozen_dtype != "float32"
         self._held = compute.frozen_dtype if chosen else compute.dtype
+        self.params: Params | None = None  # a program's own copy of `stored`, whose edits count
 
-    @cached_property
+    @property
+    def edits(self) -> Edits:
+        return {} if self.params is None else find_edits(self.stored, self.params)
+
+    @property
     def loaded(self) -> tuple[Decoder, Params]:
         """The model with its kernels, and its weights as decoding holds them."""
+        model, params = self._loaded
+        return model, params | placed(self.edits, params)
+
+    @cached_property
+    def _loaded(self) -> tuple[Decoder, Params]:
         model, rows = self.source.model, row_multiple(self.mesh)
         length = padded_width(min(model.max_positions or PROMPT_TOKENS, PROMPT_TOKENS))
         prompt = (np.arange(length) >= length // 4).astype(np.int32)  # padded on the left
@@ -68,7 +79,7 @@ class Served:
     def stored(self) -> Params:
         """The weights without the rounding that decoding gives them."""
         rounded = self._held != self.config.compute.frozen_dtype
-        return load_model(self.source, self.mesh, self.config.compute)[1] if rounded else self.loaded[1]
+        return load_model(self.source, self.mesh, self.config.compute)[1] if rounded else self._loaded[1]
 
     @property
     def chats(self) -> bool:
