@@ -1,7 +1,10 @@
 """A JAX/Flax trainer for transformer research. The names in `__all__` are the Python API: see docs/api.md."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
+
+from lmc.escapes import LogCleaner
 
 if TYPE_CHECKING:
     from lmc.api import (
@@ -31,6 +34,8 @@ __all__ = [
     "load_model",
     "train",
 ]
+
+logging.getLogger(__name__).addHandler(LogCleaner())
 
 
 def __getattr__(name: str) -> Any:

@@ -7,14 +7,21 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from types import ModuleType
 
+from lmc.escapes import spelt_out
 
-class UserError(Exception):
+
+class _Message(Exception):
+    def __str__(self) -> str:
+        return spelt_out(super().__str__())
+
+
+class UserError(_Message):
     """A mistake in options or files. The message names the cause and the fix."""
 
     status = 2  # with which the command exits
 
 
-class RunError(Exception):
+class RunError(_Message):
     """A run that could not go on, as after divergence."""
 
     status = 1

@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import parse_with_options
+from lmc.cli.main import say, show
 from lmc.cli.process import tune
 from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, Alignment
 from lmc.errors import UserError
@@ -30,19 +31,18 @@ def run(argv: list[str]) -> int:
     from lmc.connectivity.barriers import connect
     from lmc.connectivity.compared_models import ComparedModels
     from lmc.connectivity.figure import draw_paths
-    from lmc.weights.storage import locate, write_file, writing
+    from lmc.weights.storage import locate, write_new, writing
 
     models, out = ComparedModels(args.models, overrides, args.split, args.batches), locate(args.out)
     with writing(out, UserError):
         out.mkdir(parents=True, exist_ok=True)
     (report,) = connect(models, [options], args.points)
-    print(json.dumps(report) if args.json else _table(report), flush=True)
+    show(json.dumps(report) if args.json else _table(report))
     title = f"Loss barriers on {report['tokens']:,} {args.split} targets"
+    numbers, picture = json.dumps(report, indent=1).encode(), draw_paths({title: {f"aligned by {args.align}": report}})
     with writing(out, UserError):
-        write_file(out / "connectivity.json", json.dumps(report, indent=1))
-        write_file(out / "connectivity.png", draw_paths({title: {f"aligned by {args.align}": report}}))
-    if not args.json:
-        print(f"Curves: {out / 'connectivity.json'}, {out / 'connectivity.png'}")
+        files = write_new({out / "connectivity.json": numbers, out / "connectivity.png": picture})
+    (say if args.json else show)(f"Curves: {files[0]}, {files[1]}")
     return 0
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.generate import printable
+from lmc.cli.main import show
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -24,7 +25,7 @@ def run(argv: list[str]) -> int:
     with one_of_many(hosts) as leader:
         result = _score(args, overrides)
         if leader:
-            print(_as_json(result) if args.json else printable(_as_table(result)))
+            show(_as_json(result) if args.json else printable(_as_table(result)))
     return 0
 
 

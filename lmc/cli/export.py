@@ -1,6 +1,7 @@
 """lmc export: write a model as a folder for transformers or PEFT."""
 
 from lmc.cli.arguments import model_parser, parse_with_options
+from lmc.cli.main import show
 from lmc.cli.process import tune
 from lmc.cli.signals import stop_requests
 
@@ -28,13 +29,13 @@ def run(argv: list[str]) -> int:
     adapter = source.base is not None and not args.merge
     if kind == "lmc":
         library = "PEFT" if adapter else "transformers"
-        print(f"Wrote {folder} in lmc's own format, because {library} has no counterpart for: {'; '.join(lacking)}.")
+        show(f"Wrote {folder} in lmc's own format, because {library} has no counterpart for: {'; '.join(lacking)}.")
     else:
         loader = "AutoModelForImageTextToText" if source.model.image.on else "AutoModelForCausalLM"
-        print(f"Wrote {folder}, which {'PeftModel' if adapter else loader}.from_pretrained loads.")
+        show(f"Wrote {folder}, which {'PeftModel' if adapter else loader}.from_pretrained loads.")
     if adapter and source.base:
         needs_export = kind == "peft" and source.base.step is not None
-        print(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
+        show(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
         if source.kept:
-            print(f"The run keeps a copy of it: {source.kept}")
+            show(f"The run keeps a copy of it: {source.kept}")
     return 0

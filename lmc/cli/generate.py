@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from lmc.config import Config
 from lmc.data.media.roots import ANYWHERE, MediaRoot
 from lmc.data.records import Record, read_records
 from lmc.errors import UserError
+from lmc.escapes import CONTROLS
 
 if TYPE_CHECKING:
     from lmc.data.prompts import Prompt
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 MEDIA = ("image", "video", "audio")
 DATA_OPTIONS = ("data.prompt_format", "data.max_pixels", "data.max_seconds")
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _parser() -> argparse.ArgumentParser:

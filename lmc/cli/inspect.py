@@ -49,9 +49,14 @@ def run(argv: list[str]) -> int:
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
     if picture := args.picture or (batch.media and shown and PICTURE):
         from lmc.data.media.drawing import draw_batch
+        from lmc.weights.storage import locate, write_new
 
+        drawing = draw_batch(batch, shown, data.tokenizer, config.model.slot_tokens)
         try:
-            Path(picture).write_bytes(draw_batch(batch, shown, data.tokenizer, config.model.slot_tokens))
+            if args.picture:
+                Path(picture).write_bytes(drawing)
+            else:
+                picture = write_new({locate(PICTURE): drawing})[0].name
         except OSError as error:
             raise UserError(f"Cannot write {picture} ({error.strerror}): give another --picture.") from None
         log.info("Drew the rows in %s", picture)

@@ -6,10 +6,13 @@ import io
 import logging
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
 from lmc.errors import RunError, UserError, is_out_of_memory, suggestion
+from lmc.escapes import spelt_out
 
 COMMANDS = {
     "train": "Train a model, or resume its run",
@@ -42,12 +45,30 @@ class Messages(logging.Handler):
 def say(message: str) -> None:
     """A message that nobody can read must not end a run: Ctrl-C also kills the `tee` that it is piped to."""
     try:
-        print(message, file=sys.stderr, flush=True)
+        print(spelt_out(message), file=sys.stderr, flush=True)
     except BrokenPipeError:
         _discard(sys.stderr)
     except OSError as error:  # a full disk, or a closed terminal
         if error.errno == errno.EIO:
             _discard(sys.stderr)
+
+
+def show(result: object) -> None:
+    """Print a result that is meant for reading, and may name files."""
+    print(spelt_out(str(result)), flush=True)
+
+
+def _clean_other_messages() -> None:
+    """Libraries' logs and warnings, and tracebacks, name files too."""
+
+    class Record(logging.LogRecord):
+        def getMessage(self) -> str:
+            return spelt_out(super().getMessage())
+
+    logging.setLogRecordFactory(Record)
+    plain = warnings.formatwarning
+    warnings.formatwarning = lambda *details, **more: spelt_out(plain(*details, **more))
+    sys.excepthook = lambda kind, error, stack: say("".join(traceback.format_exception(error)).rstrip())
 
 
 def _discard(stream: TextIO) -> None:
@@ -95,6 +116,7 @@ def run(*command: str) -> NoReturn:
     """The entry point of `lmc`, `train.py` and `eval.py`."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # data and paths may hold what the locale lacks
+    _clean_other_messages()
     try:
         status = main([*command, *sys.argv[1:]])
         sys.stdout.flush()

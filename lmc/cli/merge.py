@@ -6,6 +6,7 @@ import os
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.connect import alignment, new_parser
+from lmc.cli.main import show
 from lmc.cli.process import tune
 from lmc.connectivity.options import MERGES, METHODS, Merge
 from lmc.errors import UserError
@@ -57,7 +58,7 @@ def run(argv: list[str]) -> int:
         return 0
     rows = [(parent["loss"], f"{parent['weight']:g}", parent["model"]) for parent in result["parents"]]
     rows += [(base["loss"], "base", base["model"])] if (base := result["base"]) else []
-    print(f"{'loss':9}{'weight':8}model")
+    show(f"{'loss':9}{'weight':8}model")
     for loss, weight, name in [*rows, (result["loss"], "merged", args.out)]:
-        print(f"{loss:<9.4f}{weight:8}{name}")
+        show(f"{loss:<9.4f}{weight:8}{name}")
     return 0

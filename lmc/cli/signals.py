@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from lmc.cli.main import say
 from lmc.config import HostsConfig
 from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
@@ -92,7 +93,7 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
         yield hosts.is_leader()
     except BaseException as error:
         if _broke_the_job(error):
-            print(f"error: The job failed on process {jax.process_index()}: {error}", file=sys.stderr)
+            say(f"error: The job failed on process {jax.process_index()}: {error}")
             _leave(TransientError.status)
         _leave_soon(_status(error))
         raise

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
 from lmc.cli.generate import printable
+from lmc.cli.main import show
 from lmc.cli.process import tune
 from lmc.cli.signals import end_stalled_run, one_of_many, stop_requests
 from lmc.inference.grading import as_error
@@ -40,23 +41,23 @@ def _summarise(result: "Result") -> None:
     from lmc.data.report import counted
 
     folder = result.config.run.dir
-    print(f"Finished at step {result.step}.")
+    show(f"Finished at step {result.step}.")
     if result.best_step:
         capped = "capped " if result.config.run.eval_batches else ""
         why = f"{capped}valid loss {result.best_loss:.4f}"
         if name := result.config.answers.best:
             why = f"{name} {as_error(name, result.best_loss or 0):.2f}%"
-        print(f"Best checkpoint: {folder}/checkpoints/{result.best_step} ({why})")
+        show(f"Best checkpoint: {folder}/checkpoints/{result.best_step} ({why})")
     else:
-        print(f"Last checkpoint: {folder}/checkpoints/{result.step}")
+        show(f"Last checkpoint: {folder}/checkpoints/{result.step}")
     for split, score in result.scores.items():
         bpc = f", bpc {score.bpc:.4f}" if score.bpc is not None else ""
         counts = ", ".join([f"{score.tokens:,} tokens", *(counted(n, cause) for cause, n in score.left_out.items())])
         scope = f"all of {split}" if score.whole else f"part of {split} ({score.covers})"
         print(printable(f"On {scope}: loss {score.loss:.4f}, ppl {score.ppl:.5g}{bpc} ({counts})"))
-    print(f"Curves: {folder}/curves.png")
+    show(f"Curves: {folder}/curves.png")
     if output := result.config.adapter.output:
-        print(f"Adapter: {output}")
+        show(f"Adapter: {output}")
     if result.sample is not None:
         prompt, chat = result.config.run.sample_prompt, result.config.data.chats
         print(printable(f"\nSample:\n{prompt}{chr(10) * chat}{result.sample}"))

@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
 
 from etils import epath
 
@@ -78,6 +79,17 @@ def write_file(path: epath.Path, content: bytes | str) -> None:
     finally:
         with suppress(OSError):
             os.remove(partial)
+
+
+def write_new(files: Mapping[epath.Path, bytes]) -> list[epath.Path]:
+    """Write files whose names the user did not choose, as NAME-2 and so on where that would replace other content."""
+    for number in count(1):
+        renamed = {path.with_stem(f"{path.stem}-{number}") if number > 1 else path: files[path] for path in files}
+        if not any(exists(path) and path.read_bytes() != content for path, content in renamed.items()):
+            break
+    for path, content in renamed.items():
+        write_file(path, content)
+    return list(renamed)
 
 
 def files_in(folder: epath.Path) -> list[epath.Path]:

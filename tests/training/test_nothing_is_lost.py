@@ -8,6 +8,8 @@ import shutil
 import signal
 from types import SimpleNamespace
 
+import pytest
+
 from lmc.training import loop, resume
 from lmc.weights import arrays
 from tests.runs import STEP, TINY, before_call, checkpoints, checksums, contents, metrics, signal_at
@@ -99,3 +101,25 @@ def test_under_nohup_a_closed_terminal_changes_nothing(train_tiny, tmp_path, mon
         assert train_tiny(tmp_path).status == 0 and checkpoints(tmp_path) == ["12"]
     finally:
         signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.parametrize(
+    ("words", "variant", "first"),
+    [
+        (["connect", "run", "run", "--points=3"], "--points=5", ["connectivity.json", "connectivity.png"]),
+        (["plot", "run"], "./run/../other", ["curves.png"]),
+        (["inspect", "--model-provider=mock", "--rows=1"], "--step=2", ["lmc-batch.png"]),
+    ],
+)
+def test_a_file_that_the_user_did_not_name_replaces_no_other(
+    command, tiny_run, tmp_path, monkeypatch, words, variant, first
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_run, "run"), shutil.copytree(tiny_run, "other")
+    assert command(*words).status == 0
+    before = contents(tmp_path)
+    status, out, err = command(*words, variant)
+    second = [name.replace(".", "-2.") for name in first]
+    assert status == 0 and second[0] in out + err and contents(tmp_path).items() > before.items()
+    assert command(*words).status == 0  # the same result needs no third name
+    assert {path.name for path in tmp_path.glob("*.*")} == {*first, *second}
