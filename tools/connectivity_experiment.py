@@ -95,8 +95,11 @@ def run_config(config: Config, args: argparse.Namespace, name: str, number: int)
 def train_all(configs: Sequence[Config]) -> None:
     from lmc.cli.progress import Display
     from lmc.training.run import train
+    from lmc.weights.loading import open_model
 
     for config in configs:
+        if config.init.base:  # by its step, so that a study is refused if its base has trained on since
+            config = config.replace({"init.base": open_model(config.init.base).name})
         with stop_requests() as stop:
             result = train(config, [Display()], stop)
         if number := result.signal or stop():  # a signal may come while a finished run is being saved

@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 
 from lmc.config import Config
 from lmc.config.aliases import COMMON, canonical, spellings
-from lmc.config.files import recipes
-from lmc.config.loading import FIELDS, merge, read_options, split_flags
+from lmc.config.files import parse_saved_config, recipes
+from lmc.config.loading import FIELDS, WORKED_OUT, merge, read_options, split_flags
 from lmc.config.megatron import FLAGS
 from lmc.config.section import choices
 from lmc.errors import UserError
@@ -34,7 +34,19 @@ def parse_run(
     args, flags = parse_with_options(parser, argv, list(FIELDS))
     if flags.get("run.dir") and flags.get("run.save_dir"):
         raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
-    return merge([*map(read_options, args.files), flags]), args
+    return merge([*map(_options_in, args.files), flags]), args
+
+
+def _options_in(name: str) -> dict[str, Any]:
+    """A recipe, a file, or a run, which may lie in a bucket."""
+    if "://" not in name:
+        return read_options(name)
+    from lmc.weights.storage import locate, reading
+
+    file = locate(name.removesuffix("config.yaml")) / "config.yaml"
+    with reading(file):
+        saved = parse_saved_config(file.read_bytes(), str(file)).flat(given=True)
+    return {option: saved[option] for option in saved.keys() - WORKED_OUT} | {"run.dir": str(file.parent)}
 
 
 def model_parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """What the launchers in tools/ share: their arguments, their checks, and the sign that a restart has paid."""
 
 import argparse
+import glob
 import os
 import sys
 from collections.abc import Sequence
@@ -62,5 +63,5 @@ def checkpoint_pattern(config: Config) -> tuple[str, str]:
 if __name__ == "__main__":  # a batch script lists checkpoints with this, whether on a disk or in a bucket
     from lmc.weights.storage import locate
 
-    for path in locate(sys.argv[1]).glob(sys.argv[2]):
+    for path in locate(glob.escape(sys.argv[1])).glob(sys.argv[2]):
         print(path)

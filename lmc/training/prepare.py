@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from lmc.config.identity import identity
 from lmc.config.resolve import resolve
 from lmc.data.loader import Data, open_data
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
-from lmc.errors import UserError
+from lmc.errors import RunError, UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.parallel import hosts
@@ -25,7 +26,7 @@ from lmc.training.state import trainable_names
 from lmc.weights.init_base import apply_base, apply_saved, unsupplied
 from lmc.weights.loading import open_together
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.run_source import parse_ref
+from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
 from lmc.weights.source import BaseRef, Source
 from lmc.weights.storage import locate
 
@@ -62,6 +63,8 @@ def prepare(command: Config, mesh: Mesh) -> Start:
         _check_frozen(start.config, start.base)
     elif run.checkpoint and start.config.adapter.kind and start.base is None:
         start = _on_own_base(start, run)
+    if run and run.checkpoint and (base := command.init.base) and hosts.is_leader():
+        _mention_newer_base(base, start)
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
 
@@ -142,6 +145,18 @@ def _on_own_base(start: Start, run: SavedRun) -> Start:
     if source.base and "stands_on" not in start.inputs:  # a hub name gains its commit
         start = start._replace(config=start.config.replace({"init.base": source.base.name}))
     return start._replace(base=source)
+
+
+def _mention_newer_base(ref: str, start: Start) -> None:
+    """A run tells its weights at a glance. Other models would have to be fetched or hashed."""
+    with suppress(UserError, RunError):
+        if is_run(ref) and (now := choose_checkpoint(*parse_ref(ref))).fingerprint != start.training.base:
+            log.warning(
+                "%s now means other weights (step %d) than those that this run began from and keeps. "
+                "A new run from them needs another --run-dir.",
+                ref,
+                now.step,
+            )
 
 
 def _no_data(base: Source) -> str:

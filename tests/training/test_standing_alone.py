@@ -87,6 +87,7 @@ def test_a_run_outlives_its_local_base(
         shutil.rmtree(run), shutil.copytree(stopped, run)
         status, _, err = train_tiny(None, *flags)
         assert status == 0 and "Resuming from step 5" in err, err
+        assert ("now means other weights" in err) == (harm is prune)
         assert checksums(run) == checksums(Path("whole")) and loss(run) == expected
         assert loss("out") == pytest.approx(expected, rel=1e-6)
     assert command("train", shutil.move(stopped, "elsewhere")).status == 0

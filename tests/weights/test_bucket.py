@@ -39,7 +39,7 @@ def test_two_hosts_save_to_a_bucket_and_one_resumes_from_it(bucket, children, ti
     assert (leader.status, other.status) == (143, 143), leader.err + other.err
     assert folders("runs/a/checkpoints/") == ["4", "6"]
 
-    assert "Resuming from step 6" in alone(*train).err
+    assert "Resuming from step 6" in alone("train", "gs://bucket/runs/a", "--mesh.fsdp=1").err
     assert folders("runs/a/checkpoints/") == ["12"] and "curves.png" in folders("runs/a/")
     (tmp_path / "metrics.jsonl").write_bytes(bucket.objects["runs/a/metrics.jsonl"])
     assert metrics(tmp_path) == [pytest.approx(line, rel=1e-4) for line in metrics(tiny_run)]
