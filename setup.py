@@ -6,10 +6,10 @@ from setuptools import find_packages, setup
 
 JAX = ">=0.10.2,<0.13"
 INTEGRATIONS = {
-    "hf": ["transformers>=5,<6", "jinja2>=3.1", "sentencepiece>=0.2"],
-    "datasets": ["datasets>=4"],
+    "hf": ["transformers>=5,<6", "jinja2>=3.1.6", "sentencepiece>=0.2"],
+    "datasets": ["datasets>=4,!=5.0.0"],  # in which a stream, once resumed, no longer tells its place
     "tfds": ["tensorflow-datasets>=4.9.9", "importlib_resources"],
-    "media": ["pillow>=11", "av>=14"],
+    "media": ["pillow>=11", "av>=14.1"],
     "harness": ["lm-eval>=0.4.9"],
     "wandb": ["wandb>=0.32"],
     "tensorboard": ["tensorboardX>=2.6"],
