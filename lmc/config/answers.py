@@ -19,8 +19,10 @@ class AnswersConfig(Section):
     )
     path: str | None = setting(None, "Questions, as records or in TextVQA's format; default those being validated")
     media_root: str | None = setting(None, "Folder of the media of answers.path; default that file's own")
-    limit: int | None = setting(None, "Ask only this many questions, evenly spread", gt=0)
-    max_new_tokens: int = setting(32, "Longest answer", gt=0, le=2**20)
+    limit: int | None = setting(None, "Ask only this many questions, spread over every source", gt=0)
+    max_new_tokens: int | None = setting(
+        None, "Longest answer; default the longest reference, or 32 if that is more", gt=0, le=2**20
+    )
     temperature: float | None = setting(None, "0 is greedy; default 0, or 1 with top_k or top_p", ge=0)
     top_k: int | None = setting(None, "Sample among this many of the likeliest tokens", gt=0)
     top_p: float | None = setting(None, "Sample among the fewest tokens that hold this probability", gt=0, le=1)

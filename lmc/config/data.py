@@ -55,6 +55,9 @@ class DataConfig(Section):
         None, "The tenth that validates where no split does; default records by a hash of their content, text's tail"
     )
     skip_other_files: bool = setting(False, "In a folder of splits, pass over the files that belong to none")
+    skip_sample_loader: bool = setting(
+        False, "Read Energon shards by their fields' usual names, though they have a loader"
+    )
     text_field: str = option("text", "The field or column that holds a document")
     streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)

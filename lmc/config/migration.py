@@ -16,7 +16,13 @@ from lmc.errors import UserError
 FORMAT_VERSION = 2
 READABLE = (1, 2)
 # What format 1 did, as the options that format 2 added to do otherwise.
-FORMER_DEFAULTS = {"data.holdout": "tail", "data.skip_other_files": True, "data.fit_length": False}
+FORMER_DEFAULTS = {
+    "data.holdout": "tail",
+    "data.skip_other_files": True,
+    "data.fit_length": False,
+    "data.skip_sample_loader": True,
+}
+FORMER_ANSWER_TOKENS = 32
 READ_DIFFERENTLY = (
     "If the files are unchanged, this lmc reads them differently from the one that began the run: it takes splits only "
     "from clear names, and keeps the questions of shards with llava in their names. CHANGELOG.md says how to go on."
@@ -45,7 +51,13 @@ def current_options(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
             section, key = option.split(".")
             if isinstance(given := options.get(section) or {}, dict):
                 options[section] = {key: value} | given
+        if isinstance(answers := options.get("answers"), dict) and not _scores_answers(answers):
+            options["answers"] = answers | {"max_new_tokens": None}  # It was written out even where it had no use.
     return options
+
+
+def _scores_answers(answers: Mapping[str, Any]) -> bool:
+    return any(map(answers.get, ("scores", "best", "path"))) or str(answers.get("shuffle_media")).lower() == "true"
 
 
 def current_notes(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,6 +83,8 @@ def with_former_defaults(command: Config) -> Config:
     mla = any(name.startswith("model.mla.") or name == "model.attention" for name in given)
     if moe and mla and command.init.base and command.init.layers:  # even if they only repeated the base's
         kept["init.redraw"] = command.init.redraw or "both"
+    if command.answers.on:
+        kept["answers.max_new_tokens"] = command.answers.max_new_tokens or FORMER_ANSWER_TOKENS
     return command.replace(FORMER_DEFAULTS | kept)
 
 

@@ -56,7 +56,9 @@ def open_sources(config: DataConfig, model: ModelConfig | None, cache: Cache, wh
         elif dataset == "mock":
             sources.append(Source(dataset, path, weight, mock_parts(_mock_kinds(path, model))))
         else:
-            sets = open_shards(existing(path), config.skip_other_files)
+            sets = open_shards(
+                existing(path), config.skip_other_files, config.skip_sample_loader or bool(config.field_map)
+            )
             validates = "valid" in sets[0][1] and not whole_file
             for share, parts in sets:
                 parts = parts if validates else holdout.with_validation(parts, cache)

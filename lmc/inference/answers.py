@@ -33,6 +33,8 @@ from lmc.parallel import hosts
 
 log = logging.getLogger(__name__)
 
+LEAST_NEW_TOKENS = 32
+
 
 class Exam:
     """The questions that `config.answers` names, or else those of a split. Every fault in them is raised here."""
@@ -68,6 +70,8 @@ class Exam:
         }
         self.counts = {name: count for name, count in counts.items() if count}
 
+        needed = (len(tokenizer.encode(f" {text}")) + 1 for each in self.questions for text in each.references)
+        self.max_new_tokens = options.max_new_tokens or max(LEAST_NEW_TOKENS, *needed)
         polled = any(len(question.references) > 1 for question in self.questions)
         chosen = options.chosen or ("vqa" if polled and options.path else "exact_match",)
         if "vqa" in chosen and not polled:
@@ -77,7 +81,7 @@ class Exam:
     def measure(self, score: str) -> str:
         """What a score is taken on. Two scores can be compared if these are equal."""
         asked = [[each.text, each.references, [Path(file).name for file in each.files]] for each in self.questions]
-        decoding = self.options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"})
+        decoding = [self.max_new_tokens, self.options.temperature, self.options.top_k, self.options.top_p]
         sampled = "a sample of " * ("questions_unsampled" in self.counts)
         return f"{score} on {sampled}{len(asked)} questions (data {hash_of([asked, decoding])[:8]})"
 
@@ -96,7 +100,7 @@ class Exam:
         """
         options, rows = self.options, eval_batch_size(self.config, mesh)
         sampling = Sampling(options.temperature, options.top_k, options.top_p)
-        decoding = Decoding(options.max_new_tokens, sampling, self.config.seed, batch_size=rows)
+        decoding = Decoding(self.max_new_tokens, sampling, self.config.seed, batch_size=rows)
         asked = [*self.questions, *self.shuffled]
         prompts, replies = [each.prompt for each in asked if each.prompt], deque[str]()
         for completion in generate(model, params, self.tokenizer, prompts, decoding, mesh):

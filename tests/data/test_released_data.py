@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lmc.config import Config, migration
 from lmc.config.files import dump_config
 from lmc.config.identity import differences, identity
 from lmc.training import prepare
@@ -99,3 +100,12 @@ def test_a_run_whose_data_now_reads_differently_is_named(files, tmp_path, monkey
     )
     assert prepared([*command_of("documents"), f"--model-save-dir={tmp_path}"])[0].run.dir != str(folder)
     assert f"{folder} has these options but other data" in caplog.text
+
+
+def test_a_run_keeps_the_length_at_which_its_answers_were_cut():
+    def length(**answers):
+        saved = {"format_version": 1, "answers": {"max_new_tokens": 32, "shuffle_media": "false"} | answers}
+        return migration.current_options(saved, "config.yaml")["answers"]["max_new_tokens"]
+
+    assert (length(scores=["wer"]), length(scores=[])) == (32, None)
+    assert migration.with_former_defaults(Config().replace({"answers.best": "wer"})).answers.max_new_tokens == 32

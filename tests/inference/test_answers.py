@@ -166,6 +166,14 @@ def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):
     assert (asked.options.max_new_tokens, asked.options.temperature, asked.options.top_k) == (12, None, None)
 
 
+def test_by_default_there_is_room_for_the_longest_right_answer(tmp_path):
+    def room(length, **options):
+        data = folder(tmp_path / str(length), [chat("?", "a"), chat("?", "b" * length)])
+        return exam(tmp_path, data, scores=["wer"], **options).max_new_tokens
+
+    assert room(2) == 32 and 50 < room(50) < 55 and room(50, max_new_tokens=32) == 32
+
+
 def test_a_limit_spreads_over_the_questions(tmp_path, data):
     assert [each.kind for each in exam(tmp_path, data, scores=["wer"], limit=2).questions] == ["image", "audio"]
 

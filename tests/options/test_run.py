@@ -115,7 +115,7 @@ def test_what_wandb_is_told(case, monkeypatch):
 @cases(
     {
         "--answers.path other.jsonl": {"asked": "?"},
-        "--answers.limit 2": {"asked": "ac", "questions": 2},
+        "--answers.limit 2": {"asked": "bc", "questions": 2},
         "--answers.scores wer": {"wer": 75, "exact_match": None},
         "--answers.max_new_tokens 5": {"max_new_tokens": 5},
         "--answers.temperature 0.5": {"sampling": Sampling(temperature=0.5)},

@@ -14,7 +14,7 @@ from lmc.config.data import DataConfig
 from lmc.data.media.cut_short import cut_short
 from lmc.data.media.roots import MediaRoot
 from lmc.data.records import BadRecord
-from lmc.errors import UserError, import_extra
+from lmc.errors import RunError, UserError, import_extra
 
 # Left to itself, FFmpeg also reads playlists, which make it open other files and addresses.
 CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,matroska,avi,gif"
@@ -79,8 +79,13 @@ def reading(kind: str, file: MediaFile, root: MediaRoot) -> Iterator[IO[bytes]]:
             yield stream
     except BadRecord as error:
         raise BadRecord(f"the {kind} {file.label(root)}: {error}") from None
-    except (UserError, MemoryError):  # The file is not at fault, so it must not be skipped as bad.
+    except UserError:
         raise
+    except MemoryError:  # The file may not be at fault, so it must not be skipped as bad.
+        raise RunError(
+            f"Memory ran out while the {kind} {file.label(root)} was being decoded. Make it smaller, or decode fewer "
+            "files at once with --data.workers."
+        ) from None
     except FileNotFoundError:
         hint = "" if Path(file.path).is_absolute() else f" ({root.option} sets where relative paths start)"
         raise BadRecord(f"the {kind} {file.label(root)} does not exist{hint}") from None

@@ -15,6 +15,7 @@ from lmc.errors import import_extra
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 BACKGROUND = "white"
 ORIENTATION = 0x0112  # the EXIF tag; from 5 up, it swaps width and height
+LONGEST_SIDE = 2**20  # Scaling takes memory for each column and row, far more than for each pixel.
 Size = tuple[int, int]  # width and height, or columns and rows
 
 
@@ -28,6 +29,8 @@ def _open(stream: IO[bytes], limits: DataConfig) -> Any:
     except pillow.DecompressionBombError:
         check_limit(math.inf, "pixels", limits)
     check_limit(picture.width * picture.height, "pixels", limits)
+    if max(picture.size) > LONGEST_SIDE:
+        raise BadRecord(f"it is {picture.width:,} x {picture.height:,} pixels, and a side may have {LONGEST_SIDE:,}")
     return picture
 
 

@@ -1,6 +1,5 @@
 """WebDataset shards, with or without Energon's metadata, and Energon's blends. Media stay inside the shards."""
 
-import logging
 import math
 import os
 import re
@@ -17,8 +16,6 @@ from lmc.data.media.samples import FIELDS, map_fields
 from lmc.data.records import MAX_RECORD, BadRecord, Record, parse_json
 from lmc.data.splits import SPLIT_NAMES, Part, split_files
 from lmc.errors import UserError
-
-log = logging.getLogger(__name__)
 
 ENDINGS = {
     "image": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "img", "image"),
@@ -40,12 +37,19 @@ class Shards(NamedTuple):
     counts: dict[str, Any]  # the samples that the metadata promises in each shard
     field_map: dict[str, str]
     llava: bool  # whether questions are dropped, as in LLaVA's first stage
+    has_loader: bool = False  # whether Energon would make its samples by running the data set's own code
 
 
-def open_shards(place: Path, skip_others: bool) -> list[tuple[float, dict[str, Part]]]:
+def open_shards(place: Path, skip_others: bool, skip_loader: bool) -> list[tuple[float, dict[str, Part]]]:
     """The data sets under a shard, a folder or a blend, each with its share. The first holds all held-out splits."""
     root = place if place.is_dir() else place.parent
     found = {split: _blend(place, split, False, 0, skip_others) for split in SPLIT_NAMES}
+    for shards in (shards for sets in found.values() for _, shards in sets if shards.has_loader and not skip_loader):
+        raise UserError(
+            f"{shards.folder} makes its samples with a sample_loader, which is code and is not run. Say where the "
+            "fields are, as in --data.field_map image=jpg caption=json[title], or if they have the usual names give "
+            "--data.skip_sample_loader. lmc inspect then shows what is read."
+        )
     held_out = {
         split: _part([shards for _, shards in sets], root, f"{place} ({split})")
         for split, sets in found.items()
@@ -112,8 +116,6 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
     parts = read_yaml(meta / "split.yaml")
     dataset = read_yaml(meta / "dataset.yaml") if (meta / "dataset.yaml").exists() else {}
     info = _info(meta)
-    if "sample_loader" in dataset and split == "train":
-        log.warning("The sample_loader of %s is code, and is not run. Check with lmc inspect what is read.", place)
     try:
         excluded = _expanded(parts.get("exclude") or [])
         names = [n for n in _expanded(parts["split_parts"].get(ENERGON_SPLITS[split]) or []) if n not in excluded]
@@ -121,7 +123,7 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
             raise UserError(f"{meta}/split.yaml names {name}, outside {place}. Name that data set in a blend instead.")
         field_map = {str(name): str(path) for name, path in (dataset.get("field_map") or {}).items()}
         counts = {name: int(count) for name, count in (info.get("shard_counts") or {}).items()}
-        return Shards(place, names, excluded, counts, field_map, llava or _llava(dataset))
+        return Shards(place, names, excluded, counts, field_map, llava or _llava(dataset), "sample_loader" in dataset)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(
             f"{meta} is not Energon's metadata: split.yaml needs split_parts, with a list of shards for each split"

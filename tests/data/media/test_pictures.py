@@ -50,14 +50,24 @@ def test_transparent_pixels_become_white():
     assert decoded(encoded(Image.new("P", (1, 1), 0), "GIF", transparency=0)).tolist() == [[[255, 255, 255]]]
 
 
+def png_header(width, height):
+    content = bytearray(encoded(Image.new("L", (1, 1))))
+    content[16:24] = struct.pack(">II", width, height)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    return io.BytesIO(content)
+
+
 @pytest.mark.parametrize("side", [10_000, 60_000])
 @pytest.mark.filterwarnings("error")
 def test_too_many_pixels_are_refused_from_the_header(side):
-    content = bytearray(encoded(Image.new("L", (1, 1))))
-    content[16:24] = struct.pack(">II", side, side)
-    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     with pytest.raises(BadRecord, match=r"more than 80,000,000 pixels.*data.max_pixels"):
-        picture_size(io.BytesIO(content), LIMITS, upright=True)
+        picture_size(png_header(side, side), LIMITS, upright=True)
+
+
+@pytest.mark.parametrize("size", [(70_000_000, 1), (1, 70_000_000)])
+def test_a_sliver_that_would_take_gigabytes_to_scale_is_refused_from_the_header(size):
+    with pytest.raises(BadRecord, match=r"70,000,000 .*a side may have"):
+        picture_size(png_header(*size), LIMITS, upright=True)
 
 
 def test_formats_that_run_other_programs_are_not_opened():

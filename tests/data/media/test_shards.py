@@ -45,6 +45,14 @@ def test_energon_metadata_gives_the_splits_the_fields_and_the_exclusions(tmp_pat
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_samples_that_a_loader_would_make_are_not_guessed_at(tmp_path):
+    energon(tmp_path, "a", sample_loader="sample_loader.py:sample_loader", field_map=None)
+    with pytest.raises(UserError, match="sample_loader, which is code"):
+        webdataset(tmp_path)
+    assert answers(webdataset(tmp_path, skip_sample_loader=True))[:2] == ["a4", "a5"]
+    assert webdataset(tmp_path, field_map=["caption=json[1][value]"]).splits == ("train", "valid")
+
+
 def test_counts_are_checked_against_energons_json_too(tmp_path):
     (energon(tmp_path, "a") / ".nv-meta/.info.json").write_text('{"shard_counts": {"part-01.tar": 3}}')
     with pytest.raises(UserError, match=r"part-01\.tar has 2 samples, but .* says 3"):
