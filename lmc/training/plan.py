@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 PUBLISHED_VOCABULARIES = {"wt103": 267_735, "wt2": 33_278, "ptb": 10_000, "lm1b": 793_470, "enwik8": 204, "text8": 27}
 ASSUMED_CHARACTERS = 256
-UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # on a described GPU, nothing can be timed
+# On a described GPU nothing can be timed, and CUB cannot be asked what room its sort needs.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
 
 
 @dataclass(frozen=True)
