@@ -16,6 +16,7 @@ PromptFormat = Literal[
 ]
 MAX_LENGTH = 2**24
 MIN_SHARE = 0.001
+DATA_SET = "datasets/"  # before its name in data.revisions, as on the hub, since a model may have the same name
 SLOT = re.compile(r"\{([^\W\d][\w-]*)\}")
 
 
@@ -50,6 +51,9 @@ class DataConfig(Section):
     path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, a tenth of which validates")
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
     subset: str | None = option(None, "The configuration of a Hugging Face data set")
+    revisions: tuple[str, ...] = setting(
+        (), "datasets/NAME=REVISION and TOKENIZER=REVISION items, for the hub; a run records the commits here"
+    )
     splits: tuple[str, ...] = option((), "An hf or tfds data set's own names, such as train=train_sft valid=test_sft")
     holdout: Literal["hash", "tail"] | None = option(
         None, "The tenth that validates where no split does; default records by a hash of their content, text's tail"
@@ -104,6 +108,10 @@ class DataConfig(Section):
     @property
     def split_names(self) -> dict[str, str]:
         return {item.partition("=")[0]: item.partition("=")[2] for item in self.splits}
+
+    @property
+    def revision_of(self) -> dict[str, str]:
+        return {item.partition("=")[0]: item.partition("=")[2] for item in self.revisions}
 
     @property
     def chats(self) -> bool:
@@ -168,6 +176,8 @@ class DataConfig(Section):
             raise ValueError("data.task_templates names a task twice")
         if not all(name and source for name, source in self.fields.items()):
             raise ValueError("data.field_map takes FIELD=SOURCE items, such as image=photo")
+        if not all(name and revision for name, revision in self.revision_of.items()):
+            raise ValueError("data.revisions takes NAME=REVISION items, such as datasets/Salesforce/wikitext=main")
         names = {name for split, name in self.split_names.items() if name and split in ("train", "valid", "test")}
         if len(names) < len(self.splits):
             raise ValueError("data.splits takes train=NAME, valid=NAME and test=NAME, each once and with its own name")

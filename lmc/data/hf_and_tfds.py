@@ -3,18 +3,19 @@
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from lmc.config.data import DataConfig
+from lmc.config.data import DATA_SET, DataConfig
 from lmc.data.cache import Cache
-from lmc.data.files import files_under
+from lmc.data.files import extension, files_under
 from lmc.data.holdout import Holdout
-from lmc.data.records import Record
+from lmc.data.hub import is_hub_name
+from lmc.data.records import EXTENSIONS, Record
 from lmc.data.splits import Part, kind_of, name_splits
 from lmc.data.streams import stream_parts
 from lmc.errors import TransientError, UserError, import_extra
@@ -25,9 +26,10 @@ def _reading(name: str, kind: type[Exception] = UserError) -> Iterator[None]:
     """These libraries raise many types of error, for causes that lie in the data or the network."""
     try:
         yield
-    except UserError:
+    except (UserError, TransientError):
         raise
     except Exception as error:
+        kind = TransientError if isinstance(error, ConnectionError) else kind
         raise kind(f"Cannot read the data set {name}: {error.__cause__ or error}") from None
 
 
@@ -72,8 +74,10 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Hol
             own = {name: split.to_iterable_dataset() if config.streaming else split for name, split in own.items()}
         elif place.is_file():
             own = datasets.load_dataset("arrow", data_files=str(place), **options)
+        elif digest:
+            own = datasets.load_dataset(str(place), config.subset, **options)
         else:
-            own = datasets.load_dataset(str(place) if digest else path, config.subset, **options)
+            own = _from_hub(datasets, path, config)
     names = name_splits(list(map(str, own)), {} if place.is_file() else config.split_names, path)
     if config.streaming:
         undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
@@ -92,6 +96,39 @@ def hugging_face_parts(path: str, config: DataConfig, cache: Cache, holdout: Hol
 
     folders = (Path(options["cache_dir"]),) if digest else _downloads(path, datasets)
     return {split: part(name) for split, name in names.items()}
+
+
+def is_hub_data_set(path: str) -> bool:
+    """A mistyped file must not be looked for on the hub."""
+    like_a_file = extension(Path(path)) in (*EXTENSIONS, ".txt", ".arrow")
+    return not (like_a_file or os.path.exists(os.path.expanduser(path))) and is_hub_name(path)
+
+
+def data_set_commit(name: str, subset: str | None, revision: str | None) -> str:
+    """What a branch or tag stands for now. If the hub cannot be asked, the latest download stands in for none."""
+    datasets, hub = import_extra("datasets", "datasets"), import_extra("huggingface_hub", "datasets")
+    with _reading(name):
+        with nullcontext() if revision else suppress(Exception):  # The library has its own words for the cause.
+            return str(hub.HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha)
+        return str(datasets.load_dataset_builder(name, subset).hash)
+
+
+def _from_hub(datasets: Any, name: str, config: DataConfig) -> Any:
+    """The splits. Where the hub does not answer, the library offers its latest download, whatever was asked for."""
+    revision = config.revision_of.get(DATA_SET + name)
+    builder = datasets.load_dataset_builder(name, config.subset, revision=revision)
+    downloaded = isinstance(builder, import_extra("datasets.packaged_modules.cache.cache", "datasets").Cache)
+    if downloaded and config.streaming:  # A download has other shards, in which a saved place means nothing.
+        raise TransientError(f"The hub does not give {name}. Try again, or read its download without --data.streaming.")
+    if downloaded and revision and builder.hash != revision:
+        same = {"dataset_name": builder.dataset_name, "config_name": builder.config.name}
+        builder = type(builder)(repo_id=name, version=str(builder.config.version), hash=revision, **same)
+        if not os.path.isdir(builder.cache_dir):
+            raise TransientError(f"The hub does not give {name}, and only other revisions than {revision} are here.")
+    if config.streaming:
+        return builder.as_streaming_dataset()
+    builder.download_and_prepare()
+    return builder.as_dataset()
 
 
 def _downloads(name: str, datasets: Any) -> tuple[Path, ...]:

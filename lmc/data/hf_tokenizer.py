@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -189,17 +190,17 @@ def _stretches(chunks: Iterable[str]) -> Iterator[str]:
     yield text
 
 
-def load_pretrained(place: Any) -> Pretrained:
+def load_pretrained(place: Any, revision: str | None = None) -> Pretrained:
     """The tokenizer in a folder, or under a name on the hub."""
-    try:
-        folder = _download(place) if isinstance(place, str) else place
+    with _loading(place):
+        folder = _download(place, revision) if isinstance(place, str) else place
         if not folder.is_dir():
             raise ValueError("give the folder that holds its files")
         if tokenizer := _read(folder):
             return tokenizer
         # Older folders hold only a vocabulary, or leave the markers to the tokenizer's class.
         converted = import_extra("transformers", "hf").AutoTokenizer.from_pretrained(
-            str(place), trust_remote_code=False
+            str(place), revision=folder.name if isinstance(place, str) else None, trust_remote_code=False
         )
         with tempfile.TemporaryDirectory() as scratch:
             converted.save_pretrained(scratch)
@@ -207,6 +208,18 @@ def load_pretrained(place: Any) -> Pretrained:
         if tokenizer is None or tokenizer.vocab_size <= len(tokenizer.specials):
             raise ValueError("it has no tokenizer.json, and none can be made from its files")
         return tokenizer
+
+
+def tokenizer_commit(name: str, revision: str | None) -> str:
+    """What a branch or tag on the hub stands for now."""
+    with _loading(name):
+        return _download(name, revision).name
+
+
+@contextmanager
+def _loading(place: Any) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # The libraries raise bare exceptions for a damaged file.
@@ -216,10 +229,10 @@ def load_pretrained(place: Any) -> Pretrained:
         ) from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     if not is_hub_name(name):
         raise ValueError("there is no such folder")
-    return Path(small_files(name, FILES))
+    return Path(small_files(name, FILES, revision))
 
 
 def _read(folder: Any, complete: bool = False) -> Pretrained | None:

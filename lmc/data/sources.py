@@ -15,9 +15,8 @@ from lmc.config.model import ModelConfig
 from lmc.data.cache import Cache, hash_of
 from lmc.data.corpora import RULES, corpus_parts
 from lmc.data.files import existing, extension, read_joined
-from lmc.data.hf_and_tfds import hugging_face_parts, tfds_parts
+from lmc.data.hf_and_tfds import hugging_face_parts, is_hub_data_set, tfds_parts
 from lmc.data.holdout import Holdout
-from lmc.data.hub import is_hub_name
 from lmc.data.media.mock import mock_parts
 from lmc.data.media.samples import FIELDS, listed_media
 from lmc.data.media.shards import open_shards
@@ -98,8 +97,8 @@ def _parts(dataset: str, path: str, config: DataConfig, cache: Cache, holdout: H
 def _needs_library(path: str, config: DataConfig) -> bool:
     """Our own readers serve where they can, as they name the line of a fault and never take text for a number."""
     place, ours = Path(os.path.expanduser(path)), (*EXTENSIONS, ".txt")
-    if not os.path.exists(os.path.expanduser(path)):  # A mistyped file must not be looked for on the hub.
-        return extension(place) not in (*ours, ".arrow") and is_hub_name(path)
+    if not os.path.exists(os.path.expanduser(path)):
+        return is_hub_data_set(path)
     if not place.is_dir():
         return extension(place) == ".arrow"
     found = [file for files in find_splits(place, config.split_names).values() for file in files]

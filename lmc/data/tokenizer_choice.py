@@ -35,7 +35,7 @@ def choose_tokenizer(config: DataConfig, sources: Sequence[Source], given: Token
         frames = [ord(character) for task in config.task_templates for character in task.prompt_template]
         tokenizer = Vocabulary("char", sorted(set(chain(frames, *found)))).with_tokens(end)
     else:
-        tokenizer = load_tokenizer(name)
+        tokenizer = load_tokenizer(name, config.revision_of.get(name))
     return tokenizer.with_tokens(config.special_tokens)
 
 

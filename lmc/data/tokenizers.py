@@ -260,7 +260,7 @@ def count_symbols(rule: Vocabulary, chunks: Iterable[str]) -> Mapping[Any, int]:
     return counts
 
 
-def load_tokenizer(folder: Any) -> Tokenizer:
+def load_tokenizer(folder: Any, revision: str | None = None) -> Tokenizer:
     """The tokenizer in a folder, ours or Hugging Face's, or under a name on the hub. A folder may be an etils path."""
     if isinstance(folder, str) and "://" in folder:
         from etils import epath
@@ -272,7 +272,7 @@ def load_tokenizer(folder: Any) -> Tokenizer:
     if not (path / VOCABULARY_FILE).exists():
         from lmc.data.hf_tokenizer import load_pretrained
 
-        return load_pretrained(path if path.exists() else str(folder))
+        return load_pretrained(path if path.exists() else str(folder), revision)
     try:
         return Vocabulary(**json.loads((path / VOCABULARY_FILE).read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:

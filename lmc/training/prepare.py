@@ -3,7 +3,7 @@
 import logging
 import shlex
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -12,6 +12,7 @@ from lmc.config import Config, migration
 from lmc.config.identity import identity
 from lmc.config.resolve import resolve
 from lmc.data.loader import Data, open_data
+from lmc.data.revisions import check_stream_unmoved, pinned_revisions
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import RunError, UserError
 from lmc.model.decoder import Decoder
@@ -63,6 +64,8 @@ def prepare(command: Config, mesh: Mesh) -> Start:
         _check_frozen(start.config, start.base)
     elif run.checkpoint and start.config.adapter.kind and start.base is None:
         start = _on_own_base(start, run)
+    if run and run.checkpoint:
+        check_stream_unmoved(start.config.data, run.config.data)
     if run and run.checkpoint and (base := command.init.base) and hosts.is_leader():
         _mention_newer_base(base, start)
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
@@ -90,6 +93,9 @@ class _Settler:
         tokenizer = base.tokenizer if base else _own_tokenizer(config, run)
         if base and not (config.data.path or config.data.mixture) and config.data.dataset != "mock":
             raise UserError(_no_data(base))
+        earlier = run.config.data if run and run.keeps_revisions(command) else None
+        commits = hosts.on_leader(partial(pinned_revisions, config.data, earlier, tokenizer is not None))
+        config = config.replace({"data.revisions": commits})
         key = config.data, config.model, tokenizer and tokenizer.fingerprint
         if key not in self._data:
             self._data[key] = hosts.leader_first(

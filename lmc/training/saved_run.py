@@ -44,6 +44,13 @@ class SavedRun(NamedTuple):
                 own[name] = saved[name]
         return own
 
+    def keeps_revisions(self, command: Config) -> bool:
+        """Whether a command's `data.revisions` mean the commits that they meant before, wherever a branch is today."""
+        given = list(command.data.revisions)
+        if not given and (command.run.dir or command.run.restore):
+            return True
+        return given in [_listed(line["options"].get("data.revisions")) for line in self.history]
+
     def began_like(self, command: Config) -> bool:
         """Whether a command says of the models and the architecture what the run has been told before."""
 

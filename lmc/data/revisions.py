@@ -1,0 +1,52 @@
+"""Pinning a run's data sets and tokenizer on the hub to commits, so that their names keep their meaning."""
+
+import os
+from functools import partial
+
+from lmc.config.data import DATA_SET, DataConfig
+from lmc.data.hf_and_tfds import data_set_commit, is_hub_data_set
+from lmc.data.hub import is_commit, is_hub_name
+from lmc.errors import UserError, suggestion
+
+
+def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokenizer: bool) -> list[str]:
+    """`data.revisions`, with a commit for each name. A run that goes on keeps those that it had `earlier`.
+
+    If it `has_tokenizer` of its own or from a base, the hub is not asked about that.
+    """
+    paths = [path for kind, path, _ in config.sources if kind == "hf" and is_hub_data_set(path)]
+    finders = {DATA_SET + path: partial(data_set_commit, path, config.subset) for path in paths}
+    tokenizer = config.tokenizer if _is_hub_tokenizer(config.tokenizer) else None
+    names = [*finders, *filter(None, [tokenizer])]
+    for name in sorted(config.revision_of.keys() - set(names)):
+        raise UserError(
+            f"data.revisions names {name}, which the run does not take from the hub.{suggestion(name, names)} "
+            "A bare --data.revisions clears it."
+        )
+    if tokenizer and not has_tokenizer:
+        from lmc.data.hf_tokenizer import tokenizer_commit
+
+        finders[tokenizer] = partial(tokenizer_commit, tokenizer)
+
+    had = earlier.revision_of if earlier else {}
+    commits = {name: revision for name, revision in (config.revision_of | had).items() if name in names}
+    for name, find in finders.items():
+        if not is_commit(commits.get(name)):
+            commits[name] = find(commits.get(name))
+    return [f"{name}={commit}" for name, commit in sorted(commits.items()) if is_commit(commit)]
+
+
+def check_stream_unmoved(config: DataConfig, earlier: DataConfig) -> None:
+    """A stream's fingerprint covers only its start, and its saved place means nothing in another commit."""
+    for name, commit in earlier.revision_of.items() if config.streaming else ():
+        if name.startswith(DATA_SET) and config.revision_of.get(name, commit) != commit:
+            raise UserError(
+                f"The stream's saved place is in another commit. To resume, give --data.revisions {name}={commit}. "
+                "For a new run, give another --run-dir."
+            )
+
+
+def _is_hub_tokenizer(name: str | None) -> bool:
+    return bool(
+        name and name not in ("char", "byte") and not os.path.exists(os.path.expanduser(name)) and is_hub_name(name)
+    )
