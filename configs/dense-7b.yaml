@@ -1,6 +1,6 @@
 # A dense model of Llama 2 7B's shape on 64 TPU v5e chips: a trillion tokens, two million a step.
 # Devices beyond 64 become replicas, and fewer shrink the mesh.
-# Check a change with: lmc plan dense-7b --topology v5e:8x8
+# Check a change with: lmc plan dense-7b --topology v5e:8x8, or h100:2x8
 # lmc train dense-7b --distributed --data-path corpus/ --run-dir gs://BUCKET/dense-7b
 model:
   layers: 32

@@ -1,6 +1,6 @@
 # MoE and MLA of DeepSeek-V2-Lite's shape on 64 TPU v5p chips: a trillion tokens, four million a step.
 # Devices beyond 64 become replicas, and fewer shrink the mesh.
-# Check a change with: lmc plan moe-16b --topology v5p:4x4x4
+# Check a change with: lmc plan moe-16b --topology v5p:4x4x4, or h100:4x8
 # lmc train moe-16b --distributed --data-path corpus/ --run-dir gs://BUCKET/moe-16b
 model:
   layers: 27
