@@ -97,7 +97,9 @@ LAYOUTS = {
 
 def end_token(tokenizer: Tokenizer) -> str:
     if tokenizer.eos_id is None:
-        raise UserError(f"This tokenizer has no token to end an answer. Add one with --data.special_tokens '{END}'")
+        raise UserError(
+            f"This tokenizer has no token to end an answer. In training, add one with --data.special_tokens '{END}'"
+        )
     return tokenizer.template_tokens["eos_token"]
 
 
