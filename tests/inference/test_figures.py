@@ -9,8 +9,9 @@ import lmc
 from lmc.config import Config
 from lmc.data.tokenizers import BYTES, END
 from lmc.inference.answers import Exam
+from lmc.weights.checkpoints import Checkpoint
 from tests.data.samples import chat, opened, write
-from tests.runs import checkpoints, metrics, write_text
+from tests.runs import metrics, write_text
 
 DOCUMENTS = [{"text": f"the cat sat on mat {number}"} for number in range(60)]
 CHATS = [chat(f"{number}?", "the cat " * (number % 5 + 1)) for number in range(30)]
@@ -69,7 +70,8 @@ def test_only_scores_of_the_same_targets_compete_to_be_best(train_tiny, tmp_path
     assert train_tiny(run, f"--data-path={tmp_path}/data", "--max_step=4", *cap).status == 0
     status, _, err = train_tiny(run, f"--data-path={tmp_path}/moved", "--max_step=8", *cap, *flags)
     assert status == 0 and ("'best' starts again" not in err) == alike
-    assert checkpoints(run) == (["8"] if alike else ["4", "8"])
+    before, after = (Checkpoint.open(run / "checkpoints" / step).measure for step in ("4", "8"))
+    assert before and (before == after) == alike
 
 
 def test_only_scores_of_the_same_questions_compete_to_be_best(tmp_path):
