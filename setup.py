@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-JAX = ">=0.10.2,<0.13"
+JAX = ">=0.10.2,<0.12.2"  # with 0.12.2, Flax 0.12.12 fails on import
 INTEGRATIONS = {
     "hf": ["transformers>=5,<6", "jinja2>=3.1.6", "sentencepiece>=0.2"],
     "datasets": ["datasets>=4,!=5.0.0"],  # in which a stream, once resumed, no longer tells its place
