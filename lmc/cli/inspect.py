@@ -39,10 +39,9 @@ def run(argv: list[str]) -> int:
 
     tokenizer = None
     if config.init.base:
-        from lmc.weights.init_base import apply_base
+        from lmc.training.saved_run import with_models
 
-        config, base = apply_base(config)
-        tokenizer = base.tokenizer if base else None
+        config, tokenizer = with_models(config)
     data = open_data(config.data, config.seed, tokenizer, model=config.model)
     batch = _batch(data, args.split, args.step, max(1, min(args.rows, config.data.batch_size)))
     shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]

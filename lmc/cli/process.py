@@ -44,7 +44,8 @@ def quieten_orbax() -> None:
     from absl.logging import get_absl_logger
 
     def report(unraisable: "sys.UnraisableHookArgs") -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
+        abandoned = "orbax" in getattr(getattr(unraisable.object, "cr_code", None), "co_filename", "")  # a coroutine
+        if not abandoned and str(unraisable.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(unraisable)
 
     get_absl_logger().addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))

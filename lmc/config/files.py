@@ -1,5 +1,6 @@
 """YAML files: the user's, the recipes, and the resolved config in a run folder."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,8 @@ from lmc.config.migration import FORMAT_VERSION, current_options
 from lmc.config.schema import Config
 from lmc.config.validation import validated
 from lmc.errors import UserError, suggestion
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES, MAX_DEPTH = 2**18, 16
 
@@ -90,6 +93,8 @@ def find_config(name: str) -> Path:
             raise UserError(f"{name} is not a .yaml file of options. For data, --data-path takes one file or folder.")
         return Path(name)
     if name in known:
+        if Path(name, "config.yaml").is_file():
+            log.info("%s is the recipe. The run of that name is ./%s", name, name)
         return known[name]
     if Path(name, "config.yaml").is_file():
         return Path(name, "config.yaml")

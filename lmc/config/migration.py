@@ -79,10 +79,6 @@ def with_former_defaults(command: Config) -> Config:
     """The options of a command, as format 1 understood them."""
     given = command.flat(given=True)
     kept = {name: given[name] for name in ("data.holdout", "data.skip_other_files") if given.get(name) is not None}
-    moe = any(name.startswith("model.moe.") for name in given)
-    mla = any(name.startswith("model.mla.") or name == "model.attention" for name in given)
-    if moe and mla and command.init.base and command.init.layers:  # even if they only repeated the base's
-        kept["init.redraw"] = command.init.redraw or "both"
     if command.answers.on:
         kept["answers.max_new_tokens"] = command.answers.max_new_tokens or FORMER_ANSWER_TOKENS
     return command.replace(FORMER_DEFAULTS | kept)
@@ -90,7 +86,14 @@ def with_former_defaults(command: Config) -> Config:
 
 def continuing(command: Config, saved: Config) -> Config:
     """The options with which a command goes on with a saved run."""
-    return with_former_defaults(command) if saved.data.holdout == "tail" and not command.data.holdout else command
+    if saved.data.holdout != "tail":
+        return command
+    given, init = command.flat(given=True), command.init
+    moe = any(name.startswith("model.moe.") for name in given)
+    mla = any(name.startswith("model.mla.") or name == "model.attention" for name in given)
+    if moe and mla and init.base and init.layers and not init.redraw and saved.init.redraw == "both":
+        command = command.replace({"init.redraw": "both"})  # format 1 counted options that only repeated the base's
+    return command if command.data.holdout else with_former_defaults(command)
 
 
 def is_former_name(name: str, config: Config, fingerprints: Iterable[str | None]) -> bool:

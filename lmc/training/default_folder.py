@@ -103,9 +103,14 @@ def _agrees(command: Config, saved: Config, names: Iterable[str]) -> bool:
 
 
 def _neighbours(command: Config) -> list[SavedRun]:
-    """The runs under `run.save_dir` whose names leave it open that they are the command's, the latest first."""
+    """The runs under `run.save_dir` whose names leave it open that they are the command's, likeliest first."""
     folder, data = locate(command.run.save_dir), command.data
     pattern = rf"{data.dataset}-.*-size{data.batch_size}-seed{command.seed}-\w+"
+
+    def likelihood(run: SavedRun) -> tuple[bool, bool, str]:
+        began = run.first_command is not None
+        time = str(run.history[-1].get("time")) if run.history else ""
+        return began, began or bool(command.init.base and run.base_now(command.init.base) is None), time
 
     def read() -> list[SavedRun]:
         with reading(folder):
@@ -114,7 +119,7 @@ def _neighbours(command: Config) -> list[SavedRun]:
         for name in names:
             with suppress(UserError):  # such a folder is refused only if it proves to be the command's own
                 runs.append(SavedRun.open(RunFolder(folder / name)))
-        return sorted(runs, key=lambda run: str(run.history[-1].get("time")) if run.history else "", reverse=True)
+        return sorted(runs, key=likelihood, reverse=True)
 
     runs = hosts.together(lambda: read() if hosts.is_leader() else [])
     paths = hosts.gather([str(run.folder.path) for run in runs])[0]

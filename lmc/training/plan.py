@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
-from lmc.data.tokenizers import BYTES, load_tokenizer
+from lmc.data.tokenizers import BYTES, Tokenizer, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
@@ -21,10 +21,9 @@ from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
 from lmc.parallel.topologies import MAX_DEVICES, answering_for, card_of, described_devices
 from lmc.training import memory
+from lmc.training.saved_run import with_models
 from lmc.training.step import Trainer
 from lmc.training.traffic import Collective, Program
-from lmc.weights.init_base import apply_base
-from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -109,14 +108,14 @@ def _fewest_devices(config: Config) -> int:
 
 def planned_trainer(config: Config, mesh: Any) -> Trainer:
     """The trainer that `lmc train` would build on `mesh`."""
-    config, base = apply_base(config)
+    config, tokenizer = with_models(config)
     check_mesh(config, mesh)
     if isinstance(mesh, Mesh):
         accelerator = mesh.devices.flat[0].platform != "cpu"
     else:
         accelerator = jax.default_backend() != "cpu" or mesh.size > jax.device_count()
     config = config.replace({"optim.epochs": None})
-    config = resolve(config, vocab_size=_vocabulary(config, base), steps_per_epoch=None, accelerator=accelerator)
+    config = resolve(config, vocab_size=_vocabulary(config, tokenizer), steps_per_epoch=None, accelerator=accelerator)
     compute = config.compute
     if isinstance(mesh, Mesh):
         usage = replace(training_usage(config, mesh), slots=memory.planned_slots(config))
@@ -143,10 +142,10 @@ def compiled_step(trainer: Trainer) -> jax.stages.Compiled:
     return traced_step(trainer).lower().compile(UNTUNED if card_of(trainer.mesh.devices.flat[0]) else None)
 
 
-def _vocabulary(config: Config, base: Source | None) -> int:
+def _vocabulary(config: Config, base: Tokenizer | None) -> int:
     data = config.data
     if base:
-        return base.tokenizer.with_tokens(data.special_tokens).vocab_size
+        return base.with_tokens(data.special_tokens).vocab_size
     if config.model.vocab_size:
         return config.model.vocab_size
     if data.tokenizer not in (None, "char", "byte"):

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from lmc.config.resolve import resolve
 from lmc.data.loader import Data, open_data
 from lmc.data.revisions import check_stream_unmoved, pinned_revisions
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
-from lmc.errors import RunError, UserError
+from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.parallel import hosts
@@ -27,7 +26,7 @@ from lmc.training.state import trainable_names
 from lmc.weights.init_base import apply_base, apply_saved, unsupplied
 from lmc.weights.loading import open_together
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
+from lmc.weights.run_source import parse_ref
 from lmc.weights.source import BaseRef, Source
 from lmc.weights.storage import locate
 
@@ -62,18 +61,18 @@ def prepare(command: Config, mesh: Mesh) -> Start:
     start = settle(migration.continuing(command, run.config) if run else command, run)
     if run is None:
         _check_frozen(start.config, start.base)
-    elif run.checkpoint and start.config.adapter.kind and start.base is None:
-        start = _on_own_base(start, run)
-    if run and run.checkpoint:
+    elif run.checkpoint:
         check_stream_unmoved(start.config.data, run.config.data)
-    if run and run.checkpoint and (base := command.init.base) and hosts.is_leader():
-        _mention_newer_base(base, start)
+        if start.config.adapter.kind and start.base is None:
+            start = _on_own_base(start, run)
+        if (ref := command.init.base) and (step := run.base_now(ref)) is not None:
+            log.warning("%s now means other weights (step %d). A new run from them needs another --run-dir.", ref, step)
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
 
     path = own.folder.path if own else command.run.dir or hosts.on_leader(lambda: new_folder(command, start.training))
     start = start._replace(config=start.config.replace({"run.dir": str(locate(path))}))
-    if remark:
+    if remark and not hosts.on_leader(RunFolder(path).steps):
         log.warning("A new run begins. %s", remark)
     _check_hosts_agree(start)
     return start
@@ -151,18 +150,6 @@ def _on_own_base(start: Start, run: SavedRun) -> Start:
     if source.base and "stands_on" not in start.inputs:  # a hub name gains its commit
         start = start._replace(config=start.config.replace({"init.base": source.base.name}))
     return start._replace(base=source)
-
-
-def _mention_newer_base(ref: str, start: Start) -> None:
-    """A run tells its weights at a glance. Other models would have to be fetched or hashed."""
-    with suppress(UserError, RunError):
-        if is_run(ref) and (now := choose_checkpoint(*parse_ref(ref))).fingerprint != start.training.base:
-            log.warning(
-                "%s now means other weights (step %d) than those that this run began from and keeps. "
-                "A new run from them needs another --run-dir.",
-                ref,
-                now.step,
-            )
 
 
 def _no_data(base: Source) -> str:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from lmc.config import Config
 from lmc.config.loading import WORKED_OUT
+from lmc.data.tokenizers import Tokenizer, load_tokenizer
+from lmc.errors import RunError, UserError
 from lmc.training.history import MODELS, Line, as_given, read_history
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
-from lmc.weights.init_base import decided_by_bases
+from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.run_source import is_run, parse_ref
+from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
+from lmc.weights.storage import is_remote
 
 
 class SavedRun(NamedTuple):
@@ -29,6 +32,22 @@ class SavedRun(NamedTuple):
                 return cls(folder, config, history, Checkpoint.open(folder.checkpoints / str(step)))
         return cls(folder, config, history, None)
 
+    @property
+    def first_command(self) -> dict[str, Any] | None:
+        """The options that it began with, if its history goes back that far."""
+        return self.history[0]["options"] if self.history and self.history[0]["step"] == 0 else None
+
+    def base_now(self, ref: str) -> int | None:
+        """The step that a run's name means today, if those are not the weights that this run began from.
+
+        Other models would have to be fetched or hashed to tell.
+        """
+        began = (self.checkpoint.notes.get("base") if self.checkpoint else None) or {}
+        with suppress(UserError, RunError):
+            if is_run(ref) and (now := choose_checkpoint(*parse_ref(ref))).fingerprint != began.get("fingerprint"):
+                return now.step
+        return None
+
     def own_models(self, command: Config) -> dict[str, Any]:
         """Those of a command's options under `init` that mean the models that the run began from, as it has them.
 
@@ -40,6 +59,8 @@ class SavedRun(NamedTuple):
             known = [pinned, *(_listed(line["options"].get(name)) for line in self.history)]
             if command.run.dir or command.run.restore:  # the folder leaves no doubt
                 known += [[place_of(ref) + choice for ref in pinned] for choice in ("", "@best", "@last")]
+            elif self.first_command is None:
+                known.append([place_of(ref) for ref in pinned])
             if refs and (refs in known or [os.path.abspath(os.path.expanduser(ref)) for ref in refs] in known):
                 own[name] = saved[name]
         return own
@@ -78,6 +99,20 @@ class SavedRun(NamedTuple):
             if step.isdecimal() and not (choice or "").isdecimal():
                 own["init.base"] = f"{folder.path}@{step}"
         return {name: openable(x) if isinstance(x, str) else tuple(map(openable, x)) for name, x in own.items()}
+
+
+def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
+    """For a command that only looks at a run: its options under its bases, and the base's tokenizer.
+
+    A run on a disk knows both. A bucket may be out of reach from where its run is planned.
+    """
+    place = command.run.dir
+    if place and not is_remote(place) and not command.run.fresh and any(command.flat()[name] for name in MODELS):
+        folder = RunFolder(place)
+        if folder.steps() and (run := SavedRun.open(folder)).began_like(command):
+            return apply_saved(command, run.config), load_tokenizer(folder.tokenizer) if command.init.base else None
+    config, base = apply_base(command)
+    return config, base.tokenizer if base else None
 
 
 def place_of(ref: str) -> str:

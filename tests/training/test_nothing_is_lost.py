@@ -24,7 +24,7 @@ def test_no_failed_look_up_is_taken_for_an_empty_folder(train_tiny, tiny_run, tm
 
     def failing(function):
         def look_up(path, *arguments, **options):
-            if str(path).startswith(str(run)) and "/arrays/" not in str(path) and next(calls) == turn:
+            if str(path).startswith(str(run)) and "/arrays" not in str(path) and next(calls) == turn:
                 failed.append(path)
                 raise OSError(errno.ESTALE, "Stale file handle")
             return function(path, *arguments, **options)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,8 @@ def test_a_run_outlives_its_local_base(
         assert ("now means other weights" in err) == (harm is prune)
         assert checksums(run) == checksums(Path("whole")) and loss(run) == expected
         assert loss("out") == pytest.approx(expected, rel=1e-6)
-    assert command("train", shutil.move(stopped, "elsewhere")).status == 0
+    shutil.move(stopped, "elsewhere")
+    assert [command(name, "elsewhere").status for name in ("inspect", "plan", "train")] == [0, 0, 0]
     assert checksums(Path("elsewhere")) == checksums(run)
 
 
@@ -119,6 +121,18 @@ def test_the_same_base_with_other_options_or_another_step_is_another_run(models,
     assert status == 2 and "adapter.kind was ia3" in err
 
 
+def test_a_run_outlives_the_models_that_lent_it_encoders_and_projectors(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+    saved = Path(__file__).parents[1] / "fixtures/media-run"
+    lender = shutil.copytree(saved, tmp_path / "lender")
+    train = ["train", saved, f"--model-save-dir={tmp_path}/runs", "--max_step=1", "--mesh.data=1"]
+    train += ["--init.image", *[lender] * 5, "--init.audio", lender, "--init.projector", lender]
+    assert command(*train).status == 0
+    shutil.rmtree(lender)
+    status, _, err = command(*train)
+    assert status == 0 and "Resuming from step 1" in err, err
+
+
 def test_large_weights_are_linked_where_they_can_be(models, train_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "LINKED_BYTES", 20_000)
     assert train_tiny(tmp_path, f"--init-from={models}/12", *KINDS["lora"]).status == 0
@@ -126,12 +140,16 @@ def test_large_weights_are_linked_where_they_can_be(models, train_tiny, tmp_path
     assert linked == ["model.safetensors"]
 
 
+def use_hub_cache(folder, patch=setattr):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    patch(constants, "HF_HUB_CACHE", str(folder))
+    patch(constants, "HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     """An offline cache with two commits of org/model. The function moves its main branch."""
-    constants = pytest.importorskip("huggingface_hub.constants")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    use_hub_cache(tmp_path / "hub", monkeypatch.setattr)
     repository = tmp_path / "hub/models--org--model"
     for commit, step in zip(COMMITS, ("12", "4"), strict=True):
         shutil.copytree(models / step, repository / "snapshots" / commit)
@@ -160,6 +178,16 @@ def test_a_hub_model_is_pinned_to_its_commit(hub, train_tiny, stop_at_5, command
 
     status, _, err = train_tiny(None, *flags, f"--init-from=org/model@{COMMITS[1]}")
     assert status == 0 and "has these options but other data or weights" in err
+
+
+def test_every_host_takes_the_leader_s_commit(hub, children, tiny_text, tmp_path):
+    other = shutil.copytree(tmp_path / "hub", tmp_path / "other")
+    (other / "models--org--model/refs/main").write_text(COMMITS[1])
+    train = ["train", *TINY, "--max_step=2", f"--data-path={tiny_text}", f"--run-dir={tmp_path}/run"]
+    traps = [partial(use_hub_cache, folder) for folder in (tmp_path / "hub", other)]
+    outcomes = children.job(*train, "--init-from=org/model", traps=traps)
+    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
+    assert f"org/model@{COMMITS[0]}" in (tmp_path / "run/config.yaml").read_text()
 
 
 def test_a_base_without_data_is_told_how_to_train_on_its_own(command, models, tiny_text):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lmc.config.loading import load_config
-from lmc.config.migration import with_former_defaults
+from lmc.config.migration import continuing
 from lmc.data.tokenizers import load_tokenizer
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_base import apply_base
@@ -73,7 +73,9 @@ def test_options_that_repeat_the_base_s_redraw_nothing_more(tiny_run, flags, par
             flags = [*flags, "--model.attention=mla"]
         command = load_config([*files, f"--init-from={tiny_run}", "--lmc-layer-indices=0", *flags])
         assert apply_base(command)[0].init.redraw == part
-    assert apply_base(with_former_defaults(command))[0].init.redraw == "both"
+    first_release = command.replace({"data.holdout": "tail", "init.redraw": "both"})
+    for again in (command, command.replace({"data.holdout": "tail"})):
+        assert apply_base(continuing(again, first_release))[0].init.redraw == "both"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ encoder, frozen at random values. released-runs.json holds what the version that
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,7 @@ TEXT, BASE = f"--data-path={FIXTURES}/text.txt", FIXTURES / "language"
 # Where the data and the base of each run are now.
 DATA = {"language": [TEXT], "adapter": [TEXT], "media-run": []}
 
-pytestmark = pytest.mark.parametrize("name", DATA)
+every_run = pytest.mark.parametrize("name", DATA)
 
 
 def result(command, *words, name):
@@ -28,11 +29,13 @@ def result(command, *words, name):
     return json.loads(out)
 
 
+@every_run
 def test_it_scores_as_it_did(command, name):
     loss = result(command, "eval", FIXTURES / name, *DATA[name], name=name)["loss"]
     assert loss == pytest.approx(metrics(FIXTURES / name)[-1]["eval_loss"], rel=1e-5)
 
 
+@every_run
 def test_it_generates_what_it_did(command, tmp_path, name):
     Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png")
     prompt = ["--prompt=Which colour?", f"--image={tmp_path}/a.png"] if name == "media-run" else ["--prompt=a cat sl"]
@@ -40,6 +43,7 @@ def test_it_generates_what_it_did(command, tmp_path, name):
     assert text == RECORDED[name]["text"]
 
 
+@every_run
 def test_it_is_found_under_its_default_name_and_resumes_as_it_did(command, tmp_path, monkeypatch, name):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     folder = shutil.copytree(FIXTURES / name, tmp_path / RECORDED[name]["folder"])
@@ -51,3 +55,16 @@ def test_it_is_found_under_its_default_name_and_resumes_as_it_did(command, tmp_p
     assert (folder / "kept-base").exists() == (name == "adapter")
     assert "'best' starts again" not in err
     assert metrics(folder)[-1]["eval_loss"] == pytest.approx(RECORDED[name]["eval_loss_two_steps_later"], rel=1e-4)
+
+
+def test_an_adapter_is_found_after_its_base_has_trained_on(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+    base = shutil.copytree(BASE, tmp_path / "base")
+    folder = shutil.copytree(FIXTURES / "adapter", tmp_path / RECORDED["adapter"]["folder"])
+    config = folder / "config.yaml"
+    config.write_text(re.sub(r"init:\n  base: .*", f"init:\n  base: {base}@40", config.read_text()))
+    assert command("train", base, TEXT, "--mesh.data=1", "--max_step=42").status == 0
+    status, _, err = command(
+        "train", config, f"--model-save-dir={tmp_path}", f"--init-from={base}", TEXT, "--mesh.data=1"
+    )
+    assert status == 0 and f"Resuming from step 40 of {folder}" in err and "other weights (step 42)" in err, err
