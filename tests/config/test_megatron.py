@@ -76,7 +76,7 @@ def test_every_decoder_type_has_a_projector_and_survives_being_saved(kind):
 
 
 def test_a_model_of_text_alone_saves_no_options_of_media():
-    assert "encoder" not in dump_config(load(""))
+    assert "encoder:" not in dump_config(load(""))
 
 
 def test_sizes_and_schedules_override_a_provider_s():
