@@ -38,6 +38,7 @@ setup(
     install_requires=[
         f"jax{JAX}",
         "flax>=0.12.8,<0.13",
+        "flax>=0.12.12; python_version >= '3.12'",  # which can have a JAX that Flax 0.12.8 fails with
         "orbax-checkpoint>=0.12.13,<0.13",
         "optax>=0.2.6,<0.3",
         "absl-py",
