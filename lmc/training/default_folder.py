@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from lmc.config import Config, migration
 from lmc.config.identity import FIXED, SCHEDULE, differences, listed, run_name, schedule
 from lmc.errors import UserError
 from lmc.parallel import hosts
-from lmc.training.saved_run import SavedRun, place_of
+from lmc.training.saved_run import SavedRun, fingerprint_now, place_of
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.storage import listing, locate, reading
@@ -31,7 +32,7 @@ def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) ->
     """The run that a command began, or else what to say of the nearest one.
 
     A command is tried as the continuation of each run, with that run's base and commits. It began the one whose name
-    it then leads to. `settle` does the trying.
+    it then leads to. `settle` does the trying. A finished run's result is not given for a base that has changed since.
     """
     remark = None
     for run in _neighbours(command):
@@ -44,9 +45,12 @@ def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) ->
             if options is command and _agrees(command, run.config, SCHEDULE):
                 raise
             continue
-        if _is_named(run, command, training, options is command):
+        if not _is_named(run, command, training, options is command):
+            remark = remark or _relation(run, training)
+        elif run.finished and (change := hosts.on_leader(partial(run.outdated_by, command))):
+            remark = f"{run.folder.path} has finished, and {change}."
+        else:
             return run, None
-        remark = remark or _relation(run, training)
     return None, remark
 
 
@@ -106,11 +110,12 @@ def _neighbours(command: Config) -> list[SavedRun]:
     """The runs under `run.save_dir` whose names leave it open that they are the command's, likeliest first."""
     folder, data = locate(command.run.save_dir), command.data
     pattern = rf"{data.dataset}-.*-size{data.batch_size}-seed{command.seed}-\w+"
+    base_now = cache(lambda: command.init.base and fingerprint_now(command.init.base))
 
     def likelihood(run: SavedRun) -> tuple[bool, bool, str]:
         began = run.first_command is not None
         time = str(run.history[-1].get("time")) if run.history else ""
-        return began, began or bool(command.init.base and run.base_now(command.init.base) is None), time
+        return began, began or bool(run.base_fingerprint and base_now() == run.base_fingerprint), time
 
     def read() -> list[SavedRun]:
         with reading(folder):

@@ -65,8 +65,8 @@ def prepare(command: Config, mesh: Mesh) -> Start:
         check_stream_unmoved(start.config.data, run.config.data)
         if start.config.adapter.kind and start.base is None:
             start = _on_own_base(start, run)
-        if (ref := command.init.base) and (step := run.base_now(ref)) is not None:
-            log.warning("%s now means other weights (step %d). A new run from them needs another --run-dir.", ref, step)
+        if change := hosts.on_leader(partial(run.outdated_by, command)):
+            log.warning("%s, and this run keeps what it began with. A new run needs another --run-dir.", change)
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
 

@@ -13,9 +13,12 @@ from lmc.training.history import MODELS, Line, as_given, read_history
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
+from lmc.weights.loading import open_model
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
 from lmc.weights.storage import is_remote
+
+UNOPENED = (UserError, RunError, OSError)
 
 
 class SavedRun(NamedTuple):
@@ -37,15 +40,32 @@ class SavedRun(NamedTuple):
         """The options that it began with, if its history goes back that far."""
         return self.history[0]["options"] if self.history and self.history[0]["step"] == 0 else None
 
-    def base_now(self, ref: str) -> int | None:
-        """The step that a run's name means today, if those are not the weights that this run began from.
+    @property
+    def finished(self) -> bool:
+        return bool(self.checkpoint and self.checkpoint.step >= (self.config.optim.steps or 0))
 
-        Other models would have to be fetched or hashed to tell.
+    @property
+    def base_fingerprint(self) -> str | None:
+        return ((self.checkpoint.notes.get("base") if self.checkpoint else None) or {}).get("fingerprint")
+
+    def outdated_by(self, command: Config) -> str | None:
+        """Which of a command's local models, or its tokenizer, is no longer what the run began from.
+
+        One that cannot be opened says nothing. A model that lends an encoder or a projector is known only by its step.
         """
-        began = (self.checkpoint.notes.get("base") if self.checkpoint else None) or {}
-        with suppress(UserError, RunError):
-            if is_run(ref) and (now := choose_checkpoint(*parse_ref(ref))).fingerprint != began.get("fingerprint"):
-                return now.step
+        given, saved, base, words = command.flat(), self.config.flat(), command.init.base, command.data.tokenizer
+        if base and fingerprint_now(base) not in (None, self.base_fingerprint):
+            return f"{base} now means other weights"
+        for name in (name for name in MODELS if name != "init.base"):
+            for ref, pinned in zip(_listed(given[name]), _listed(saved[name]), strict=False):
+                with suppress(*UNOPENED):
+                    if is_run(ref) and not pinned.endswith(f"@{choose_checkpoint(*parse_ref(ref)).step}"):
+                        return f"{ref} now means other weights"
+        if words and words not in ("char", "byte") and not base and os.path.exists(os.path.expanduser(words)):
+            with suppress(*UNOPENED):
+                now = load_tokenizer(words).with_tokens(command.data.special_tokens)
+                if now.fingerprint != load_tokenizer(self.folder.tokenizer).fingerprint:
+                    return f"{words} now holds another tokenizer"
         return None
 
     def own_models(self, command: Config) -> dict[str, Any]:
@@ -113,6 +133,16 @@ def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
             return apply_saved(command, run.config), load_tokenizer(folder.tokenizer) if command.init.base else None
     config, base = apply_base(command)
     return config, base.tokenizer if base else None
+
+
+def fingerprint_now(ref: str) -> str | None:
+    """Of the weights that a run or a folder holds today, if it opens. The hub is not asked what a name means now."""
+    with suppress(*UNOPENED):
+        if is_run(ref):
+            return choose_checkpoint(*parse_ref(ref)).fingerprint
+        if os.path.isdir(os.path.expanduser(ref)):
+            return open_model(ref).fingerprint()
+    return None
 
 
 def place_of(ref: str) -> str:

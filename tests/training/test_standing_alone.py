@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from lmc.cli.main import main
+from lmc.data.tokenizers import BYTES
+from lmc.training.saved_run import SavedRun
 from lmc.weights import storage
-from tests.runs import STEP, TINY, checksums, signal_at
+from lmc.weights.run_folder import RunFolder
+from tests.runs import STEP, TINY, checksums, contents, signal_at
 
 GPT2 = ["--position-embeddings=learned", "--tgt_len=16"]  # which transformers can express
 KINDS = {"full": [], "lora": ["--adapter=lora", "--adapter.rank=2"]}
@@ -88,12 +91,44 @@ def test_a_run_outlives_its_local_base(
         shutil.rmtree(run), shutil.copytree(stopped, run)
         status, _, err = train_tiny(None, *flags)
         assert status == 0 and "Resuming from step 5" in err, err
-        assert ("now means other weights" in err) == (harm is prune)
+        assert ("now means other weights" in err) == (harm is not remove)
         assert checksums(run) == checksums(Path("whole")) and loss(run) == expected
         assert loss("out") == pytest.approx(expected, rel=1e-6)
     shutil.move(stopped, "elsewhere")
     assert [command(name, "elsewhere").status for name in ("inspect", "plan", "train")] == [0, 0, 0]
     assert checksums(Path("elsewhere")) == checksums(run)
+
+
+@pytest.mark.parametrize(("form", "change"), [("run", prune), ("12", overwrite_in_place)])
+def test_a_finished_run_s_result_is_not_given_for_other_weights(models, train_tiny, tmp_path, form, change):
+    base = Path(shutil.copytree(models / form, tmp_path / "base"))
+    flags = [f"--init-from={base}", f"--model-save-dir={tmp_path}/runs"]
+    first = train_tiny(None, *flags)
+    [run] = (tmp_path / "runs").iterdir()
+    before = contents(run)
+    assert train_tiny(None, *flags).out == first.out
+    change(base, models)
+    status, out, err = train_tiny(None, *flags)
+    assert status == 0 and f"A new run begins. {run} has finished, and {base} now means other weights" in err
+    [second] = set((tmp_path / "runs").iterdir()) - {run}
+    assert contents(run) == before and checksums(second) != checksums(run)
+    assert train_tiny(None, *flags).out == out
+
+
+def test_a_run_outlives_its_local_tokenizer_but_gives_no_result_for_another(train_tiny, stop_at_5, tmp_path):
+    def write_tokenizer(extra):
+        for name, content in BYTES.with_tokens([extra]).files().items():
+            storage.write_file(tmp_path / "words" / name, content)
+
+    flags = [f"--tokenizer={tmp_path}/words", "--data.special_tokens=<c>", f"--model-save-dir={tmp_path}/runs"]
+    write_tokenizer("<a>")
+    stop_at_5(None, *flags)
+    write_tokenizer("<b>")
+    err = train_tiny(None, *flags).err
+    assert "Resuming from step 5" in err and "now holds another tokenizer" in err
+    assert "has finished, and" in train_tiny(None, *flags).err and len(os.listdir(tmp_path / "runs")) == 2
+    status, _, err = train_tiny(None, *flags)
+    assert status == 0 and "Resuming from step 12" in err and "another tokenizer" not in err
 
 
 def test_what_is_made_from_an_adapter_stands_alone_too(models, train_tiny, stop_at_5, command, loss, tmp_path):
@@ -128,6 +163,11 @@ def test_a_run_outlives_the_models_that_lent_it_encoders_and_projectors(command,
     train = ["train", saved, f"--model-save-dir={tmp_path}/runs", "--max_step=1", "--mesh.data=1"]
     train += ["--init.image", *[lender] * 5, "--init.audio", lender, "--init.projector", lender]
     assert command(*train).status == 0
+    run = SavedRun.open(RunFolder(next((tmp_path / "runs").iterdir())))
+    again = run.config.replace({"init.projector": str(lender)})
+    assert run.outdated_by(again) is None
+    earlier = run._replace(config=run.config.replace({"init.projector": f"{lender}@100"}))
+    assert earlier.outdated_by(again) == f"{lender} now means other weights"
     shutil.rmtree(lender)
     status, _, err = command(*train)
     assert status == 0 and "Resuming from step 1" in err, err

@@ -62,9 +62,10 @@ def test_an_adapter_is_found_after_its_base_has_trained_on(command, tmp_path, mo
     base = shutil.copytree(BASE, tmp_path / "base")
     folder = shutil.copytree(FIXTURES / "adapter", tmp_path / RECORDED["adapter"]["folder"])
     config = folder / "config.yaml"
-    config.write_text(re.sub(r"init:\n  base: .*", f"init:\n  base: {base}@40", config.read_text()))
+    unfinished = config.read_text().replace("  steps: 40\n", "  steps: 41\n")
+    config.write_text(re.sub(r"init:\n  base: .*", f"init:\n  base: {base}@40", unfinished))
     assert command("train", base, TEXT, "--mesh.data=1", "--max_step=42").status == 0
     status, _, err = command(
         "train", config, f"--model-save-dir={tmp_path}", f"--init-from={base}", TEXT, "--mesh.data=1"
     )
-    assert status == 0 and f"Resuming from step 40 of {folder}" in err and "other weights (step 42)" in err, err
+    assert status == 0 and f"Resuming from step 40 of {folder}" in err and "now means other weights" in err, err
