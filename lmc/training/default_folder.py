@@ -86,14 +86,20 @@ def _relation(run: SavedRun, training: Training) -> str | None:
     """Why a run with the same identity is not this command's."""
     config, path = training.config, run.folder.path
     fixed, others = differences(run.config, config)
-    if fixed or not run.folder.steps() or config.run.restore:
+    sized_by_data = {"model.vocab_size", *("data.length", "model.max_positions") * config.data.fits_length}
+    if fixed.keys() - sized_by_data or not run.folder.steps() or config.run.restore:
         return None
     notes = run.checkpoint.notes if run.checkpoint else {}
-    if (notes.get("data"), (notes.get("base") or {}).get("fingerprint")) == (training.data, training.base):
+    if (notes.get("data"), run.base_fingerprint) == (training.data, training.base):
         changes = {name: pair for name, pair in others.items() if name in (*SCHEDULE, "compute.dtype")}
         how = listed(changes) or "another command began it"
-        return f"{path} differs only in how it trains: {how}. To go on with that run instead, add --run-dir {path}"
-    before, now = ((each.data.sources, place_of(each.init.base or "")) for each in (run.config, config))
+        steps_left = run.checkpoint and run.checkpoint.step < (config.optim.steps or 0)
+        advice = f" To go on with that run instead, add --run-dir {path}" if steps_left else ""
+        return None if fixed else f"{path} differs only in how it trains: {how}.{advice}"
+    before, now = (
+        (each.data.sources, each.data.tokenizer, each.data.special_tokens, place_of(each.init.base or ""))
+        for each in (run.config, config)
+    )
     if before == now:
         return f"{path} has these options but other data or weights. {notes.get('other_data', '')}".strip()
     return None

@@ -73,6 +73,8 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
     elif config.run.restore:
         folder, steps = restorable(config.run.restore)
     if not steps:
+        if not config.run.fresh and hosts.on_leader(folder.has_begun):
+            log.warning("%s has no checkpoint, so the run starts at step 0.", folder.path)
         return None
 
     saved = folder.config()

@@ -80,6 +80,10 @@ class RunFolder:
                 raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
             return parse_saved_config(self.config_file.read_bytes(), str(self.config_file))
 
+    def has_begun(self) -> bool:
+        with reading(self.config_file):
+            return exists(self.config_file)
+
     def steps(self) -> list[int]:
         """Those of its checkpoints."""
         return saved_steps(self.checkpoints)

@@ -64,7 +64,7 @@ def test_no_other_change_leaves_the_run(run, tiny_text, tmp_path):
 def test_another_schedule_trains_beside_the_run_and_names_it(train_tiny, run):
     before, flags = contents(run), [f"--model-save-dir={run.parent}", "--warmup_step=8"]
     status, _, err = train_tiny(None, *flags)
-    assert status == 0 and "optim.warmup_steps was 2 and is now 8" in err and f"--run-dir {run}" in err
+    assert status == 0 and f"{run} differs only in how it trains: optim.warmup_steps was 2 and is now 8" in err
     [second] = set(run.parent.iterdir()) - {run}
     assert contents(run) == before and metrics(second)[-1]["eval_loss"] != metrics(run)[-1]["eval_loss"]
     status, _, err = train_tiny(None, *flags)
@@ -78,6 +78,30 @@ def test_changed_data_never_starts_again_in_silence(train_tiny, tmp_path):
         write_text(tmp_path / "a.txt", seed=seed)
         errors.append(train_tiny(None, *flags).err)
     assert "has these options but other data" in errors[1] and "Resuming from step 12" in errors[2]
+
+
+@pytest.mark.parametrize("flag", ["--warmup_step=8", "--max_step=5", "--max_step=13"])
+def test_a_neighbour_is_offered_only_if_it_would_go_on(train_tiny, run, flag):
+    offered = f"--run-dir {run}" in train_tiny(None, f"--model-save-dir={run.parent}", flag).err
+    assert offered == (train_tiny(run, flag).status == 0) == (flag == "--max_step=13")
+
+
+@pytest.mark.parametrize("flags", [["--tokenizer=char"], ["--dataset=chat", "--data.fit_length"]])
+def test_nor_does_data_that_needs_other_sizes_start_again_in_silence(train_tiny, tmp_path, flags):
+    flags = [*flags, f"--model-save-dir={tmp_path}/runs", f"--data-path={tmp_path}/a.jsonl", "--max_step=3"]
+    for answer in ("b", "z" * 130):
+        texts = [f"{number} {answer}" for number in range(20)]
+        turns = [[{"role": "user", "content": "a"}, {"role": "assistant", "content": text}] for text in texts]
+        records = [{"text": text, "messages": chat} for text, chat in zip(texts, turns, strict=True)]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+        status, _, err = train_tiny(None, *flags)
+    assert status == 0 and "has these options but other data" in err, err
+
+
+def test_a_run_that_never_saved_says_that_it_starts_again(train_tiny, run):
+    assert "no checkpoint" not in train_tiny(run, "--fresh").err
+    shutil.rmtree(run / "checkpoints")
+    assert f"{run} has no checkpoint, so the run starts at step 0" in train_tiny(run).err
 
 
 @pytest.mark.parametrize("flag", ["--warmup_step=8", "--optim.schedule=wsd", "--eta_min=0.001", "--max_step=5"])
