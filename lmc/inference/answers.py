@@ -30,6 +30,7 @@ from lmc.inference.sampling import Sampling
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
+from lmc.weights.storage import write_file, write_new
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class Exam:
         answers = [replies.popleft() if each.prompt else "" for each in asked]
         count = len(self.questions)
         if file is not None:
-            hosts.together(lambda: _write(file, asked, answers, count) if hosts.is_leader() else None)
+            hosts.on_leader(lambda: _write(file, asked, answers, count, shared=bool(options.dir)))
         scores = self._graded(self.questions, answers[:count], "")
         return self.counts | scores | self._graded(self.shuffled, answers[count:], "_shuffled")
 
@@ -133,14 +134,18 @@ def _records(data: Data, source: Source, records: Iterable[Record]) -> Iterator[
         yield record, root
 
 
-def _write(file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int) -> None:
+def _write(file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int, shared: bool) -> None:
+    """In a folder that may be `shared` with other runs and evaluations, no other answers are replaced."""
     lines = [
         {"id": question.id, "question": question.text, "media": question.files, "answer": answer}
         | {"references": question.references, "shuffled": number >= unshuffled}
         for number, (question, answer) in enumerate(zip(questions, answers, strict=True))
     ]
+    content = "".join(json.dumps(line) + "\n" for line in lines).encode()
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        if not shared:
+            write_file(file, content)
+        elif (written := write_new({file: content})[0]) != file:
+            log.info("%s holds other answers, so these are in %s.", file, written.name)
     except OSError as error:  # The scores, and the run, are worth more than this file.
         log.warning("Cannot write the answers to %s: %s", file, error.strerror or error)

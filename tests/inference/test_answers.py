@@ -94,6 +94,16 @@ def test_eval_asks_another_file_without_the_runs_data(run, data, tmp_path, comma
     assert lines(tmp_path / "eval-step-75.jsonl")[3]["answer"] == "h"
 
 
+def test_answers_replace_no_others_in_a_folder_that_was_named(run, data, tmp_path, command):
+    flags = [f"--answers.path={tmp_path}/new.json", f"--answers.media_root={data}", f"--answers.dir={tmp_path}/out"]
+    for count in (4, 3, 4):
+        (tmp_path / "new.json").write_text(json.dumps(RECORDS[:count]))
+        status, _, err = command("eval", run, "--mesh.data=1", "--answers.max_new_tokens=2", *flags)
+        assert status == 0 and ("eval-step-75-2.jsonl" in err) == (count == 3)
+    written = {file.name: len(lines(file)) for file in (tmp_path / "out").iterdir()}
+    assert written == {"eval-step-75.jsonl": 4, "eval-step-75-2.jsonl": 3}
+
+
 def test_a_question_that_is_too_long_counts_as_wrong_and_a_bad_one_is_counted(run, data, tmp_path, command):
     records = [chat("?" * 40, "d", image="d.png"), *RECORDS[1:], chat("?", "d", image="gone.png")]
     (file := tmp_path / "new.json").write_text(json.dumps(records))
