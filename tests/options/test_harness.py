@@ -1,10 +1,13 @@
 """The flags of lmc harness, with the real lm-evaluation-harness on local tasks."""
 
+import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
+import lmc
 from lmc.weights.huggingface.export import export
 from tests.data.samples import write
 from tests.exports import GPT2, LETTERS, adapted
@@ -66,3 +69,16 @@ def test_what_the_model_is_asked(case, folder, monkeypatch):
     monkeypatch.setattr(harness.HarnessModel, "_score", scored)
     monkeypatch.setattr(harness, "prefill_batch", batched)
     case.assert_shown(asked)
+
+
+def test_edits_to_params_reach_the_harness_even_after_it_is_made(tiny_run):
+    model = lmc.load_model(tiny_run, {"mesh.data": 1})
+    harness = lmc.harness_model(model)
+
+    def replies():
+        [(score, _)] = harness.loglikelihood([SimpleNamespace(args=("the", " cat"))])
+        return score, harness.generate_until([SimpleNamespace(args=("the", {"max_gen_toks": 2}))])
+
+    before = replies()
+    model.params = {name: 0 * array for name, array in model.params.items()}
+    assert replies() == (pytest.approx(-4 * math.log(256)), ["\0\0"]) != before
