@@ -49,10 +49,13 @@ def store(folder: RunFolder, record: Record) -> None:
 
 
 def _stored(config: Config, setting: dict[str, Any]) -> Record | None:
-    """The run's own record, or that of the run which it restores. One that does not parse is made anew."""
+    """The run's own record, or that of the run which it restores. One that does not parse is made anew.
+
+    A folder with no checkpoint may now be given to another model or other data, so its record does not count.
+    """
     folders = [] if config.run.fresh else [RunFolder(str(config.run.dir))]
     folders += [parse_ref(config.run.restore)[0]] if config.run.restore else []
-    for folder in folders:
+    for folder in filter(RunFolder.steps, folders):
         with reading(folder.kernels):
             stored = folder.kernels.read_bytes() if exists(folder.kernels) else None
         if stored is not None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,15 @@ def test_the_fastest_kernel_is_kept_with_the_run_and_a_resume_measures_nothing(t
     assert chosen("--optim.steps=2") == "plain" == chosen("--optim.steps=3")
     assert seconds == [2.0, 1.0]
     assert chosen("--optim.steps=4", "--mesh.fsdp=2") == "blockwise"
+
+
+def test_a_choice_is_made_again_in_a_folder_that_reached_no_checkpoint(train_tiny, tmp_path, monkeypatch):
+    stand_ins.install(monkeypatch)
+    stand_ins.pretend(monkeypatch, "gpu")
+    flags = ["--optim.steps=2", "--compute.dtype=bfloat16", "--compute.attention=cudnn-masked"]
+    assert "Kernels: blockwise attention" in train_tiny(tmp_path, *flags).err
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "Kernels: cudnn-masked attention" in train_tiny(tmp_path, *flags, "--model.attention_dropout=0").err
 
 
 def test_a_call_that_the_chosen_kernel_cannot_serve_falls_back(said):
