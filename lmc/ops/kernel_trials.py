@@ -13,6 +13,7 @@ import numpy as np
 from lmc.ops.kernel_cases import Case, on_devices
 from lmc.ops.precision import full_precision
 from lmc.parallel import hosts
+from lmc.parallel.compiler_flags import compiler_flags
 
 # Of the relative error in a result or a gradient. Sixteen bits hold two or three digits, whereas a wrong mask, scale or
 # expert is off by tens of percent.
@@ -39,7 +40,9 @@ def try_kernels(op: str, names: Sequence[str], cases: Sequence[Case], dtype: str
     errors, seconds, problems = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0), {}
     for case in cases:
         try:
-            inputs, patterns, wanted = _everywhere(partial(_expected, case, dtype, training))
+            inputs, patterns = _everywhere(partial(_arguments, case))
+            reference = _everywhere(partial(_compiled, case, "reference", dtype, training, inputs, patterns[0]))
+            wanted = [_everywhere(partial(reference, inputs, pattern)) for pattern in patterns]
         except _Failed as failure:
             return [
                 Trial(op, name, problem=f"the plain form failed, so nothing was checked ({failure})") for name in names
@@ -96,14 +99,14 @@ def _outcome(case: Case, name: str, dtype: str, training: bool, inputs: Any, pat
         return y, pull_back(jnp.asarray((phases % 17 - 8) / 8, y.dtype))
 
 
-def _expected(case: Case, dtype: str, training: bool) -> tuple[Any, list[jax.Array], list[Any]]:
-    inputs, patterns = jax.jit(case.inputs)(), [on_devices(case.usual), on_devices(case.hard)]
-    reference = jax.jit(partial(_outcome, case, "reference", dtype, training))
-    return inputs, patterns, [jax.block_until_ready(reference(inputs, pattern)) for pattern in patterns]
+def _arguments(case: Case) -> tuple[Any, list[jax.Array]]:
+    return jax.jit(case.inputs)(), [on_devices(case.usual), on_devices(case.hard)]
 
 
 def _compiled(case: Case, name: str, dtype: str, training: bool, *arguments: Any) -> jax.stages.Compiled:
-    return jax.jit(partial(_outcome, case, name, dtype, training)).lower(*arguments).compile()
+    """In training it gets the step's flags, which decide what library multiplies, and so which kernel is fastest."""
+    flags = compiler_flags(jax.sharding.get_mesh()) if training else None
+    return jax.jit(partial(_outcome, case, name, dtype, training)).lower(*arguments).compile(flags)
 
 
 def _run(program: Any, inputs: Any, patterns: Sequence[jax.Array], wanted: Sequence[Any]) -> tuple[float, float]:

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from lmc.ops import attention, cudnn_attention, experts, kernel_trials, kernels, local_attention
+from lmc.ops.kernel_cases import Usage
 from lmc.ops.local_attention import Mask
+from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import build_mesh
 from lmc.training.plan import traced_step
 from tests.ops import stand_ins
@@ -111,6 +113,19 @@ def test_the_fastest_kernel_is_kept_with_the_run_and_a_resume_measures_nothing(t
     assert chosen("--optim.steps=2") == "plain" == chosen("--optim.steps=3")
     assert seconds == [2.0, 1.0]
     assert chosen("--optim.steps=4", "--mesh.fsdp=2") == "blockwise"
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_kernels_are_tried_under_the_flags_that_they_will_run_under(monkeypatch, training):
+    def compile_noting(lowered, flags=None):
+        given.append(flags)
+        return compile_plainly(lowered, flags)
+
+    config, given, compile_plainly = tiny_config({"mesh.data": 1}), [], jax.stages.Lowered.compile
+    mesh = build_mesh(config.mesh)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_noting)
+    kernels.compare_kernels(config, mesh, Usage(2, 8, training), "survey")
+    assert compiler_flags(mesh) and given == [compiler_flags(mesh) if training else None] * 3
 
 
 def test_a_choice_is_made_again_in_a_folder_that_reached_no_checkpoint(train_tiny, tmp_path, monkeypatch):
