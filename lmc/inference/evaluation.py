@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from lmc.config import Config
+from lmc.data.loader import Data
 from lmc.errors import UserError
 from lmc.inference.answers import Exam
 from lmc.inference.devices import dtype_for
@@ -47,8 +50,7 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
 
     usage = Usage(rows, config.data.row_length, training=False)
     if data:
-        first = data.eval_batches(scored, rows, range(rows))
-        usage = replace(usage, slots=data.slots(scored), segments=lambda: next(first).segments)
+        usage = replace(usage, slots=data.slots(scored), segments=partial(_first_segments, data, scored, usage))
     model, params = load_model(source, mesh, choose_kernels(config, mesh, usage))
     result: dict[str, Any] = {"step": source.step}
     if data:
@@ -62,6 +64,11 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
         file = epath.Path(folder).expanduser() / f"eval-step-{source.step or 0}.jsonl" if folder else None
         result |= exam.run(model, params, mesh, file)
     return result
+
+
+def _first_segments(data: Data, split: str, usage: Usage) -> np.ndarray:
+    first = next(data.eval_batches(split, usage.rows, range(usage.rows)), None)
+    return np.ones((1, usage.length), np.int32) if first is None else np.asarray(first.segments)
 
 
 def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -137,6 +137,15 @@ def test_a_choice_is_made_again_in_a_folder_that_reached_no_checkpoint(train_tin
     assert "Kernels: cudnn-masked attention" in train_tiny(tmp_path, *flags, "--model.attention_dropout=0").err
 
 
+def test_a_split_of_one_batch_is_scored_when_the_named_kernel_fails(command, tiny_run, monkeypatch):
+    stand_ins.install(monkeypatch)
+    stand_ins.pretend(monkeypatch, "gpu")
+    monkeypatch.setitem(attention.KERNELS, "cudnn-packed", lambda q, *_, scale: q * jnp.nan)
+    flags = ["--mesh.data=1", "--compute.dtype=bfloat16", "--compute.attention=cudnn-packed"]
+    status, out, err = command("eval", tiny_run, "--json", *flags)
+    assert status == 0 and "Not using cudnn-packed" in err and json.loads(out)["tokens"] == 98
+
+
 def test_a_call_that_the_chosen_kernel_cannot_serve_falls_back(said):
     x, segments = jax.ShapeDtypeStruct((1, 100, 2, 8), jnp.float16), np.ones((1, 100), np.int32)
     attention._report_fallback.cache_clear()
