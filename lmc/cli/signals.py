@@ -81,11 +81,17 @@ def one_of_many(config: HostsConfig) -> Iterator[bool]:
 
     from lmc.parallel import hosts
 
-    if config.distributed or config.coordinator:
+    launched = config.distributed or config.coordinator
+    if launched:
         _reserve_standard_output()
     hosts.join(config)
     if jax.process_count() == 1:
-        yield True
+        try:
+            yield True
+        except Exception as error:
+            if launched and _broke_the_job(error):  # a launcher restarts a job of one host as it does any other
+                raise TransientError(f"The job failed: {error}") from None
+            raise
         return
     if not hosts.is_leader():
         logging.getLogger("lmc").setLevel(logging.ERROR)

@@ -160,6 +160,14 @@ def test_a_failure_of_the_devices_or_the_network_ends_with_75_and_its_whole_caus
     assert leave.call_args_list == [call(75)] * left and (str(error) in capsys.readouterr().err) == left
 
 
+@pytest.mark.parametrize(("distributed", "raised"), [(True, TransientError), (False, JaxRuntimeError)])
+def test_a_device_s_failure_may_pass_in_a_launched_job_of_one_host_too(monkeypatch, distributed, raised):
+    monkeypatch.setattr(hosts, "join", Mock())
+    monkeypatch.setattr(signals, "_reserve_standard_output", Mock())
+    with pytest.raises(raised, match="has halted"), signals.one_of_many(HostsConfig(distributed=distributed)):
+        raise JaxRuntimeError("UNAVAILABLE: a chip of the slice has halted")
+
+
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="already in use"):
         hosts.join(HostsConfig(coordinator=f"127.0.0.1:{taken.getsockname()[1]}", num_processes=2, process_id=0))
