@@ -42,6 +42,7 @@ PLATFORMS = {
     "tokamax": ("gpu", "tpu"),
     "ragged": ("gpu", "tpu"),
 }
+TOKAMAX_JAX = (0, 11, 1)
 # `plan` runs nothing. `measure` runs what the choice needs. `survey` runs every kernel that can.
 Mode = Literal["plan", "measure", "survey"]
 
@@ -198,5 +199,8 @@ def _experts_obstacle(dtype: str, name: str) -> str | None:
     if (name, dtype) in (("megablox", "float16"), ("tokamax", "float32")):
         return f"it cannot compute in {dtype}"
     if not installed({"experts": name}):
-        return f"it is not installed ({install_command('tokamax')})"
+        if jax.__version_info__ < TOKAMAX_JAX:
+            return f"it is not installed, and needs JAX {'.'.join(map(str, TOKAMAX_JAX))} or later"
+        # Unpinned, pip would upgrade JAX and leave the device's plug-in behind.
+        return f"it is not installed ({install_command('tokamax')} jax=={jax.__version__})"
     return None

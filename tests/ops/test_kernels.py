@@ -95,6 +95,16 @@ def test_a_kernel_that_is_absent_fails_or_is_wrong_gives_way_to_a_sound_one(said
         assert f"Not using {line}" in said.text
 
 
+@pytest.mark.parametrize(("version", "advice"), [("0.10.2", "needs JAX 0.11.1 or later"), ("0.11.2", " jax==0.11.2)")])
+def test_the_advice_to_install_tokamax_leaves_jax_as_it_is(said, monkeypatch, version, advice):
+    stand_ins.install(monkeypatch)
+    stand_ins.pretend(monkeypatch, "gpu")
+    monkeypatch.setattr(kernels.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
+    assert choose({"compute.experts": "tokamax"}, "plan") == "cudnn batched" and advice in said.text
+
+
 def test_the_fastest_kernel_is_kept_with_the_run_and_a_resume_measures_nothing(train_tiny, tmp_path, monkeypatch):
     def timed(program, *arguments):
         seconds.append(next(clock))
