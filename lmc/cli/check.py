@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.process import tune
+from lmc.cli.signals import one_of_many
+from lmc.config import Config
 
 if TYPE_CHECKING:
     from lmc.training.check import Workload
@@ -23,13 +25,15 @@ def run(argv: list[str]) -> int:
         "It needs no data or network. The status is 1 if a kernel gives wrong numbers or a model fails to train.",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args, _ = parse_with_options(parser, argv)
+    args, options = parse_with_options(parser, argv, ("hosts",))
+    hosts = Config().replace(options).hosts
     tune()
+    with one_of_many(hosts) as leader:
+        from lmc.training.check import check_devices
 
-    from lmc.training.check import check_devices
-
-    report = _report(check_devices())
-    print(json.dumps(report) if args.json else _as_text(report))
+        report = _report(check_devices())
+        if leader:
+            print(json.dumps(report) if args.json else _as_text(report))
     return int(any(row["problem"] for row in (*report["kernels"], *report["workloads"])))
 
 

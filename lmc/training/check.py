@@ -17,7 +17,7 @@ from lmc.model.accounting import describe, flops_per_token
 from lmc.model.decoder import Decoder
 from lmc.ops.kernel_trials import Trial, summary
 from lmc.ops.kernels import compare_kernels, training_usage
-from lmc.parallel.mesh import build_mesh, describe_mesh, to_devices
+from lmc.parallel.mesh import build_mesh, describe_mesh, local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training import memory
 from lmc.training.step import Trainer
@@ -114,7 +114,9 @@ def _train(trainer: Trainer, mesh: Mesh) -> tuple[float, int, list[float]]:
     shape = config.data.batch_size, config.data.length
     tokens, targets = np.random.default_rng(0).integers(config.model.vocab_size or 0, size=(2, *shape), dtype=np.int32)
     positions = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
-    batch = to_devices(Batch(tokens, targets, np.ones(shape, np.float32), positions, np.ones(shape, np.int32)), mesh)
+    whole = Batch(tokens, targets, np.ones(shape, np.float32), positions, np.ones(shape, np.int32))
+    own = local_rows(mesh, shape[0])
+    batch = to_devices(jax.tree.map(lambda rows: rows[own], whole), mesh)
     state = trainer.initial_state(initial_params(config, trainer.model, None, trainer.abstract_state.params))
     with jax.set_mesh(mesh):
         step, losses, start = trainer.step.lower(state, batch).compile(), [], 0.0

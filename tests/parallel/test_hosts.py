@@ -14,6 +14,7 @@ from lmc.cli import signals
 from lmc.config import HostsConfig
 from lmc.errors import RunError, TransientError, UserError
 from lmc.parallel import hosts
+from lmc.training import check
 from lmc.weights import run_folder
 from tests.runs import EVAL_BATCH, STEP, TINY, checkpoints, metrics, write_text
 
@@ -87,6 +88,18 @@ def test_two_hosts_score_what_one_does_even_with_fewer_rows_than_hosts(children,
     assert statuses([leader, other]) == [0, 0], leader.err + other.err
     both = json.loads(leader.out)
     assert (both["tokens"], both["loss"]) == (alone["tokens"], pytest.approx(alone["loss"], rel=1e-5)) and not other.out
+
+
+def check_small_models():
+    check.ON_CPU = check.Size(1, 2, 12, 16, 1, 50)
+
+
+def test_two_hosts_check_their_kernels_together_and_one_reports(children):
+    leader, other = children.job("check", "--json", traps=[check_small_models] * 2)
+    assert statuses([leader, other]) == [0, 0] and not other.out, leader.err + other.err
+    report = json.loads(leader.out)
+    assert [row["mesh"] for row in report["workloads"]] == ["data 2", "expert 2"]
+    assert "exchange" in {row["op"] for row in report["kernels"]} and not report["skipped"]
 
 
 def test_packed_documents_neither_leak_nor_change_weight_across_hosts(
