@@ -129,7 +129,7 @@ def _groups(op: _Op, platform: str) -> list[list[str]]:
 def _foreseen(op: _Op, platform: str, packed: bool) -> tuple[str, list[Trial]]:
     trials: list[Trial] = []
     for names in _groups(op, platform):
-        if packed and "cudnn-packed" in names:
+        if packed and {"cudnn", "cudnn-packed"} <= set(names):
             names.remove("cudnn")
         for name in [name for name in names if name not in UNPLANNED or len(names) == 1]:
             if not (problem := _obstacle(op, name, platform)):

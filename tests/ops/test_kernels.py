@@ -41,6 +41,7 @@ def choose(changes, mode):
         ("cpu", {}, "blockwise tiled", None),
         ("gpu", {}, "cudnn batched", None),
         ("gpu", {"data.packing_buffer": 8}, "cudnn-packed batched", None),
+        ("gpu", {"data.packing_buffer": 8, "compute.attention": "cudnn-packed"}, "cudnn-packed batched", None),
         ("gpu", {"mesh.context": 8}, "cudnn-masked batched", "does not divide a device's 4 heads"),
         ("tpu", {}, "splash megablox", None),
         ("tpu", {"compute.attention": "plain", "compute.experts": "batched"}, "plain batched", None),
