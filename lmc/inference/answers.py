@@ -134,7 +134,9 @@ def _records(data: Data, source: Source, records: Iterable[Record]) -> Iterator[
         yield record, root
 
 
-def _write(file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int, shared: bool) -> None:
+def _write(
+    file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int, shared: bool
+) -> None:
     """In a folder that may be `shared` with other runs and evaluations, no other answers are replaced."""
     lines = [
         {"id": question.id, "question": question.text, "media": question.files, "answer": answer}
