@@ -20,6 +20,7 @@ from lmc.parallel.compiler_flags import compiler_flags
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.03}
 # The time is the best of ROUNDS rounds, each of CALLS calls queued back to back, as a step's layers are.
 ROUNDS, CALLS = 3, 3
+UNCHECKED = "the plain form failed, so nothing was checked"
 
 
 class Trial(NamedTuple):
@@ -44,9 +45,7 @@ def try_kernels(op: str, names: Sequence[str], cases: Sequence[Case], dtype: str
             reference = _everywhere(partial(_compiled, case, "reference", dtype, training, inputs, patterns[0]))
             wanted = [_everywhere(partial(reference, inputs, pattern)) for pattern in patterns]
         except _Failed as failure:
-            return [
-                Trial(op, name, problem=f"the plain form failed, so nothing was checked ({failure})") for name in names
-            ]
+            return [Trial(op, name, problem=problems.get(name, f"{UNCHECKED} ({failure})")) for name in names]
         for name in [name for name in names if name not in problems]:
             try:
                 # No host may start a program that another could not compile, or it would wait for ever.

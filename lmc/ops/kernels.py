@@ -14,7 +14,7 @@ from lmc.config import ComputeConfig, Config
 from lmc.errors import install_command
 from lmc.ops import attention, cudnn_attention
 from lmc.ops.kernel_cases import Case, Heads, Usage, attention_case, decoder_heads, encoder_heads, experts_case
-from lmc.ops.kernel_trials import Trial, try_kernels
+from lmc.ops.kernel_trials import UNCHECKED, Trial, try_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import row_multiple
 
@@ -152,6 +152,11 @@ def _measured(op: _Op, platform: str, dtype: str, training: bool, survey: bool) 
             trials += try_kernels(op.name, able + others, op.cases(), dtype, training)
         if sound := [trial for trial in trials if trial.name in able and not trial.problem]:
             return min(sound, key=lambda trial: trial.seconds or 0.0).name, trials
+        # The plain form needs more memory than any kernel, and its failure says nothing against the user's choice.
+        for trial in trials:
+            if op.wish in (trial.name, trial.name.partition("-")[0]) and str(trial.problem).startswith(UNCHECKED):
+                logger.warning("Using %s as asked, though %s", trial.name, trial.problem)
+                return trial.name, [other for other in trials if other.problem != trial.problem]
     return CANDIDATES[op.name].get(platform, CANDIDATES[op.name]["cpu"])[-1], trials
 
 

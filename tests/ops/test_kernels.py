@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,16 @@ def test_a_kernel_that_is_absent_fails_or_is_wrong_gives_way_to_a_sound_one(said
         "tiled, because it gives numbers that are not finite",
     ):
         assert f"Not using {line}" in said.text
+
+
+@pytest.mark.parametrize(("wish", "chosen"), [("auto", "batched"), ("megablox", "megablox")])
+def test_a_plain_form_that_does_not_fit_overrules_no_named_kernel(said, monkeypatch, wish, chosen):
+    stand_ins.pretend(monkeypatch, "tpu")
+    monkeypatch.setitem(experts.KERNELS, "reference", Mock(side_effect=MemoryError("no room")))
+    changes = {"data.length": 8, "compute.attention": "blockwise", "compute.experts": wish}
+    assert choose(changes, "measure") == f"blockwise {chosen}"
+    assert "nothing was checked (MemoryError: no room)" in said.text
+    assert ("Using megablox as asked" in said.text) == (wish == chosen) != ("Not using megablox" in said.text)
 
 
 @pytest.mark.parametrize(("version", "advice"), [("0.10.2", "needs JAX 0.11.1 or later"), ("0.11.2", " jax==0.11.2)")])
