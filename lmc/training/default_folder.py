@@ -118,10 +118,11 @@ def _neighbours(command: Config) -> list[SavedRun]:
     pattern = rf"{data.dataset}-.*-size{data.batch_size}-seed{command.seed}-\w+"
     base_now = cache(lambda: command.init.base and fingerprint_now(command.init.base))
 
-    def likelihood(run: SavedRun) -> tuple[bool, bool, str]:
+    def likelihood(run: SavedRun) -> tuple[int, bool, bool, str]:
+        alike = sum(_agrees(command, run.config, [name]) for name in SCHEDULE)
         began = run.first_command is not None
         time = str(run.history[-1].get("time")) if run.history else ""
-        return began, began or bool(run.base_fingerprint and base_now() == run.base_fingerprint), time
+        return alike, began, began or bool(run.base_fingerprint and base_now() == run.base_fingerprint), time
 
     def read() -> list[SavedRun]:
         with reading(folder):

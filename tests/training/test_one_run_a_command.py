@@ -71,6 +71,12 @@ def test_another_schedule_trains_beside_the_run_and_names_it(train_tiny, run):
     assert status == 0 and f"Resuming from step 12 of {second}" in err and "A new run" not in err
 
 
+def test_the_neighbour_that_is_named_has_the_nearest_schedule(train_tiny, run):
+    place = f"--model-save-dir={run.parent}"
+    assert train_tiny(None, place, "--warmup_step=8").status == 0
+    assert f"To go on with that run instead, add --run-dir {run}\n" in train_tiny(None, place, "--max_step=13").err
+
+
 def test_changed_data_never_starts_again_in_silence(train_tiny, tmp_path):
     flags = [f"--model-save-dir={tmp_path}/runs", f"--data-path={tmp_path}/a.txt"]
     errors = []
