@@ -38,18 +38,25 @@ class _Failed(Exception):
 
 def try_kernels(op: str, names: Sequence[str], cases: Sequence[Case], dtype: str, training: bool) -> list[Trial]:
     """One trial for each name. Call it under the mesh."""
-    errors, seconds, problems = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0), {}
+    errors, seconds, problems = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0), dict[str, str]()
+    # The step's flags decide what library multiplies, and so which kernel is fastest.
+    flags = compiler_flags(jax.sharding.get_mesh()) if training else None
+
+    def compiled(case: Case, name: str, *arguments: Any) -> jax.stages.Compiled:
+        """No host may start a program that another could not compile, or it would wait for ever."""
+        function = jax.jit(partial(_outcome, case, name, dtype, training))
+        return _everywhere(lambda: function.lower(*arguments).compile(flags))
+
     for case in cases:
         try:
             inputs, patterns = _everywhere(partial(_arguments, case))
-            reference = _everywhere(partial(_compiled, case, "reference", dtype, training, inputs, patterns[0]))
+            reference = compiled(case, "reference", inputs, patterns[0])
             wanted = [_everywhere(partial(reference, inputs, pattern)) for pattern in patterns]
         except _Failed as failure:
             return [Trial(op, name, problem=problems.get(name, f"{UNCHECKED} ({failure})")) for name in names]
         for name in [name for name in names if name not in problems]:
             try:
-                # No host may start a program that another could not compile, or it would wait for ever.
-                program = _everywhere(partial(_compiled, case, name, dtype, training, inputs, patterns[0]))
+                program = compiled(case, name, inputs, patterns[0])
                 error, taken = _everywhere(partial(_run, program, inputs, patterns, wanted))
             except _Failed as failure:
                 problems[name] = f"it failed on a test input ({failure})"
@@ -100,12 +107,6 @@ def _outcome(case: Case, name: str, dtype: str, training: bool, inputs: Any, pat
 
 def _arguments(case: Case) -> tuple[Any, list[jax.Array]]:
     return jax.jit(case.inputs)(), [on_devices(case.usual), on_devices(case.hard)]
-
-
-def _compiled(case: Case, name: str, dtype: str, training: bool, *arguments: Any) -> jax.stages.Compiled:
-    """In training it gets the step's flags, which decide what library multiplies, and so which kernel is fastest."""
-    flags = compiler_flags(jax.sharding.get_mesh()) if training else None
-    return jax.jit(partial(_outcome, case, name, dtype, training)).lower(*arguments).compile(flags)
 
 
 def _run(program: Any, inputs: Any, patterns: Sequence[jax.Array], wanted: Sequence[Any]) -> tuple[float, float]:

@@ -54,7 +54,8 @@ def compiler_flags(mesh: Mesh) -> dict[str, Any]:
 def _accepted(device: Any, *flags: tuple[str, Any]) -> bool:
     x = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=SingleDeviceSharding(device))
     try:
-        jax.jit(jnp.negative).lower(x).compile(dict(flags))
+        with jax.set_mesh(None):  # the caller's may span other devices
+            jax.jit(jnp.negative).lower(x).compile(dict(flags))
     except jax.errors.JaxRuntimeError:
         return False
     return True

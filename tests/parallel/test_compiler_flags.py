@@ -11,7 +11,7 @@ KNOWN, OTHER = "xla_cpu_copy_insertion_use_region_analysis", "xla_cpu_enable_fas
 @pytest.fixture
 def on_gpu(monkeypatch):
     """The CPU's compiler answers for the GPU's."""
-    accepted = flags._accepted
+    accepted = flags._accepted.__wrapped__
     monkeypatch.setattr(flags, "_accepted", lambda _, *pairs: accepted(jax.devices()[0], *pairs))
     monkeypatch.setitem(flags.FLAGS, "gpu", {KNOWN: True, OTHER: True})
     return SimpleNamespace(local_devices=[SimpleNamespace(platform="gpu")])
@@ -27,3 +27,8 @@ def test_a_flag_that_the_user_has_set_is_left_alone(on_gpu, monkeypatch, variabl
 def test_a_flag_that_the_compiler_no_longer_knows_is_left_out(on_gpu):
     flags.FLAGS["gpu"]["xla_gpu_renamed_since"] = 1
     assert flags.compiler_flags(on_gpu) == {KNOWN: True, OTHER: True}
+
+
+def test_flags_can_be_asked_for_under_a_mesh_of_several_devices(on_gpu):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",))):
+        assert flags.compiler_flags(on_gpu) == {KNOWN: True, OTHER: True}
