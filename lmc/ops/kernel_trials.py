@@ -53,7 +53,9 @@ def try_kernels(op: str, names: Sequence[str], cases: Sequence[Case], dtype: str
             reference = compiled(case, "reference", inputs, patterns[0])
             wanted = [_everywhere(partial(reference, inputs, pattern)) for pattern in patterns]
         except _Failed as failure:
-            return [Trial(op, name, problem=problems.get(name, f"{UNCHECKED} ({failure})")) for name in names]
+            not_wrong = [name for name in names if errors[name] <= TOLERANCES[dtype]]
+            problems = dict.fromkeys(not_wrong, f"{UNCHECKED} ({failure})") | problems
+            break
         for name in [name for name in names if name not in problems]:
             try:
                 program = compiled(case, name, inputs, patterns[0])
