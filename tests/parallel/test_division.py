@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lmc.model import parameters
-from lmc.ops import loss
+from lmc.ops import expert_buffer, loss
 from lmc.parallel.mesh import to_devices
 from lmc.training.memory import bytes_per_device
 from tests.parallel.layouts import trainer_on
@@ -34,6 +34,8 @@ def compiled(model, layout=""):
     trainer = trainer_on(layout, MODELS[model])
     with pytest.MonkeyPatch.context() as patch, jax.set_mesh(trainer.mesh):
         patch.setattr(loss, "CHUNK_LOGITS", 2**40)
+        # The loop over the experts' overflow makes no trip under even routing, but would be counted as one.
+        patch.setattr(expert_buffer, "with_leftovers", lambda method, inputs, plan, _: method.main(inputs, plan))
         batch = to_devices(random_batch(32, 64), trainer.mesh)
         return jax.jit(trainer.gradients).lower(trainer.abstract_state, batch).compile()
 
