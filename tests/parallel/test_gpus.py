@@ -34,15 +34,15 @@ def two_layers(monkeypatch):
     """Every decoder and encoder is cut, a pretrained one too."""
 
     def cut(config):
-        config, base = apply_base(config)
+        config, tokenizer = with_models(config)
         changes = {"model.layers": 2}
         for name, value in config.flat(given=True).items():
             if name.endswith(".layers") and value:
                 changes[name] = min(value, 2) if isinstance(value, int) else [layer for layer in value if layer < 2]
-        return config.replace(changes), base
+        return config.replace(changes), tokenizer
 
-    apply_base = plan.apply_base
-    monkeypatch.setattr(plan, "apply_base", cut)
+    with_models = plan.with_models
+    monkeypatch.setattr(plan, "with_models", cut)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     platforms = jax.config.jax_platforms
     jax.config.update("jax_platforms", "cpu")
