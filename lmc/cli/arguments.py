@@ -8,12 +8,14 @@ from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
+from lmc import plugins
+from lmc.cli.process import tune
 from lmc.config import Config
 from lmc.config.aliases import COMMON, canonical, spellings
 from lmc.config.files import parse_saved_config, recipes
 from lmc.config.loading import FIELDS, WORKED_OUT, merge, read_options, split_flags
 from lmc.config.megatron import FLAGS
-from lmc.config.section import choices
+from lmc.config.section import choices, plugin_kind
 from lmc.errors import UserError
 
 HELP_FLAGS = ("-h", "--help", "--help-all")
@@ -31,7 +33,7 @@ def parse_run(
     parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"a YAML file, a run, or: {', '.join(recipes())}")
     if extra:
         extra(parser)
-    args, flags = parse_with_options(parser, argv, list(FIELDS))
+    args, flags = parse_with_options(parser, argv, [*Config.model_fields, *FLAGS])
     if flags.get("run.dir") and flags.get("run.save_dir"):
         raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
     return merge([*map(_options_in, args.files), flags]), args
@@ -61,6 +63,7 @@ def parse_with_options(
     parser: argparse.ArgumentParser, argv: Sequence[str], sections: Sequence[str] = ()
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """A command's own arguments, and the values that it was given for the options or groups that `sections` names."""
+    _load_plugins(parser, argv)
     fields = {name: field for name, field in FIELDS.items() if name in sections or name.partition(".")[0] in sections}
 
     def fail(message: str) -> NoReturn:
@@ -83,12 +86,26 @@ def parse_with_options(
     return parser.parse_intermixed_args(rest), values
 
 
+def _load_plugins(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    """They bring options, and so come before the other flags. They import JAX, and so come after `tune`."""
+    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    for each in (early, parser):
+        each.add_argument("--plugin", action="append", default=[], metavar="MODULE", help="import this, or a FILE.py")
+    sources = early.parse_known_args(argv)[0].plugin
+    if sources or plugins.installed():
+        tune()
+    for source in sources:
+        plugins.load(source)
+    plugins.load_installed()
+
+
 def _options_help(fields: Mapping[str, FieldInfo], everything: bool) -> str:
     """The options by section: all of them, or those that most runs need."""
     width, lines, heading = shutil.get_terminal_size((120, 0)).columns - 1, [], None
     for name, field in fields.items():
         section, short = "Megatron's flags" if name in FLAGS else name.partition(".")[0], spellings(name)
-        common = [flag for flag in short if flag in COMMON] or [name] * (section in ("seed", "mesh"))
+        plugged = name in plugins.OPTIONS or plugin_kind(field) is not None
+        common = [flag for flag in short if flag in COMMON] or [name] * (section in ("seed", "mesh") or plugged)
         if not (flags := [name, *short] if everything else common):
             continue
         if section != heading:

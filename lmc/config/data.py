@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from lmc.config.section import Section, option, setting
+from lmc.config.section import OpenSection, Section, option, setting
 
 Dataset = Literal[
     "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock"
@@ -46,7 +46,8 @@ class TaskTemplate(Section):
         return self
 
 
-class DataConfig(Section):
+class DataConfig(OpenSection):
+    section = "data"
     dataset: Dataset = option("wt103", "The kind of data")
     path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, a tenth of which validates")
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")

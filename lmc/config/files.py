@@ -10,7 +10,7 @@ from yaml.reader import ReaderError
 
 from lmc.config.migration import FORMAT_VERSION, current_options
 from lmc.config.schema import Config
-from lmc.config.validation import validated
+from lmc.config.section import validated
 from lmc.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -103,8 +103,7 @@ def find_config(name: str) -> Path:
 
 def dump_config(config: Config) -> str:
     """Every option, defaults included, so that the file means the same if a default ever changes."""
-    spelt_out = {"model.attention": config.model.explicit().attention, "wandb.enabled": config.wandb.on}
-    tree = config.replace(spelt_out | {"run.fresh": False}).model_dump(mode="json")
+    tree = config.replace(config.implied() | {"run.fresh": False}).model_dump(mode="json")
     for name, modality in (("image", config.model.image), ("video", config.model.image), ("audio", config.model.audio)):
         if not modality.on and getattr(config.model, name) == getattr(Config().model, name):
             del tree["model"][name]

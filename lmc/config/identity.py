@@ -5,20 +5,25 @@ import json
 import re
 from typing import Any
 
+from lmc import plugins
 from lmc.config.media import PRESETS, EncoderConfig
 from lmc.config.schema import Config
 from lmc.config.section import Section, role
 
 Differences = dict[str, tuple[Any, Any]]  # option -> (old, new)
 
-FIXED = {name for name, field in Config.options() if role(field) != "setting"}
+SETTINGS = {name for name, field in Config.options() if role(field) == "setting"}
 # What a run may change as it goes on, though it then trains differently.
 SCHEDULE = ("optim.steps", "optim.schedule", "optim.warmup_steps", "optim.min_learning_rate", "optim.decay_fraction")
 
 
+def is_fixed(option: str) -> bool:
+    return role(plugins.OPTIONS[option]) != "setting" if option in plugins.OPTIONS else option not in SETTINGS
+
+
 def identity(config: Config) -> dict[str, Any]:
     """The fixed options that are off their default, as JSON's types. So a later version's options add nothing to it."""
-    return {name: value for name, value in _chosen(config).items() if name in FIXED}
+    return {name: value for name, value in _chosen(config).items() if is_fixed(name)}
 
 
 def _chosen(section: Section) -> dict[str, Any]:
@@ -27,7 +32,7 @@ def _chosen(section: Section) -> dict[str, Any]:
     for name, value in section:
         if isinstance(value, Section):
             chosen |= {f"{name}.{key}": inner for key, inner in _chosen(value).items()}
-        elif value not in (default := type(section).model_fields[name].default, preset.get(name, default)):
+        elif value not in (default := section.field(name).default, preset.get(name, default)):
             is_list = isinstance(value, tuple)
             chosen[name] = [_chosen(x) if isinstance(x, Section) else x for x in value] if is_list else value
     return chosen
@@ -39,12 +44,13 @@ def schedule(config: Config) -> dict[str, Any]:
 
 def differences(old: Config, new: Config) -> tuple[Differences, Differences]:
     """How two resolved configs differ: in identity, and otherwise."""
-    before, after = (config.flat() | {"wandb.enabled": config.wandb.on, "run.fresh": None} for config in (old, new))
-    changed = {name: (before[name], value) for name, value in after.items() if before[name] != value}
+    before, after = (config.flat() | config.implied() | {"run.fresh": None} for config in (old, new))
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    changed = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
     was, now = identity(old), identity(new)
     return (
         {name: pair for name, pair in changed.items() if was.get(name) != now.get(name)},
-        {name: pair for name, pair in changed.items() if name not in FIXED},
+        {name: pair for name, pair in changed.items() if not is_fixed(name)},
     )
 
 

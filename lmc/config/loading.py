@@ -1,22 +1,23 @@
 """From recipes, files and flags to a config: defaults, then files left to right, then flags."""
 
 import re
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, get_args, get_origin
 
+from lmc import plugins
 from lmc.config import megatron
 from lmc.config.aliases import ALIASES, HARMLESS, NEMO_KEYS, REFUSED, canonical
 from lmc.config.files import find_config, parse_yaml, read_yaml
 from lmc.config.migration import current_options
 from lmc.config.schema import Config
-from lmc.config.section import role
-from lmc.config.validation import validated
+from lmc.config.section import plugin_kind, role, validated
 from lmc.errors import UserError, suggestion
 
 OPTIONS = {name: field for name, field in Config.options() if role(field) != "worked out"}
 WORKED_OUT = dict(Config.options()).keys() - OPTIONS.keys()
-FIELDS = OPTIONS | megatron.FLAGS
+FIELDS = ChainMap(megatron.FLAGS, plugins.OPTIONS, OPTIONS)  # it grows as plug-ins are loaded
 # Every spelling, in canonical form, with the field or the refused flag that it stands for.
 NAMES = {canonical(name): name for name in (*FIELDS, *REFUSED)} | {canonical(k): name for k, name in ALIASES.items()}
 NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
@@ -39,6 +40,12 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
     "run.save_dir": (None, ("run.dir",)),
     **{f"wandb.{name}": (None, ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
 }
+
+
+def _option(name: str) -> str:
+    """The option or refused flag that a canonical name stands for, or nothing."""
+    plugins.load_installed()
+    return NAMES.get(name) or (name if name in plugins.OPTIONS else "")
 
 
 def accepts(option: str, kind: type | None) -> bool:
@@ -69,12 +76,12 @@ def split_flags(argv: Sequence[str], own: Collection[str] = ()) -> tuple[dict[st
             rest.append(word)
             continue
         ahead = next((i for i, later in enumerate(words) if later.startswith("--")), len(words))
-        negated = NAMES.get(name[3:], "") if name.startswith("no_") and not equals else ""
+        negated = _option(name[3:]) if name.startswith("no_") and not equals else ""
         if negated in FIELDS and accepts(negated, bool):
             values[negated] = False
-        elif name not in NAMES:
+        elif not (option := _option(name)):
             raise unknown(flag, "--")
-        elif (option := NAMES[name]) in REFUSED:
+        elif option in REFUSED:
             _refuse(option, attached if equals else words.pop(0) if ahead else None, "--")
         elif accepts(option, tuple):
             values[option] = [attached] if equals else [words.pop(0) for _ in range(ahead)]
@@ -103,8 +110,8 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "", skip: Collection[str] = (
                 values.setdefault("adapter.kind", "houlsby")
         elif NAMES.get(name) in REFUSED:
             _refuse(NAMES[name], str(value))
-        elif name in NAMES:
-            found = {NAMES[name]: _convert(NAMES[name], value)}
+        elif option := _option(name):
+            found = {option: _convert(option, value)}
         elif name in GROUPS:
             raise UserError(f"{name} is a group of options, and cannot be set to one value.")
         else:
@@ -128,6 +135,9 @@ def _convert(option: str, value: Any) -> Any:
         value = [value]
     if accepts(option, None) and value in ("null", ["null"]) + (() if text else ("none", "None", ["none"])):
         return None
+    if kind := plugin_kind(FIELDS[option]):
+        for name in value if isinstance(value, list | tuple) else [value] * (value is not None):
+            plugins.require(kind, str(name))
     if accepts(option, tuple) and isinstance(value, list) and all(isinstance(item, str) for item in value):
         annotation = str(FIELDS[option].annotation)
         if "tuple[int" in annotation:

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from lmc.config.files import read_yaml
 from lmc.config.model import ModelConfig
 from lmc.config.schema import Config
-from lmc.config.section import Section, option
-from lmc.config.validation import validated
+from lmc.config.section import Section, option, validated
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from lmc.config.media import Activation, AudioConfig, ImageConfig, VideoConfig
-from lmc.config.section import Section, option
+from lmc.config.section import OpenSection, Section, option
 
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24
@@ -102,7 +102,8 @@ class MoeConfig(Section):
         return self
 
 
-class ModelConfig(Section):
+class ModelConfig(OpenSection):
+    section = "model"
     layers: int = option(12, "Transformer blocks", gt=0, le=MAX_LAYERS)
     heads: int = option(10, "Attention heads", gt=0, le=2**16)
     width: int = option(500, "Width of the residual stream", gt=0, le=MAX_SIZE)

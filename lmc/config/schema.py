@@ -1,6 +1,6 @@
 """The whole configuration of a run."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -8,7 +8,7 @@ from lmc.config.adapter import AdapterConfig
 from lmc.config.answers import AnswersConfig
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig, check_layers
-from lmc.config.section import Section, option, setting
+from lmc.config.section import OpenSection, Section, option, setting
 
 DType = Literal["float32", "bfloat16", "float16"]
 MAX_STEPS = 2**31 - 1
@@ -33,7 +33,8 @@ AttentionKernel = Literal[
 ]
 
 
-class OptimConfig(Section):
+class OptimConfig(OpenSection):
+    section = "optim"
     name: Literal["adamw", "muon"] = option("adamw", "With muon, AdamW still trains all but the blocks' matrices")
     learning_rate: float | None = option(None, "AdamW's peak rate; default 2.5e-4, or the adapter's own", gt=0)
     muon_learning_rate: float = option(0.015, "Muon's peak rate", gt=0)
@@ -145,7 +146,8 @@ class HostsConfig(Section):
         return self
 
 
-class RunConfig(Section):
+class RunConfig(OpenSection):
+    section = "run"
     dir: str | None = setting(None, "The run's folder; default one under run.save_dir, named after what it trains")
     save_dir: str = setting("artifacts/", "Where run folders go")
     restore: str | None = setting(None, "A run or checkpoint to continue, if the run's folder has no checkpoint")
@@ -224,6 +226,14 @@ class Config(Section):
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
             self.check_against_model()
         return self
+
+    def implied(self) -> dict[str, Any]:
+        """Values that follow from the options that were given or left out, as a file of all options must state them."""
+        values = {"model.attention": self.model.explicit().attention, "wandb.enabled": self.wandb.on}
+        for name, section in self:
+            if isinstance(section, OpenSection):
+                values |= {f"{name}.{key}": value for key, value in section.plugin_values().items()}
+        return values
 
     def microbatch_rows(self, devices: int = 1) -> int:
         """The rows that run at once, over all the `devices` that share a step's rows."""

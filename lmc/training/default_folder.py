@@ -9,7 +9,7 @@ from itertools import count
 from typing import NamedTuple
 
 from lmc.config import Config, migration
-from lmc.config.identity import FIXED, SCHEDULE, differences, listed, run_name, schedule
+from lmc.config.identity import SCHEDULE, differences, is_fixed, listed, run_name, schedule
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.training.saved_run import SavedRun, fingerprint_now, place_of
@@ -34,9 +34,9 @@ def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) ->
     A command is tried as the continuation of each run, with that run's base and commits. It began the one whose name
     it then leads to. `settle` does the trying. A finished run's result is not given for a base that has changed since.
     """
-    remark = None
+    remark, fixed = None, list(filter(is_fixed, command.flat(given=True)))
     for run in _neighbours(command):
-        if not _agrees(command, run.config, FIXED) or (remark and not _agrees(command, run.config, SCHEDULE)):
+        if not _agrees(command, run.config, fixed) or (remark and not _agrees(command, run.config, SCHEDULE)):
             continue
         options = migration.continuing(command, run.config)
         try:
@@ -107,9 +107,9 @@ def _relation(run: SavedRun, training: Training) -> str | None:
 
 def _agrees(command: Config, saved: Config, names: Iterable[str]) -> bool:
     """A quick look at the plain values that a command gives, which spares most runs a trial."""
-    given, theirs = command.flat(given=True), saved.flat()
+    given, theirs = command.flat(given=True), saved.flat() | saved.implied()
     plain = [name for name in names if isinstance(given.get(name), int | float | str) and name not in ADJUSTED]
-    return all(given[name] == theirs[name] for name in plain)
+    return all(given[name] == theirs.get(name) for name in plain)
 
 
 def _neighbours(command: Config) -> list[SavedRun]:

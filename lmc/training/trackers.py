@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from lmc.config import Config
 from lmc.config.identity import run_name
-from lmc.config.validation import nested
+from lmc.config.section import nested
 from lmc.data.hub import is_hub_name
 from lmc.errors import import_extra
 from lmc.training.curves import draw_curves, drawn_part

@@ -13,6 +13,7 @@ import pytest
 from pytest import approx
 from safetensors.numpy import load_file
 
+from lmc.cli.main import COMMANDS
 from lmc.data.tokenizers import BYTES, END
 from lmc.inference import generation
 from lmc.weights.huggingface.export import export
@@ -32,6 +33,7 @@ shown_by("test_json_plain_and_streamed_output_hold_the_same_new_text", "lmc gene
 shown_by("test_an_adapter_can_be_switched_off_or_merged", "lmc generate --no-adapter", "lmc export --merge")
 shown_by("test_a_step_that_does_not_fit_ends_with_status_1_and_advice", "lmc plan --compile")
 shown_by("test_check_reports_each_kernel_and_trains_both_models", "lmc check --json")
+shown_by("test_a_file_of_plug_ins_brings_its_options", *(f"lmc {command} --plugin" for command in COMMANDS))
 shown_by("test_plot_draws_each_runs_own_numbers", "lmc plot --out")
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, END: 0.05}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from lmc.config.identity import FIXED
-from lmc.config.loading import OPTIONS, load_config
+from lmc.config.identity import SETTINGS
+from lmc.config.loading import load_config
 from lmc.parallel.mesh import build_mesh
 from lmc.training.prepare import prepare
 from tests.runs import TINY, checkpoints, checksums, contents, metrics, write_text
@@ -47,7 +47,7 @@ def folder_of(place, text, *flags):
 
 
 def test_every_change_to_what_trains_has_its_own_folder(run, tiny_text):
-    assert not {name for name in OPTIONS.keys() - FIXED - DIFFERENT.keys() if not name.startswith(ALIKE)}
+    assert not {name for name in SETTINGS - DIFFERENT.keys() if not name.startswith(ALIKE)}
     assert run.name.startswith("text-layer1-embd16-heads2-sinusoidal-lr0.01-size8-seed0-")
     changes = [*DIFFERENT.values(), "--seed=1", "--dropout=0", f"--restore-checkpoint-path={run} --max_step=13"]
     folders = {folder_of(run.parent, tiny_text, *flags.split()) for flags in changes}

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.config.migration import FORMAT_VERSION, check_version
-from lmc.config.validation import validated
+from lmc.config.section import validated
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
