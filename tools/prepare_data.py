@@ -18,8 +18,8 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from lmc.data.corpora import LM1B, LM1B_HELD_OUT, LM1B_TRAIN, LM1B_VOCABULARY, ORIGINALS, raw_split
-from lmc.data.splits import SPLIT_NAMES
+from lmc.data.sources.corpora import LM1B, LM1B_HELD_OUT, LM1B_TRAIN, LM1B_VOCABULARY, ORIGINALS, raw_split
+from lmc.data.sources.splits import SPLIT_NAMES
 from lmc.errors import UserError
 
 ADDRESSES = {

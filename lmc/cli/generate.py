@@ -11,8 +11,9 @@ from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
-from lmc.data.media.roots import ANYWHERE, MediaRoot
-from lmc.data.records import Record, read_records
+from lmc.data.media.files import ANYWHERE, MediaRoot
+from lmc.data.records import Record
+from lmc.data.sources.readers import read_records
 from lmc.errors import UserError
 from lmc.escapes import CONTROLS
 

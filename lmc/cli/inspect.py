@@ -13,8 +13,8 @@ from lmc.cli.arguments import parse_run
 from lmc.errors import UserError
 
 if TYPE_CHECKING:
+    from lmc.data.example import Span
     from lmc.data.loader import Data
-    from lmc.data.report import Span
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def run(argv: list[str]) -> int:
     shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
     if picture := args.picture or (batch.media and shown and PICTURE):
-        from lmc.data.media.drawing import draw_batch
+        from lmc.data.drawing import draw_batch
         from lmc.weights.storage import locate, write_new
 
         drawing = draw_batch(batch, shown, data.tokenizer, config.model.slot_tokens)

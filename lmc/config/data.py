@@ -63,6 +63,7 @@ class DataConfig(OpenSection):
     skip_sample_loader: bool = setting(
         False, "Read Energon shards by their fields' usual names, though they have a loader"
     )
+    format: str | None = option(None, "How a record becomes an example; default by its fields", kind="format")
     text_field: str = option("text", "The field or column that holds a document")
     streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
@@ -115,6 +116,10 @@ class DataConfig(OpenSection):
         return {item.partition("=")[0]: item.partition("=")[2] for item in self.revisions}
 
     @property
+    def path_option(self) -> str:
+        return "data.path" if self.path or not self.mixture else "data.mixture"
+
+    @property
     def chats(self) -> bool:
         """Whether prompts are turns of a chat. A run on chats from a data set library records its prompt format."""
         return bool(self.prompt_format) or any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
@@ -133,9 +138,9 @@ class DataConfig(OpenSection):
 
     @property
     def sources(self) -> list[tuple[str, str, float]]:
-        """The kind, path and weight of each source. A mixture's items are plain text unless a kind is given."""
+        """The kind, path and weight of each source. A mixture's items and a format's files are by default `text`."""
         if self.path or not self.mixture:
-            return [(self.dataset, self.path, 1.0)]
+            return [("text" if self.format and self.dataset == "wt103" else self.dataset, self.path, 1.0)]
         sources = []
         for item in self.mixture:
             place, _, weight = item.rpartition("=")

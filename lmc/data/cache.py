@@ -23,11 +23,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from lmc.data.files import files_under
+from lmc.data.fingerprint import hash_of
 from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-VERSION = 4  # Raise it when the same input would be stored differently.
+VERSION = 5  # Raise it when an entry's facts change. The arrays of tokens are a frozen format: see `fingerprint`.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 PRIVATE = 0o700
@@ -36,18 +37,13 @@ KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
 
 
-class Entry(NamedTuple):
-    arrays: dict[str, np.ndarray]
+class Arrays(NamedTuple):
+    named: dict[str, np.ndarray]
     facts: dict[str, Any]
     digest: str  # of the arrays
 
 
-def hash_of(value: Any) -> str:
-    """A short, stable hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def in_memory(build: Build) -> Entry:
+def in_memory(build: Build) -> Arrays:
     """What the cache would hold, for data that is not kept."""
     facts: dict[str, Any] = {}
     pieces = defaultdict(list)
@@ -55,7 +51,7 @@ def in_memory(build: Build) -> Entry:
         for name, array in arrays.items():
             pieces[name].append(array)
     arrays = {name: np.concatenate(pieces[name]) for name in sorted(pieces)}
-    return Entry(arrays, facts, hash_of([hashlib.sha256(array.data).hexdigest() for array in arrays.values()]))
+    return Arrays(arrays, facts, hash_of([hashlib.sha256(array.data).hexdigest() for array in arrays.values()]))
 
 
 def _hash_files(paths: Sequence[Path]) -> str:
@@ -66,7 +62,7 @@ def _hash_files(paths: Sequence[Path]) -> str:
     return hash_of(digests)
 
 
-class Cache:
+class DiskCache:
     def __init__(self, folder: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmc", "tokens")
         self.folder, self._is_default = Path(folder or default).expanduser().absolute(), not folder
@@ -105,9 +101,9 @@ class Cache:
             facts["value"] = compute()
             return ()
 
-        return self.entry(key, build).facts["value"]
+        return self.arrays(key, build).facts["value"]
 
-    def entry(self, key: Any, build: Build) -> Entry:
+    def arrays(self, key: Any, build: Build) -> Arrays:
         """The entry for `key`, built first if it is missing or damaged."""
         folder = self._place(key)
         if entry := self._open(folder):
@@ -160,7 +156,7 @@ class Cache:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _open(self, folder: Path) -> Entry | None:
+    def _open(self, folder: Path) -> Arrays | None:
         try:
             check, text = (folder / "index").read_text().split("\n")
             if check != hash_of(text):
@@ -171,7 +167,7 @@ class Cache:
             arrays = {name: _mapped(folder / name, dtype) for name, dtype in index["types"].items()}
         except (OSError, ValueError, UserError):
             return None
-        return Entry(arrays, index["facts"], index["digest"])
+        return Arrays(arrays, index["facts"], index["digest"])
 
 
 def _create(path: Path) -> IO[bytes]:
@@ -185,7 +181,7 @@ def _mapped(path: Path, dtype: str) -> np.ndarray:
         return np.ndarray(size // np.dtype(dtype).itemsize, dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def read(array: np.ndarray, index: np.ndarray) -> np.ndarray:
+def read(array: np.ndarray, index: np.ndarray | slice) -> np.ndarray:
     """`array[index]`, without the process coming to hold all of a large mapped array as it reads on."""
     values = array[index]
     if isinstance(array.base, mmap.mmap) and array.nbytes > KEPT_MAPPED:

@@ -1,21 +1,22 @@
 """Finding files, and reading text as people save it."""
 
-import codecs
 import gzip
 import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import AnyStr
+from typing import IO, Any, AnyStr
 
 from lmc.errors import UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
-LITTER = re.compile(r"^(\.|~\$|desktop\.ini$|thumbs\.db$)|(~|\.bak|\.orig)$", re.IGNORECASE)
+IGNORED = re.compile(r"^(\.|~\$|desktop\.ini$|thumbs\.db$)|(~|\.bak|\.orig)$", re.IGNORECASE)
 # Endings that people give in place of text. Some would pass for it: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
     "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
@@ -55,7 +56,7 @@ def extension(path: Path) -> str:
 def visible(folder: Path) -> list[Path]:
     """What a folder holds, in name order, without hidden files and the backups and locks that editors leave."""
     try:
-        return sorted(child for child in folder.iterdir() if not LITTER.search(child.name))
+        return sorted(child for child in folder.iterdir() if not IGNORED.search(child.name))
     except OSError as error:
         raise BadFile(f"Cannot read {folder}: {error.strerror}") from None
 
@@ -71,43 +72,39 @@ def files_under(path: Path) -> list[Path]:
     return [file for child in visible(path) for file in files_under(existing(str(child)))]
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    """A file's contents in chunks, unpacked if it is gzipped."""
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """A file, unpacked if it is gzipped."""
     try:
         with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while block := stream.read(CHUNK):
-                yield block
+            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as error:
         raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    except UnicodeError as error:
+        raise BadFile(f"{path} cannot be read as text ({error}). If it is text, save it as UTF-8") from None
 
 
-def read_text(path: Path) -> Generator[str, None, None]:
-    """A UTF-8, UTF-16 or UTF-32 file in non-empty chunks, with no byte order mark and with \\n ending each line."""
-    if advice := next((advice for advice, endings in NOT_TEXT.items() if extension(path) in endings), None):
-        raise BadFile(f"{path} is not a text file. {advice}")
-    blocks, line = read_bytes(path), 1
-    block = next(blocks, b"")
-    encoding = json.detect_encoding(block)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    while True:
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
-            raise BadFile(
-                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}. "
-                "If this is text, save it as UTF-8"
-            ) from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise BadFile(f"{path}, line {line}: a NUL byte, so this is not a text file. Unpack or remove it")
-        if text:
-            yield text
-        if not block:
-            return
-        line += text.count("\n")
-        block = next(blocks, b"")
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with \\n ending each line."""
+    for advice, endings in NOT_TEXT.items():
+        if extension(path) in endings:
+            raise BadFile(f"{path} is not a text file. {advice}")
+    with open_bytes(path) as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
+        yield text
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    with open_bytes(path) as file:
+        yield from iter(partial(file.read, CHUNK), b"")
+
+
+def read_text(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for chunk in iter(partial(file.read, CHUNK), ""):
+            if "\0" in chunk:
+                raise BadFile(f"{path} has a NUL byte, so it is not a text file. Unpack or remove it")
+            yield chunk
 
 
 def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[str]:
@@ -115,7 +112,8 @@ def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[st
     last = "\n"
     for path in paths:
         if not last.endswith("\n"):
-            yield (last := "\n")
+            last = "\n"
+            yield last
         for last in read_text(path):
             yield last
     if end_line and not last.endswith("\n"):

@@ -1,9 +1,9 @@
 """A run's data: its tokenizer, the rows of every training step, and the rows that score each split."""
 
-import os
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,31 @@ import numpy as np
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.cache import Cache, hash_of
-from lmc.data.chat import format_name
-from lmc.data.encoding import OMISSIONS
-from lmc.data.fitting import LONGEST, fitted_length
-from lmc.data.media.rows import Decoded, MediaData, most_slots
-from lmc.data.media.samples import KINDS
-from lmc.data.order import Chain, Draws, Mixture, Rows
-from lmc.data.prefetch import TrainBatches
+from lmc.data.cache import DiskCache
+from lmc.data.encode import ExampleEncoder
+from lmc.data.fingerprint import data_fingerprint, hash_of
+from lmc.data.media.files import KINDS, MediaRoot
+from lmc.data.options import check_options, format_context, picked, slot_layout
 from lmc.data.records import Record
-from lmc.data.report import Report
+from lmc.data.report import SKIPPED, TOO_LONG, TRUNCATED, Report
+from lmc.data.rows.collate import Collator
+from lmc.data.rows.order import Chain, Draws, Mixture, Undecoded
+from lmc.data.rows.prefetch import TrainBatches
+from lmc.data.rows.split_rows import RowOptions, SplitRows
 from lmc.data.sampling import consecutive
-from lmc.data.sources import Source, open_sources
-from lmc.data.split_rows import SplitRows
-from lmc.data.splits import SPLIT_NAMES, WINDOWED, Part
-from lmc.data.tokenizer_choice import choose_tokenizer
+from lmc.data.sources.corpora import RULES
+from lmc.data.sources.opening import SourceOpener
+from lmc.data.sources.splits import SPLIT_NAMES, WINDOWED, Split
+from lmc.data.templates import template_name
+from lmc.data.token_cache import SplitTokens
+from lmc.data.tokenizer_choice import new_tokenizer
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
-MEDIA_OPTIONS = ("field_map", "caption_prompts", "question_system", "max_pixels", "max_seconds", "workers")
+log = logging.getLogger(__name__)
+
+MULTIPLE = 128  # of a fitted length, which every attention kernel and mesh can divide
+LONGEST = 8192  # One stray record must not make every row too large for the devices.
 
 
 def open_data(
@@ -47,71 +53,69 @@ def open_data(
     are read; by default they are `train` and any others. With `whole_file`, a lone file is all `valid`.
     Records may have the kinds of media that `model` reads. The result's `config` has the rows' fitted length.
     """
-    cache = Cache(config.cache_dir)
-    positions = model.max_positions if model else None
-    model = model if model and model.slot_tokens else None
-    sources = open_sources(config, model, cache, whole_file)
-    present = [split for split in SPLIT_NAMES if any(split in source.parts for source in sources)]
+    longest = min((model and model.max_positions) or LONGEST, LONGEST)
+    cache, model = DiskCache(config.cache_dir), model or ModelConfig()
+    opener = picked(SourceOpener, config, cache=cache, media_kinds=list(model.slot_tokens), whole_file=whole_file)
+    sources = [source for item in config.sources for source in opener.open(*item)]
+    present = [split for split in SPLIT_NAMES if any(split in source.splits for source in sources)]
     wanted = list(splits or (present if whole_file else dict.fromkeys(["train", *present])))
     for split in wanted:
-        lacking = [source for source in sources if split not in source.parts]
+        lacking = [source for source in sources if split not in source.splits]
         if split not in present or (split == "train" and lacking):
             fix = ". In a folder, name the training files train.*" * (split == "train")
-            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].parts)}{fix}")
-    _check_options(config, sources, "train" in wanted, model)
-    tokenizer = choose_tokenizer(config, sources, tokenizer, cache)
-    media = MediaData(model, config, tokenizer) if model else None
+            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
+    check_options(config, sources, "train" in wanted, list(model.slot_tokens))
+    if tokenizer is None:
+        frames = "".join(task.prompt_template for task in config.task_templates)
+        tokenizer = new_tokenizer(config.tokenizer, config.revision_of, sources, frames, cache)
+    elif config.tokenizer in {"char", "byte"} - {tokenizer.unit}:
+        raise UserError(f"data.tokenizer is {config.tokenizer}, but the model has its own tokenizer: leave it out")
+    tokenizer = tokenizer.with_tokens(config.special_tokens)
+    context = format_context(config, model, tokenizer, asking=False)
+    encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
 
-    def rows_of(split: str, config: DataConfig) -> list[SplitRows]:
-        return [
-            SplitRows(source, split, config, seed + (index << 32), tokenizer, cache, media)
-            for index, source in enumerate(sources)
-            if split in source.parts
-        ]
+    def rows_of(name: str, config: DataConfig) -> Iterator[SplitRows]:
+        scoring = name != "train"
+        length = config.eval_row_length if scoring else config.length
+        for number, source in enumerate(sources):
+            if name in source.splits:
+                split = source.splits[name]
+                tokens = SplitTokens(source, split, context, encoder, config.fields, config.skip_bad, length, scoring)
+                in_order = source.dataset in RULES and source.dataset != "lm1b"
+                shuffled = not scoring and (not in_order if config.shuffle is None else config.shuffle)
+                yield SplitRows(tokens, picked(RowOptions, config), seed + (number << 32) if shuffled else None, cache)
 
     measured: dict[int, SplitRows] = {}
     if "train" in wanted and config.fits_length:
-        widest = config.replace({"length": max(config.length, min(positions or LONGEST, LONGEST))})
-        measured = {n: rows for n, rows in enumerate(rows_of("train", widest)) if rows.part.kind not in WINDOWED}
+        widest = config.replace({"length": max(config.length, longest)})
+        measured = {n: rows for n, rows in enumerate(rows_of("train", widest)) if rows.split.kind not in WINDOWED}
     if measured:
-        config = config.replace({"length": fitted_length(list(measured.values()), config.length)})
-    rows = {split: rows_of(split, config) for split in present}
+        config = config.replace({"length": _fitted_length(list(measured.values()), config.length)})
+    rows = {split: list(rows_of(split, config)) for split in present}
     for number, wide in measured.items():  # The tokens are the same at the fitted length.
-        rows["train"][number].entry = wide.entry
-    return Data(config, tokenizer, rows, wanted, media)
+        rows["train"][number].arrays = wide.arrays
+    return Data(config, tokenizer, rows, wanted, Collator(encoder.layout, config.workers, config.skip_bad))
 
 
-def _check_options(config: DataConfig, sources: Sequence[Source], training: bool, model: ModelConfig | None) -> None:
-    """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
-    kinds = {part.kind for source in sources for part in source.parts.values()}
-    data_sets = {source.dataset for source in sources if not os.path.isfile(os.path.expanduser(source.path))}
-    needs = {"eval_stride": (bool(kinds & set(WINDOWED)), "text or documents")}
-    if training:
-        windows = kinds <= ({"text"} if config.packing_buffer else set(WINDOWED))
-        needs |= {
-            "mixture": (not config.path, "an empty data.path"),
-            "subset": ("hf" in data_sets, "data.dataset hf, and a hub name or a folder"),
-            "splits": (bool(data_sets & {"hf", "tfds"}), "data.dataset hf or tfds, and a name or a folder"),
-            "streaming": (any(source.dataset == "hf" for source in sources), "data.dataset hf"),
-            "stream_buffer": (config.streaming, "data.streaming"),
-            "text_field": ("documents" in kinds, "documents, such as JSON Lines"),
-            "skip_bad": (kinds != {"text"}, "records, such as JSON Lines"),
-            "prompt_format": ("chat" in kinds, "chats"),
-            "task_templates": ("tasks" in kinds, "data.dataset tasks"),
-            "packing_buffer": (kinds != {"text"}, "records; plain text fills every row as it is"),
-            "context": (windows, "windows of text or of unpacked documents"),
-            "media_root": (bool(model) and any(source.dataset != "mock" for source in sources), "media files"),
-        }
-        if config.holdout == "hash":
-            records = any(part.held_out and part.kind != "text" for s in sources for part in s.parts.values())
-            needs["holdout"] = (records, "records, such as JSON Lines, and no validation split")
-        needs |= dict.fromkeys(MEDIA_OPTIONS, (bool(model) and "chat" in kinds, "a model and records with media"))
-        needs |= {f"{k}_slots": (bool(model and k in model.slot_tokens), f"a model that reads {k}") for k in KINDS}
-    for name, (met, need) in needs.items():
-        if not met and getattr(config, name) != DataConfig.model_fields[name].default:
-            raise UserError(f"data.{name} does not apply to this data: it needs {need}")
-    if "tasks" in kinds and not config.task_templates:
-        raise UserError("Task records need data.task_templates, given in a YAML file")
+def _fitted_length(trained: Sequence[SplitRows], least: int) -> int:
+    """The length of rows that hold each of these chats and tasks, so that no default cuts an answer off."""
+    choose = "choose the length of a row with --tgt_len N. A longer record then loses its end."
+    for rows in trained:
+        if rows.split.stream:
+            raise UserError(f"The longest record of {rows.source.path} cannot be known, as it is a stream: {choose}")
+        facts = rows.arrays.facts
+        if facts["overlong"]:
+            raise UserError(
+                f"In {rows.split.name}, {facts['overlong']:,} record(s) do not fit a row of {rows.tokens.length:,} "
+                f"tokens, the longest that is chosen for this model. The first: {facts['first_overlong']}. Shorten or "
+                f"remove them, or {choose}"
+            )
+    longest = max(rows.arrays.facts["longest"] for rows in trained)
+    if longest <= least:
+        return least
+    length = min(-(-longest // MULTIPLE) * MULTIPLE, trained[0].tokens.length)
+    log.info("Rows have %d tokens, to hold the longest record. --tgt_len sets another length.", length)
+    return length
 
 
 class Data:
@@ -123,24 +127,23 @@ class Data:
         tokenizer: Tokenizer,
         splits: Mapping[str, Sequence[SplitRows]],
         wanted: Sequence[str],
-        media: MediaData | None,
+        collator: Collator,
     ) -> None:
-        self.config, self.tokenizer, self.splits, self.media = config, tokenizer, tuple(splits), media
-        self._rows, self._wanted = splits, wanted
-        self._slots: dict[str, dict[str, int]] = {}
-        self._bytes: dict[str, int] = {}
-        # Every part is read before any is found too short, since a fault in a record may be the cause.
-        for report in [rows.counted() for split in wanted for rows in splits[split]]:
+        self.config, self.tokenizer, self.splits = config, tokenizer, tuple(splits)
+        self._rows, self._wanted, self._collator = splits, wanted, collator
+        self.slots, self.target_bytes = lru_cache(self._slots), lru_cache(self._target_bytes)
+        # Every split is read before any is found too short, since a fault in a record may be the cause.
+        for report in [rows.report(split) for split in wanted for rows in splits[split]]:
             report.check_targets()
-        for split in wanted:
-            self._draws() if split == "train" else self._scored(split)
+        if "train" in wanted:
+            self._draws()
 
     @cached_property
     def fingerprint(self) -> str:
         """Stands for the training tokens, their weights and the tokenizer, wherever the files lie."""
         trained = self._rows.get("train", ())
-        contents = [[rows.entry.digest, rows.part.stream and rows.part.key, self._share(rows)] for rows in trained]
-        return hash_of([self.tokenizer.fingerprint, contents])
+        sources = ((rows.arrays.digest, rows.split.stream and rows.split.key, self._share(rows)) for rows in trained)
+        return data_fingerprint(self.tokenizer.fingerprint, sources)
 
     @cached_property
     def steps_per_epoch(self) -> float | None:
@@ -150,14 +153,14 @@ class Data:
 
     @property
     def prompt_format(self) -> str | None:
-        """The layout of the chats that train, if any do."""
-        chats = any(rows.part.kind == "chat" for rows in self._rows.get("train", ()))
-        return format_name(self.tokenizer, self.config.prompt_format) if chats else None
+        """The template of the chats that train, if any do."""
+        chats = any(any(rows.arrays.facts["formats"].values()) for rows in self._rows.get("train", ()))
+        return template_name(self.tokenizer, self.config.prompt_format) if chats else None
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
-        draws = Decoded(self._draws(), self.media.filler, self.slots("train")) if self.media else self._draws()
-        return TrainBatches(draws, self.config.batch_size, start_step, rows, state)
+        collate = partial(self._collator.collate, slots=self.slots("train"))
+        return TrainBatches(self._draws(), collate, self.config.batch_size, start_step, rows, state)
 
     def eval_batches(
         self, split: str, batch_size: int, rows: Sequence[int], numbers: Sequence[int] | None = None
@@ -166,8 +169,8 @@ class Data:
 
         The last batch is filled with rows of zero weight.
         """
-        for batch in self._undecoded_batches(split, batch_size, rows, numbers):
-            yield self.media.filler.fill(batch, self.slots(split)) if self.media else batch
+        for undecoded in self._scored(split, batch_size, rows, numbers):
+            yield self._collator.collate(undecoded, self.slots(split))
 
     def eval_rows(self, split: str) -> dict[str, range]:
         """The numbers of each source's rows, under a name that tells nothing of where it lies."""
@@ -176,48 +179,34 @@ class Data:
         names = [f"{name}-{n}" if len(set(names)) < len(names) else name for n, name in enumerate(names, 1)]
         return dict(zip(names, consecutive([len(rows.scored()) for rows in own]), strict=True))
 
-    def parts(self, split: str) -> list[Part]:
+    def parts(self, split: str) -> list[Split]:
         """What each source has of a split."""
-        return [rows.part for rows in self._split(split)]
+        return [rows.split for rows in self._split(split)]
 
     def left_out(self, split: str) -> dict[str, int]:
         """The records of a split that its rows lack, whole or in part, counted by cause."""
-        counts = sum((Counter(rows.entry.facts["counts"]) for rows in self._split(split)), Counter[str]())
-        return {cause: counts[cause] for cause in OMISSIONS if counts[cause]}
+        counts = sum((Counter(rows.arrays.facts["counts"]) for rows in self._split(split)), Counter[str]())
+        return {cause: counts[cause] for cause in (SKIPPED, TRUNCATED, TOO_LONG) if counts[cause]}
 
     def digest(self, split: str) -> str:
         """Stands for a split's tokens and targets, wherever the files lie."""
-        return hash_of([rows.entry.digest for rows in self._split(split)])
+        return hash_of([rows.arrays.digest for rows in self._split(split)])
 
-    def slots(self, split: str) -> dict[str, int]:
-        """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
-        if split not in self._slots and self.media:
-            chats = [rows for rows in self._rows.get(split, ()) if rows.part.kind == "chat"]
-            self._slots[split] = most_slots([rows.packs for rows in chats])
-            if any(rows.part.stream for rows in chats):
-                self._slots[split] |= self.media.limits
-        return self._slots.get(split, {})
-
-    def records(self, split: str) -> list[tuple[Source, Iterator[Record]]]:
-        """A split's chats and tasks, as each source stores them."""
-        return [(rows.source, rows.part.read()) for rows in self._rows.get(split, ()) if rows.part.kind not in WINDOWED]
+    def records(self, split: str) -> list[list[tuple[Record, MediaRoot]]]:
+        """Each source's chats or tasks, with the folder from which their paths start."""
+        answered = [rows for rows in self._rows.get(split, ()) if rows.split.kind not in WINDOWED]
+        return [[(record, rows.source.root) for record in rows.tokens.records()] for rows in answered]
 
     def target_count(self, split: str, numbers: Sequence[int]) -> int:
         """The targets in these rows, before any are lost to a medium that cannot be decoded."""
         return sum(map(len, self._targets(split, numbers)))
 
-    def target_bytes(self, split: str) -> int | None:
-        """The UTF-8 bytes of the text that a split's targets stand for."""
-        if split not in self._bytes:
-            self._bytes[split] = sum(int(self.tokenizer.byte_lengths[ids].sum()) for ids in self._targets(split))
-        return self._bytes[split] or None
-
     def reports(self) -> Iterator[Report]:
         """What was read, skipped and cut, for each split of each source."""
         for split in self._wanted:
             for rows in self._rows[split]:
-                report = rows.counted()
-                if split == "train" and rows.whole_records:
+                report = rows.report(split)
+                if split == "train" and rows.packed:
                     report = report._replace(rows=len(rows.packs), real_share=rows.packs.real_share)
                 if split == "train" and self._rows[split][1:]:
                     report = report._replace(mixture_share=self._share(rows))
@@ -228,6 +217,17 @@ class Data:
         for kind, count in self.slots("train").items() if "train" in self._wanted else ():
             lines.append(f"{kind}: {count} slot(s) in each training row")
         return [f"tokenizer: {self.tokenizer.vocab_size:,} {self.tokenizer.unit} tokens", *lines]
+
+    def _slots(self, split: str) -> dict[str, int]:
+        """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
+        chats = [rows for rows in self._rows.get(split, ()) if rows.tokens.has_media]
+        most = np.max([[0] * len(KINDS), *(rows.packs.most_slots for rows in chats)], 0).tolist()
+        asked = next((rows.tokens.encoder.layout.most_slots for rows in chats if rows.split.stream), {})
+        return {kind: count for kind, count in zip(KINDS, most, strict=True) if count} | dict(asked)
+
+    def _target_bytes(self, split: str) -> int | None:
+        """The UTF-8 bytes of the text that a split's targets stand for."""
+        return sum(int(self.tokenizer.byte_lengths[ids].sum()) for ids in self._targets(split)) or None
 
     def _share(self, rows: SplitRows) -> float:
         return rows.source.weight / sum(other.source.weight for other in self._rows["train"])
@@ -242,20 +242,14 @@ class Data:
             raise UserError(f"The data has no {split} split, only {' and '.join(self.splits)}")
         return self._rows[split]
 
-    def _scored(self, split: str) -> Rows:
-        scored = [rows.scored() for rows in self._split(split)]
-        return Chain(scored) if scored[1:] else scored[0]
-
     def _targets(self, split: str, numbers: Sequence[int] | None = None) -> Iterator[np.ndarray]:
         size = max(1, 2**18 // self.config.eval_row_length)
-        for batch in self._undecoded_batches(split, size, range(size), numbers):
+        for batch, _ in self._scored(split, size, range(size), numbers):
             yield batch.targets[batch.weights > 0]
 
-    def _undecoded_batches(
-        self, split: str, batch_size: int, rows: Sequence[int], numbers: Sequence[int] | None
-    ) -> Iterator[Batch]:
-        scored = self._scored(split)
+    def _scored(self, split: str, size: int, rows: Sequence[int], numbers: Sequence[int] | None) -> Iterator[Undecoded]:
+        scored = Chain([own.scored() for own in self._split(split)])
         numbers = range(len(scored)) if numbers is None else numbers
-        for first in range(0, len(numbers), batch_size):
-            chosen = np.asarray(numbers[first : first + batch_size], np.int64)
-            yield scored.take(np.pad(chosen, (0, batch_size - len(chosen)), constant_values=-1)[list(rows)])
+        for first in range(0, len(numbers), size):
+            chosen = np.asarray(numbers[first : first + size], np.int64)
+            yield scored.take(np.pad(chosen, (0, size - len(chosen)), constant_values=-1)[list(rows)])

@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.chat import chat_format, is_chat, read_turns, stop_ids, unanswered
-from lmc.data.media.placeholders import Item, slots_used
-from lmc.data.media.roots import ANYWHERE, MediaRoot
-from lmc.data.media.rows import MediaData
-from lmc.data.media.samples import KINDS, Sample, listed_media, read_sample
-from lmc.data.media.slots import SlotFiller
-from lmc.data.records import BadRecord, Record, text_of
-from lmc.data.tasks import encode_task, template_of
+from lmc.data.encode import ExampleEncoder
+from lmc.data.example import Example
+from lmc.data.formats import TYPED, Kind, kind_of
+from lmc.data.formats._media import listed_media
+from lmc.data.media.files import ANYWHERE, KINDS, MediaRoot, PlacedMedium
+from lmc.data.media.slots import slots_used
+from lmc.data.options import format_context, slot_layout
+from lmc.data.records import Fields, Record
+from lmc.data.rows.collate import Collator
+from lmc.data.rows.order import Undecoded
+from lmc.data.templates import stop_ids
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
@@ -23,8 +24,8 @@ from lmc.errors import UserError
 class PromptMedia(NamedTuple):
     """The files are decoded only when the prompt's batch is made."""
 
-    items: Sequence[Item]
-    filler: SlotFiller
+    items: Sequence[PlacedMedium]
+    collator: Collator
     slots: Mapping[str, int]
 
 
@@ -34,54 +35,48 @@ class Prompt(NamedTuple):
     media: PromptMedia | None = None  # if features take the place of some ids
 
 
-class TooLong(BadRecord):
-    def __init__(self, tokens: int, most: int) -> None:
-        super().__init__(f"it makes {tokens:,} tokens, but the model reads {most:,} at most")
-
-
-def record_prompt(record: Record, tokenizer: Tokenizer, config: DataConfig) -> Prompt:
-    """The prompt of a chat or a task, without its final answer, or of a record with a `prompt` or text field."""
-    try:
-        fields, start, layout = record.fields, tokenizer.start_ids, None
-        if is_chat(fields):
-            turns, layout = unanswered(read_turns(fields)), chat_format(tokenizer, config.prompt_format)
-            ids = layout.start_ids + tokenizer.encode_pieces(layout.render(turns, prompt=True))[0].tolist()
-        elif "taskname" in fields:
-            task = template_of(fields, config.task_templates)
-            ids = start + encode_task(fields, task, tokenizer, config.length - len(start), None)[0].tolist()
-        else:
-            name = config.text_field if config.text_field in fields and "prompt" not in fields else "prompt"
-            ids = start + tokenizer.encode(text_of(fields, name))
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from None
-    return Prompt(ids, stop_ids(tokenizer, layout))
+def typed_record(text: str, chat: bool, system: str | None = None) -> Fields:
+    """Text to continue or, with `chat`, a user's turn to answer."""
+    fields = {"messages": [{"role": "user", "content": text}], "system": system} if chat else {"prompt": text}
+    return {TYPED: True, **fields}
 
 
 class Prompter:
-    """Records as prompts for a model, which may read media. Prompts are laid out exactly as in training."""
-
     def __init__(self, model: ModelConfig, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self.model, self.config, self.tokenizer = model, config, tokenizer
-        self.media, self.length = MediaData(model, config, tokenizer), model.max_positions or config.length
+        self.tokenizer, self.skip_bad = tokenizer, config.skip_bad
+        self.length, self._row_length = model.max_positions or config.length, config.length
+        self._context = format_context(config, model, tokenizer, asking=True)
+        self._encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
+        self.collator = Collator(self._encoder.layout, config.workers, 0)
 
     def prompt(self, record: Record, root: MediaRoot = ANYWHERE) -> Prompt:
-        """Any record that `record_prompt` takes, or one with media, whose paths start from `root`."""
+        """Any record without its last answer, or one with a `prompt` or text field. Its paths start from `root`."""
         try:
             fields = record.fields
-            if "taskname" not in fields and (listed_media(fields) or (is_chat(fields) and self.model.slot_tokens)):
-                return self.ask(read_sample(fields, self.config, self.model.slot_tokens), root, record.where)
+            kind = kind_of(fields, "prompt", self._context.text_field)
+            kind = "chat" if kind == "documents" and listed_media(fields) else kind
+            return self.encode(self.example(fields, kind), root, record.where)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
-        return record_prompt(record, self.tokenizer, self.config)
 
-    def ask(self, sample: Sample, root: MediaRoot, where: str) -> Prompt:
-        expander, length = self.media.expander, self.length
-        question = sample._replace(turns=unanswered(sample.turns))
-        tokens, _, items = expander.expand(question, root, where, length, self.media.limits, prompt=True)
-        if len(tokens) > length:
-            raise TooLong(len(tokens), length)
-        media = PromptMedia(items, self.media.filler, slots_used(items)) if items else None
-        return Prompt(tokens.tolist(), stop_ids(self.tokenizer, expander.layout), media)
+    def example(self, fields: Fields, kind: Kind) -> Example:
+        """The spans before the record's answer, which becomes the reference if there is no other."""
+        example, _ = self._context.example(fields, kind)
+        spans, answer = list(example.spans), ""
+        while any(span.trained for span in spans) and not spans[-1].trained:
+            spans.pop()
+        while spans and spans[-1].trained:
+            answer = spans.pop().text + answer
+        answer = answer.removesuffix(self.tokenizer.template_tokens.get("eos_token", ""))
+        return example._replace(spans=spans, references=example.references or [answer] * bool(answer.strip()))
+
+    def encode(self, example: Example, root: MediaRoot, where: str) -> Prompt:
+        """An expendable span is cut as in training, to fit a row. The result may still be too long for the model."""
+        limit = self._row_length if any(span.expendable for span in example.spans) else self.length
+        slots = self._encoder.layout.most_slots
+        tokens, _, items, _ = self._encoder.encode(example, limit, slots, root, where, whole=True)
+        media = PromptMedia(items, self.collator, slots_used(items)) if items else None
+        return Prompt(tokens.tolist(), list(example.stop_ids or stop_ids(self.tokenizer)), media)
 
 
 def with_equal_slots(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -92,11 +87,9 @@ def with_equal_slots(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 def with_media(batch: Batch, prompts: Sequence[Prompt]) -> Batch:
     """A batch of these prompts, each ending in the last column, with their media decoded."""
-    own = [prompt.media for prompt in prompts if prompt.media]
+    own = {row: prompt.media for row, prompt in enumerate(with_equal_slots(prompts)) if prompt.media}
     if not own:
         return batch
-    rows, width = np.full(len(prompts), None), batch.tokens.shape[1]
-    for row, prompt in enumerate(prompts):
-        rows[row] = prompt.media and [item.moved(width - len(prompt.ids)) for item in prompt.media.items]
-    slots = {kind: count for kind in KINDS if (count := max(media.slots[kind] for media in own))}
-    return own[0].filler.fill(batch._replace(media=rows), slots)
+    width, (_, collator, slots) = batch.tokens.shape[1], next(iter(own.values()))
+    placed = [(row, item.moved(width - len(prompts[row].ids))) for row, media in own.items() for item in media.items]
+    return collator.collate(Undecoded(batch, placed), {kind: count for kind, count in slots.items() if count})

@@ -1,21 +1,20 @@
 """Questions whose answers are known: the records being validated, a file of records, or one in TextVQA's format."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmc.data.chat import unanswered
+from lmc.data.example import Example
 from lmc.data.files import existing
-from lmc.data.media.placeholders import Item
-from lmc.data.media.roots import MediaRoot
-from lmc.data.media.samples import KINDS, MARKS, Sample, listed_media, read_sample
-from lmc.data.order import shuffled
-from lmc.data.prompts import Prompt, Prompter, TooLong
-from lmc.data.records import BadRecord, Record, read_records, text_of
-from lmc.data.tasks import template_of
-from lmc.errors import UserError
+from lmc.data.formats._media import listed_media
+from lmc.data.media.files import KINDS, MediaRoot, Medium, PlacedMedium
+from lmc.data.prompts import Prompt, Prompter
+from lmc.data.records import BadRecord, Record, text_of
+from lmc.data.report import Tally
+from lmc.data.rows.order import shuffled
+from lmc.data.sources.readers import read_records
 
 BRIEFLY = "Answer the question using a single word or phrase."
 Located = tuple[Record, MediaRoot]  # a record, and the folder from which its paths start
@@ -25,21 +24,28 @@ class Question(NamedTuple):
     id: Any  # the record's own, or else its place
     text: str
     prompt: Prompt | None  # None if it is too long for the model, and so counts as unanswered
-    references: list[str]
-    sample: Sample | None  # None for a task
+    example: Example  # without its answer
+
+    @property
+    def references(self) -> list[str]:
+        return list(self.example.references)
 
     @property
     def kind(self) -> str:
         """Such as `image`, `image_audio` or `text`."""
-        return "_".join(kind for kind in KINDS if self.sample and kind in self.sample.files) or "text"
+        return "_".join(kind for kind in KINDS if _media(self.example, kind)) or "text"
 
     @property
     def files(self) -> list[str]:
         return [item.file.label(item.root) for item in self.media]
 
     @property
-    def media(self) -> Sequence[Item]:
+    def media(self) -> Sequence[PlacedMedium]:
         return self.prompt.media.items if self.prompt and self.prompt.media else ()
+
+
+def _media(example: Example, kind: str) -> list[Medium]:
+    return [span.medium for span in example.spans if span.medium and span.medium.kind == kind]
 
 
 def read_questions(path: str, media_root: str | None) -> Iterator[Located]:
@@ -69,59 +75,40 @@ def _from_textvqa(fields: Any, root: MediaRoot) -> Any:
 
 def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
     """The sound records as questions. Every file is decoded once now, so that none fails after hours of training."""
-    questions, bad = [], 0
-    for record, root in records:
-        try:
-            questions.append(_question(record, root, prompter))
-        except BadRecord as error:
-            bad += 1
-            if bad > prompter.config.skip_bad:
-                fault = f"{record.where}: {error}".rstrip(".")
-                raise UserError(f"{fault}. Fix it, or allow N bad records with --data.skip_bad N") from None
-    return questions
+    tally = Tally({}, prompter.skip_bad)
+    return [each for record, root in records for each in tally.converted([record], partial(_question, prompter, root))]
 
 
-def _question(record: Record, root: MediaRoot, prompter: Prompter) -> Question:
-    fields, sample = record.fields, None
-    if "taskname" in fields:
-        answer = template_of(fields, prompter.config.task_templates).answer_field
-        whole, references = prompter.prompt(record, root), [text_of(fields, answer)] if answer else []
-        text, prompt = prompter.tokenizer.decode(whole.ids), whole if len(whole.ids) <= prompter.length else None
-    else:
-        sample = read_sample(fields, prompter.config, prompter.model.slot_tokens)
-        prompt, references = _asked(sample, root, record.where, prompter), sample.references
-        tags = {mark: f"<{kind}>" for kind, mark in MARKS.items()}
-        text = re.sub(f"[{''.join(tags)}]", lambda match: tags[match[0]], unanswered(sample.turns)[-1].content)
-    if not references:
+def _question(prompter: Prompter, root: MediaRoot, record: Record) -> Question:
+    fields = record.fields
+    example = prompter.example(fields, "tasks" if "taskname" in fields else "chat")
+    if not example.references:
         raise BadRecord("it has no answer to compare with")
-    for decoded in prompter.media.filler.decode(prompt.media.items if prompt and prompt.media else []):
+    prompt = prompter.encode(example, root, record.where)
+    own = next(
+        (fields[name] for name in ("question_id", "id") if isinstance(fields.get(name), int | str)), record.where
+    )
+    text = prompter.tokenizer.decode(prompt.ids) if example.question is None else example.question
+    question = Question(own, text, prompt if len(prompt.ids) <= prompter.length else None, example)
+    for decoded in prompter.collator.decode(question.media):
         if isinstance(decoded, BadRecord):
             raise decoded
-    own = next((fields[name] for name in ("question_id", "id") if isinstance(fields.get(name), int | str)), None)
-    return Question(record.where if own is None else own, text, prompt, references, sample)
-
-
-def _asked(sample: Sample, root: MediaRoot, where: str, prompter: Prompter) -> Prompt | None:
-    try:
-        return prompter.ask(sample, root, where)
-    except TooLong:
-        return None
+    return question
 
 
 def shuffle_media(questions: Sequence[Question], prompter: Prompter, seed: int) -> list[Question]:
     """Each question with the media of another that has as many of each kind. Those with no such other are left out."""
     groups: dict[Any, list[Question]] = {}
-    for question in questions:
-        if question.sample and question.media:
-            counts = sorted((kind, len(files)) for kind, files in question.sample.files.items())
-            groups.setdefault(str(counts), []).append(question)
+    for question in (question for question in questions if question.media):
+        groups.setdefault(tuple(len(_media(question.example, kind)) for kind in KINDS), []).append(question)
     swapped = []
     for group in (group for group in groups.values() if len(group) > 1):
         order = shuffled(np.arange(len(group)), len(group), seed).tolist()
         giver = dict(zip(order, order[1:] + order[:1], strict=True))  # one cycle, so that none keeps its own
         for number, question in enumerate(group):
             other = group[giver[number]]
-            assert question.sample and other.sample
-            sample, item = question.sample._replace(files=other.sample.files), other.media[0]
-            swapped.append(question._replace(prompt=_asked(sample, item.root, item.where, prompter)))
+            given = {kind: iter(_media(other.example, kind)) for kind in KINDS}
+            spans = [s._replace(medium=next(given[s.medium.kind])) if s.medium else s for s in question.example.spans]
+            prompt = prompter.encode(question.example._replace(spans=spans), other.media[0].root, other.media[0].where)
+            swapped.append(question._replace(prompt=prompt if len(prompt.ids) <= prompter.length else None))
     return swapped

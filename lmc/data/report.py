@@ -1,23 +1,71 @@
-"""What the data holds, for people to read: counts for each split, and rows as text."""
+"""What the data holds, for people to read: counts for each split, bad records, and rows as text."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.cache import Entry
-from lmc.data.encoding import TOO_LONG, TRUNCATED
+from lmc.data.example import Span
+from lmc.data.media.files import MediaFile, Medium
+from lmc.data.records import BadRecord, Record
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
+SHOWN = 5  # Records behind each count whose places are kept.
+SKIPPED = "bad records skipped"
+TRUNCATED = "records truncated"
+TOO_LONG = "records left out as too long"
+NO_TARGETS = "records left with nothing to train on"
+IN_WINDOWS = "records scored in several windows"
+T = TypeVar("T")
+
+
+class Tally:
+    """Counts skipped and truncated records in `facts`, and allows `skip_bad` bad ones."""
+
+    def __init__(self, facts: dict[str, Any], skip_bad: int) -> None:
+        self.facts, self.skip_bad, self.counts = facts, skip_bad, Counter[str]()
+        facts.update(counts=self.counts, places={})
+
+    def note(self, event: str, place: str) -> None:
+        self.counts[event] += 1
+        if self.counts[event] <= SHOWN:
+            self.facts["places"].setdefault(event, []).append(place)
+
+    def skip(self, fault: str) -> None:
+        self.note(SKIPPED, fault)
+        self.facts["last_bad"] = fault
+        check_skipped(self.facts, self.skip_bad)
+
+    def converted(self, records: Iterable[Record], convert: Callable[[Record], T]) -> Iterator[T]:
+        """What `convert` makes of each record that is not bad."""
+        for record in records:
+            self.counts["records read"] += 1
+            try:
+                yield convert(record)
+            except BadRecord as error:
+                self.skip(f"{record.where}: {error}")
+            except UserError as error:
+                raise UserError(f"{record.where}: {error}") from None
+
+
+def check_skipped(facts: dict[str, Any], allowed: int) -> None:
+    """Refuse more bad records than `data.skip_bad` allows."""
+    if facts["counts"].get(SKIPPED, 0) > allowed:
+        first = facts["places"][SKIPPED][0]
+        fault, advice = first, "Fix it, or allow N bad records with --data.skip_bad N"
+        if allowed:
+            fault, advice = facts["last_bad"], f"That is more than data.skip_bad ({allowed}). The first: {first}"
+        raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
+
 
 def counted(count: int, what: str) -> str:
-    return (
-        f"{count:,} {what}" if count != 1 else "1 " + re.sub(r"(record|word|token|row|target)s", r"\1", what, count=1)
-    )
+    singular = re.sub(r"(record|word|token|row|target)s", r"\1", what, count=1)
+    return f"{count:,} {singular if count == 1 else what}"
 
 
 class Report(NamedTuple):
@@ -25,6 +73,7 @@ class Report(NamedTuple):
 
     split: str
     source: str
+    formats: list[str]  # those that read its records
     tokens: int
     trained: int | None  # of chats and tasks, in which not every token is a target
     counts: dict[str, int]  # records read, skipped and cut, and unseen words
@@ -33,26 +82,18 @@ class Report(NamedTuple):
     real_share: float | None = None  # how much of those rows is not padding
     mixture_share: float | None = None
 
-    @staticmethod
-    def of(split: str, source: str, entry: Entry) -> "Report":
-        trained = int(np.count_nonzero(entry.arrays["trained"])) if "trained" in entry.arrays else None
-        counts = {what: count for what, count in entry.facts["counts"].items() if count}
-        return Report(split, source, len(entry.arrays["tokens"]), trained, counts, entry.facts["places"])
-
-    def events(self) -> list[str]:
-        return [counted(count, what) for what, count in self.counts.items()]
-
     def check_targets(self) -> None:
         if self.tokens < 2:
             verb = "train on" if self.split == "train" else "score"
-            counts = ", ".join(self.events()) or "it is empty, or too short"
+            counts = ", ".join(counted(count, what) for what, count in self.counts.items())
             if self.places.keys() & {TRUNCATED, TOO_LONG}:
                 counts += ". Longer rows (data.length, data.eval_length) may help"
-            raise UserError(f"There is no target to {verb} in {self.source}: {counts}")
+            raise UserError(f"There is no target to {verb} in {self.source}: {counts or 'it is empty, or too short'}")
 
     def lines(self) -> list[str]:
-        notes = [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]
-        notes += self.events()
+        notes = [f"format {' and '.join(self.formats)}"] if self.formats else []
+        notes += [f"{self.tokens:,} tokens" + ("" if self.trained is None else f" ({self.trained:,} trained)")]
+        notes += [counted(count, what) for what, count in self.counts.items()]
         notes += [f"{counted(self.rows, 'rows')}, {self.real_share:.1%} real tokens"] if self.rows else []
         notes += [f"{self.mixture_share:.1%} of the mixture"] if self.mixture_share else []
         lines = [f"{self.split}: {self.source}: {', '.join(notes)}"]
@@ -60,12 +101,6 @@ class Report(NamedTuple):
             more = self.counts[what] - len(places)
             lines += [f"  {what}:", *(f"    {place}" for place in places), *[f"    and {more:,} more"] * (more > 0)]
         return lines
-
-
-class Span(NamedTuple):
-    text: str
-    trained: bool
-    medium: str | None = None  # the kind of features that fill these tokens, if any
 
 
 def read_row(batch: Batch, row: int, tokenizer: Tokenizer) -> Iterator[list[Span]]:
@@ -84,7 +119,7 @@ def read_row(batch: Batch, row: int, tokenizer: Tokenizer) -> Iterator[list[Span
         spans, end, done = [], 0, 0
         for (trained, kind), run in groupby(zip(flags, kinds, strict=True)):
             if kind:
-                spans.append(Span(f"<{kind}: {len(list(run))} tokens>", False, kind))
+                spans.append(Span(f"<{kind}: {len(list(run))} tokens>", medium=Medium(kind, MediaFile())))
                 continue
             # A token's spelling depends on what comes before it, so each span is decoded from the segment's start.
             end += len(list(run))

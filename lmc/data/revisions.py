@@ -4,8 +4,9 @@ import os
 from functools import partial
 
 from lmc.config.data import DATA_SET, DataConfig
-from lmc.data.hf_and_tfds import data_set_commit, is_hub_data_set
 from lmc.data.hub import is_commit, is_hub_name
+from lmc.data.sources.libraries import data_set_commit, is_hub_data_set
+from lmc.data.tokenizers.pretrained import tokenizer_commit
 from lmc.errors import UserError, suggestion
 
 
@@ -24,8 +25,6 @@ def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokeniz
             "A bare --data.revisions clears it."
         )
     if tokenizer and not has_tokenizer:
-        from lmc.data.hf_tokenizer import tokenizer_commit
-
         finders[tokenizer] = partial(tokenizer_commit, tokenizer)
 
     had = earlier.revision_of if earlier else {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmc.data.order import scramble
+from lmc.data.rows.order import scramble
 
 
 def allot(sizes: Sequence[int], most: int | None) -> list[int]:

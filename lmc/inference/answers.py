@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,11 @@ from etils import epath
 from jax.sharding import Mesh
 
 from lmc.config import Config
-from lmc.data.cache import hash_of
+from lmc.data.fingerprint import hash_of
 from lmc.data.loader import Data
-from lmc.data.media.rows import media_root
-from lmc.data.media.samples import map_fields
 from lmc.data.prompts import Prompter
-from lmc.data.questions import Located, Question, prepare, read_questions, shuffle_media
-from lmc.data.records import BadRecord, Record
+from lmc.data.questions import Question, prepare, read_questions, shuffle_media
 from lmc.data.sampling import consecutive, sample
-from lmc.data.sources import Source
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, generate
@@ -46,7 +42,7 @@ class Exam:
             sources = [list(read_questions(options.path, options.media_root))]
         else:
             assert data is not None
-            sources = [list(_records(data, *own)) for own in data.records(split)]
+            sources = data.records(split)
         every = list(chain.from_iterable(sources))
         records = [every[number] for number in sample(consecutive([len(own) for own in sources]), options.limit)]
         self.config, self.options, self.tokenizer = config, options, tokenizer
@@ -122,16 +118,6 @@ class Exam:
             for group in ["", *[f"_{question.kind}"] * mixed]:
                 groups.setdefault(group, []).append((answer, question.references))
         return {name + key + suffix: score(groups[key]) for name, score in self.scores.items() for key in groups}
-
-
-def _records(data: Data, source: Source, records: Iterable[Record]) -> Iterator[Located]:
-    root = media_root(source, data.config)
-    for record in records:
-        try:
-            record = record._replace(value=map_fields(record.fields, data.config.fields))
-        except BadRecord as error:
-            record = record._replace(value=error)
-        yield record, root
 
 
 def _write(

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from lmc.batch import Batch
-from lmc.data.chat import ChatFormat, Turn, chat_format, stop_ids
 from lmc.data.prompts import Prompt
+from lmc.data.templates import ChatTemplate, Turn, chat_template, stop_ids
 from lmc.errors import UserError, import_extra
 from lmc.inference.devices import rows_for
 from lmc.inference.generation import Decoding, check_ids, padded_width, prefill_batch
@@ -55,8 +55,8 @@ class HarnessModel(TemplateLM):
         return f"{self.words.fingerprint}-{self.served.config.data.prompt_format}"
 
     @functools.cached_property
-    def _chat(self) -> ChatFormat:
-        return chat_format(self.words, self.served.config.data.prompt_format)
+    def _chat(self) -> ChatTemplate:
+        return chat_template(self.words, self.served.config.data.prompt_format)
 
     def _is_chat(self, text: str) -> bool:
         return text.startswith(tuple(self._chat_openings))
@@ -69,7 +69,7 @@ class HarnessModel(TemplateLM):
         """Without `add_generation_prompt`, the text ends inside the last turn, for the model to continue."""
         turns = [Turn(turn["role"], turn["content"]) for turn in chat_history]
         text, other = (
-            "".join(piece.text for piece in self._chat.render([first, *turns[1:]], prompt=True))
+            "".join(span.text for span in self._chat.render([first, *turns[1:]], prompt=True))
             for first in (turns[0], turns[0]._replace(content="\0"))
         )
         opening = os.path.commonprefix([text, other])  # noqa: RUF071  (what precedes the first turn's words)

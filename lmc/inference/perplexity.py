@@ -94,7 +94,7 @@ def evaluate(
     total, count = (sum(sums[name] * stands_for[name] for name in every) for sums in (losses, targets))
     units = loss_units(total / count if count else math.nan, data.tokenizer.unit)
     tokens, capped, left_out = targets.total(), chosen != every or not finished, data.left_out(split)
-    if data.media and finished:
+    if data.slots(split) and finished:
         expected = sum(data.target_count(split, numbers) for numbers in chosen.values())
         left_out |= {UNDECODED: expected - tokens} if expected > tokens else {}
     size = None if capped or UNDECODED in left_out else data.target_bytes(split)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lmc.config import Config
 from lmc.config.data import DataConfig
-from lmc.data.holdout import REPEATED
 from lmc.data.loader import Data, open_data
+from lmc.data.sources.holdout import REPEATED
 from lmc.errors import UserError
 from lmc.weights.source import Source
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lmc.config import Config
-from lmc.data.media.roots import ANYWHERE, MediaRoot
-from lmc.data.prompts import Prompt, Prompter
+from lmc.data.media.files import ANYWHERE, MediaRoot
+from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.devices import dtype_for
@@ -90,9 +90,7 @@ class Served:
         """Text to continue or, with `chat`, a user's turn to answer."""
         if system and chat is False:
             raise UserError("A system message needs a chat.")
-        if not (chat or system or (chat is None and self.chats)):
-            return {"prompt": text}
-        return {"messages": [{"role": "user", "content": text}], "system": system}
+        return typed_record(text, bool(chat or system or (chat is None and self.chats)), system)
 
     def prompt(self, record: Record, root: MediaRoot = ANYWHERE) -> Prompt:
         """The paths of the record's media start from `root`."""

@@ -5,7 +5,7 @@ import math
 
 from lmc.config import Config
 from lmc.data.loader import Data
-from lmc.data.prompts import Prompt, Prompter
+from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError
 from lmc.inference.generation import Decoding, checked, generate
@@ -109,6 +109,6 @@ def _best_params(loop: Loop) -> Params:
 def _sample_prompt(config: Config, data: Data) -> Prompt | None:
     if (text := config.run.sample_prompt) is None:
         return None
-    fields = {"messages": [{"role": "user", "content": text}]} if config.data.chats else {"prompt": text}
+    fields = typed_record(text, config.data.chats)
     prompt = Prompter(config.model, config.data, data.tokenizer).prompt(Record("run.sample_prompt", fields))
     return checked(prompt, config.model, data.tokenizer, "run.sample_prompt")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from etils import epath
 
-from lmc.data.cache import hash_of
+from lmc.data.fingerprint import hash_of
 from lmc.weights.run_source import is_run, open_run, parse_ref
 from lmc.weights.storage import exists, files_in, is_remote, link_or_copy, locate, writing
 

@@ -8,7 +8,10 @@ from itertools import islice
 import numpy as np
 
 from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig
 from lmc.data.loader import open_data
+from lmc.data.prompts import Prompter
+from lmc.data.records import Record
 from lmc.data.report import read_row
 
 WORDS = "the a cat dog sat ran on under mat hill and then slept naïve café 東京 😀 42 end. why?".split()  # noqa: SIM905
@@ -42,6 +45,10 @@ def write(path, content):
 
 def opened(path, dataset="text", seed=0, **options):
     return open_data(DataConfig(dataset=dataset, path=str(path), **{"length": 8, "batch_size": 2} | options), seed)
+
+
+def prompt_of(fields, tokenizer, config):
+    return Prompter(ModelConfig(), config, tokenizer).prompt(Record("", fields))
 
 
 def steps(data, count, start=0, rows=None, state=None):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from lmc.data import cache, files
-from lmc.data.cache import Cache
+from lmc.data.cache import DiskCache
 from lmc.data.tokenizers import Vocabulary
 from lmc.errors import RunError, UserError
 from tests.data.samples import CHATML, chat, everything, marked, opened, prose, stream_of, subword_tokenizer, write
@@ -77,7 +77,7 @@ def test_a_damaged_entry_is_built_again(tmp_path, name, damage):
 
 
 def test_a_file_in_the_place_of_an_entry_is_replaced(tmp_path):
-    store = cache.Cache(str(tmp_path))
+    store = cache.DiskCache(str(tmp_path))
     write(tmp_path / cache.hash_of([cache.VERSION, os.getuid(), "key"]), "not a folder")
     assert store.value("key", lambda: 7) == 7
 
@@ -88,7 +88,7 @@ def test_reading_a_large_array_leaves_none_of_it_resident(tmp_path, monkeypatch)
         lines = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "cache"))[2]
         return int(lines.partition("Rss:")[2].split()[0])
 
-    array = Cache(str(tmp_path / "cache")).entry("key", lambda _: [{"tokens": np.arange(9999)}]).arrays["tokens"]
+    array = DiskCache(str(tmp_path / "cache")).arrays("key", lambda _: [{"tokens": np.arange(9999)}]).named["tokens"]
     assert cache.read(array, np.array([7, 9000])).tolist() == [7, 9000] and resident() > 0
     monkeypatch.setattr(cache, "KEPT_MAPPED", 0)
     assert cache.read(array, np.array([7, 9000])).tolist() == [7, 9000] and resident() == 0
@@ -109,10 +109,10 @@ def test_a_cache_that_cannot_be_written_is_explained_and_leaves_nothing(tmp_path
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(RunError, match=r"No space left.*data\.cache_dir"):
-        Cache(str(tmp_path)).entry("key", filling)
+        DiskCache(str(tmp_path)).arrays("key", filling)
     assert [path.suffix for path in tmp_path.iterdir()] == [".lock"]
     with pytest.raises(UserError, match=r"data\.cache_dir"):
-        Cache(str(write(tmp_path / "file", "") / "below")).entry("key", filling)
+        DiskCache(str(write(tmp_path / "file", "") / "below")).arrays("key", filling)
 
 
 def test_one_of_several_readers_builds_an_entry(tmp_path):
@@ -124,7 +124,7 @@ def test_one_of_several_readers_builds_an_entry(tmp_path):
         return "value"
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: Cache(str(tmp_path)).value("key", compute), range(4))) == {"value"}
+        assert set(pool.map(lambda _: DiskCache(str(tmp_path)).value("key", compute), range(4))) == {"value"}
     assert built == [1]
 
 

@@ -5,10 +5,8 @@ import json
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data.hf_tokenizer import Pretrained
-from lmc.data.prompts import record_prompt
-from lmc.data.records import Record
 from lmc.data.tokenizers import BYTES, END, load_tokenizer
+from lmc.data.tokenizers.pretrained import Pretrained
 from lmc.errors import UserError
 from tests.data.samples import (
     CHATML,
@@ -17,6 +15,7 @@ from tests.data.samples import (
     everything,
     marked,
     opened,
+    prompt_of,
     prose,
     steps,
     subword_tokenizer,
@@ -134,13 +133,13 @@ def test_cut_records_and_those_without_targets_are_counted_and_named(tmp_path):
 
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
 def test_only_the_start_of_a_huge_turn_is_tokenised(tmp_path, monkeypatch, kind):
-    folder, sizes, encode = subword_tokenizer(tmp_path, kind, CHATML), [], Pretrained.encode_pieces
+    folder, sizes, encode = subword_tokenizer(tmp_path, kind, CHATML), [], Pretrained.encode_spans
 
     def measured(self, pieces):
         sizes.append(sum(len(piece.text) for piece in pieces))
         return encode(self, pieces)
 
-    monkeypatch.setattr(Pretrained, "encode_pieces", measured)
+    monkeypatch.setattr(Pretrained, "encode_spans", measured)
     for n in (99, 1):
         write(tmp_path / f"{n}/train.jsonl", [chat("a", prose(100) * n)])
         write(tmp_path / f"{n}/valid.jsonl", [chat("a", "b")])
@@ -196,16 +195,16 @@ def test_a_template_that_cannot_serve_is_explained(tmp_path, template, message):
 def test_a_prompt_is_the_training_row_up_to_its_answer(tmp_path, kind, template):
     record = chat("a", "the cat", "b", "the dog" if template == TRIMMING else "   b")
     data = talk(tmp_path, [record], tokenizer=subword_tokenizer(tmp_path, kind, template))
-    (batch,), prompt = everything(data, size=1), record_prompt(Record("", record), data.tokenizer, data.config)
+    (batch,), prompt = everything(data, size=1), prompt_of(record, data.tokenizer, data.config)
     size = len(prompt.ids)
     assert prompt.ids == batch.tokens[0, :size].tolist()
     assert batch.weights[0, size - 2 : size].tolist() == [0, 1]
     assert targets([batch])[-1] in prompt.stop_ids
-    assert record_prompt(Record("", {"messages": record["messages"][:-1]}), data.tokenizer, data.config) == prompt
+    assert prompt_of({"messages": record["messages"][:-1]}, data.tokenizer, data.config) == prompt
 
 
 def test_a_plain_prompt_is_only_its_text():
-    assert record_prompt(Record("", {"prompt": "ab"}), BYTES, DataConfig())[:2] == ([97, 98], [])
+    assert prompt_of({"prompt": "ab"}, BYTES, DataConfig())[:2] == ([97, 98], [])
 
 
 @pytest.mark.parity
@@ -242,4 +241,4 @@ def test_published_tokenizers_match_transformers(tmp_path, name):
         assert ours.decode(targets(everything(data))) == "".join(answer + "<|im_end|>" for answer in ANSWERS)
         record = chat("Why?", "Because.", "And 😀?")
         prompt = theirs.apply_chat_template(record["messages"], add_generation_prompt=True)["input_ids"]
-        assert record_prompt(Record("", record), ours, data.config).ids == prompt
+        assert prompt_of(record, ours, data.config).ids == prompt

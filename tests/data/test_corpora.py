@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lmc.data.corpora import LM1B
+from lmc.data.sources.corpora import LM1B
 from lmc.errors import UserError
 from tests.data.samples import counts, everything, opened, steps, stream_of, targets, write
 

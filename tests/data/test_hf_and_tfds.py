@@ -9,8 +9,9 @@ import pytest
 
 from lmc.config import Config
 from lmc.config.data import DataConfig
-from lmc.data import split_rows, streams
 from lmc.data.loader import open_data
+from lmc.data.rows import split_rows
+from lmc.data.sources import streams
 from lmc.errors import TransientError, UserError
 from lmc.parallel.mesh import build_mesh
 from lmc.training.prepare import prepare

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from lmc.data import streams
+from lmc.data.sources import streams
 from lmc.errors import UserError
 from tests.data.media import making
 from tests.data.samples import chat, everything, marked, opened, steps, stream_of, write

@@ -9,8 +9,8 @@ import pytest
 
 from lmc.config.data import DataConfig
 from lmc.data.loader import open_data
-from lmc.data.order import Draws, shuffled
-from lmc.data.prefetch import TrainBatches
+from lmc.data.rows.order import Draws, shuffled
+from lmc.data.rows.prefetch import TrainBatches
 from lmc.data.tokenizers import BYTES
 from lmc.errors import UserError
 from tests.data.samples import (
@@ -218,7 +218,7 @@ def test_a_loader_that_dies_raises_in_the_reader():
                 raise MemoryError
             return "batch"
 
-    batches = TrainBatches(Failing(), 1, 0, [0], None)
+    batches = TrainBatches(Failing(), str, 1, 0, [0], None)
     assert next(batches) == "batch"
     for _ in range(2):
         with pytest.raises(MemoryError):

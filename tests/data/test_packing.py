@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from lmc.data.packing import pack
+from lmc.data.rows.packing import pack
 from tests.data.samples import chat, everything, marked, opened, sentence, steps, write
 from tests.support import MLA, assert_close, build, logits, randomized, tiny_config
 

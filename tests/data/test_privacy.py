@@ -6,11 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lmc.config.data import DataConfig
-from lmc.data.cache import Cache
-from lmc.data.media.rows import media_root
-from lmc.data.records import BadRecord
-from lmc.data.sources import Source
+from lmc.data.cache import DiskCache
 from lmc.errors import UserError
 from tests.data.kinds import command_of, prepared, write_files
 from tests.data.media.making import beep, chat, film, folder, grey, opened, shard, valid_batch
@@ -53,10 +49,13 @@ def test_a_sample_in_a_shard_and_a_shard_in_a_split_are_confined_too(tmp_path):
             opened(tmp_path / "other", dataset="webdataset")
 
 
-def test_a_data_set_on_the_hub_cannot_read_the_working_folder(tmp_path, monkeypatch):
+def test_a_data_set_on_the_hub_cannot_read_the_working_folder(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "me.png", grey(0)).parent)
-    with pytest.raises(BadRecord, match="outside"):
-        media_root(Source("hf", "owner/name", 1, {}), DataConfig()).checked("me.png")
+    hub.push(
+        "datasets/owner/name", {"README.md": b"", "train.jsonl": json.dumps(chat("Q", "A", img="me.png")).encode()}
+    )
+    with pytest.raises(UserError, match="outside the data's folder"):
+        opened("owner/name", dataset="hf", splits=["valid"])
 
 
 def test_a_snapshot_in_the_hubs_cache_follows_its_links(tmp_path):
@@ -98,11 +97,11 @@ def test_no_other_user_can_read_what_is_cached_of_any_kind_of_data(tmp_path, mon
 def test_the_default_cache_is_closed_even_if_it_was_open(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "lmc/tokens").mkdir(0o755, parents=True)
-    Cache(None).value("key", lambda: 1)
+    DiskCache(None).value("key", lambda: 1)
     assert (tmp_path / "lmc/tokens").stat().st_mode & 0o777 == 0o700
 
 
 def test_users_who_share_a_cache_need_none_of_each_others_entries(tmp_path, monkeypatch):
-    assert Cache(str(tmp_path)).value("key", lambda: "mine") == "mine"
+    assert DiskCache(str(tmp_path)).value("key", lambda: "mine") == "mine"
     monkeypatch.setattr(os, "getuid", lambda: 12345)
-    assert Cache(str(tmp_path)).value("key", lambda: "theirs") == "theirs"
+    assert DiskCache(str(tmp_path)).value("key", lambda: "theirs") == "theirs"

@@ -4,12 +4,15 @@ import csv
 import gzip
 import io
 import json
+import math
 import random
 
 import pytest
 
 from lmc.data import files, records
-from lmc.data.records import BadRecord, read_records
+from lmc.data.records import BadRecord
+from lmc.data.sources import readers
+from lmc.data.sources.readers import read_records
 from lmc.errors import UserError
 from tests.data.samples import counts, opened, prose, write
 
@@ -50,8 +53,10 @@ def values(path):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_records_read_the_same_however_they_are_saved_or_chunked(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(csv, "field_size_limit", lambda _: None)
     for chunk in (5, 23, 2**20):
         monkeypatch.setattr(files, "CHUNK", chunk)
+        monkeypatch.setattr(readers, "MAX_RECORD", 100)  # which is how far a list is read ahead
         for how, save in SAVED.items():
             assert values(write(tmp_path / (name + ".gz" * (how == "gzip")), save(FORMS[name]))) == RECORDS, how
 
@@ -87,18 +92,17 @@ def test_a_damaged_list_gives_what_json_gives_or_a_clear_error(tmp_path, monkeyp
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: a record must be a JSON object"),
         ("a.jsonl", '{"text": 7}\n', "line 1: the field 'text' must be text, not 7"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: the field 'text' is not valid Unicode"),
-        ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the field 'text' is given twice"),
-        ("a.jsonl", '{"text": "a", "b": ' + "[" * 32 + "]" * 32 + "}", "line 1: a record may nest .* 32 deep"),
-        ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1: a record may nest"),
-        ("a.json", "[" * 10**5, "line 1: a record may nest"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1: .*nests too deeply"),
+        ("a.json", "[" * 10**5, "line 1: .*nests too deeply"),
         ("a.json", '[{"text": "a"},\n{"text": null}]', r"line 2 \(record 2\): the field 'text' must be text, not null"),
-        ("a.json", '[{"text": "a"},\n', "the list never closes"),
+        ("a.json", '[{"text": "a"},\n', "the list is cut short"),
         ("a.csv", "text,id\na,1\nb,2,3\n", "line 3: 3 values stand under a header of 2"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: not valid CSV"),
         ("a.tsv", 'text\tlabel\n"Go\t1\nstay\t2\nnow"\t3\n', "line 2: a quote opens a value .* up to line 4"),
         ("a.tsv", 'text\n"Go\nnow"\n', "line 2: a quote opens a value .* up to line 3"),
         ("a.csv", "text,text\na,b\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "Cannot read"),
+        ("a.csv", b"text\ncaf\xe9\n", "byte 0xe9.*save it as UTF-8"),
         ("a.parquet", "text", "Cannot read .* as Parquet"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -109,16 +113,27 @@ def test_a_fault_is_named_by_file_and_line(tmp_path, name, content, message):
     assert name in str(raised.value)
 
 
-def test_nesting_up_to_the_limit_is_read(tmp_path):
-    assert values(write(tmp_path / "a.jsonl", '{"b": ' + "[" * 31 + "]" * 31 + "}"))
+def test_deep_nesting_is_read_and_the_last_of_a_repeated_key_counts(tmp_path):
+    deep = '{"text": "a", "b": ' + "[" * 500 + "]" * 500 + ', "text": "%d"}\n'
+    data = opened(write(tmp_path / "a.jsonl", "".join(deep % number for number in range(20))), tokenizer="char")
+    assert sorted(int(record.fields["text"]) for name in data.splits for record in data.parts(name)[0].read()) == [
+        *range(20)
+    ]
+
+
+def test_a_list_may_hold_what_python_writes_and_names_the_line_of_each_record(tmp_path):
+    path = write(tmp_path / "a.json", '[\n {"a": NaN,\n "b": 1},\n\n {"a": 123456789012345678901234567890}\n]')
+    first, second = read_records(path)
+    assert math.isnan(first.fields["a"]) and second.fields["a"] == 123456789012345678901234567890
+    assert (first.where, second.where) == (f"{path}, line 2 (record 1)", f"{path}, line 5 (record 2)")
 
 
 @pytest.mark.parametrize("start", ['{"text": "', '[{"text": "', "text\n"])
 def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeypatch, start):
     monkeypatch.setattr(files, "CHUNK", 64)
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
     limit = csv.field_size_limit()
-    path = write(tmp_path / ("a.csv" if start == "text\n" else "a.json"), start.encode() + b"a" * 2000 + b"\xff")
+    path = write(tmp_path / ("a.csv" if start == "text\n" else "a.json"), start.encode() + b"a" * 20_000 + b"\xff")
     with pytest.raises(UserError, match="1,000 characters at most"):
         values(path)
     csv.field_size_limit(limit)
@@ -126,7 +141,7 @@ def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeyp
 
 @pytest.mark.parametrize("row", ['"' + "a\n" * 600, '"a\n",' * 300], ids=["one value", "many"])
 def test_the_limit_holds_for_a_row_of_many_lines(tmp_path, monkeypatch, row):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
     limit, sound = csv.field_size_limit(), "text\n" + ('"' + "a\n" * 400 + '"\n') * 3
     assert len(values(write(tmp_path / "a.csv", sound))) == 3
     with pytest.raises(UserError, match="line 1205: a record may have 1,000 characters at most"):
@@ -146,7 +161,7 @@ def test_oversized_parquet_rows_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD", 1000)
     with pytest.raises(UserError, match=r"row 10: the field 'text' may have 1,000 characters at most"):
         opened(path)
-    monkeypatch.setattr(records, "MAX_ROW", 300)
+    monkeypatch.setattr(readers, "MAX_ROW", 300)
     with pytest.raises(UserError, match="the limit is 300"):
         next(read_records(path))
 

@@ -3,11 +3,9 @@
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data.prompts import record_prompt
-from lmc.data.records import Record
 from lmc.data.tokenizers import END
 from lmc.errors import UserError
-from tests.data.samples import counts, everything, marked, opened, subword_tokenizer, targets, write
+from tests.data.samples import counts, everything, marked, opened, prompt_of, subword_tokenizer, targets, write
 
 QA = {"taskname": "qa", "prompt_template": "{story} Q: {q} A: {a}", "answer_field": "a", "answer_only_loss": True}
 ECHO = {"taskname": "echo", "prompt_template": "Say {word} {more}"}
@@ -32,7 +30,7 @@ def test_the_prompt_stops_where_the_trained_answer_starts(tmp_path, kind):
     (batch,) = everything(data, size=1)
     assert data.tokenizer.decode([1, *targets([batch])]) == "</s> the mat</s>"
     for record in (RECORD, {name: value for name, value in RECORD.items() if name != "a"}):
-        ids = record_prompt(Record("", record), data.tokenizer, data.config).ids
+        ids = prompt_of(record, data.tokenizer, data.config).ids
         assert ids == batch.tokens[0, : batch.weights.argmax() + 1].tolist()
 
 
@@ -40,7 +38,7 @@ def test_a_long_prompt_fits_a_row_with_its_start_token(tmp_path):
     name = subword_tokenizer(tmp_path, "sentencepiece")
     data = tasks(tmp_path, [RECORD], [QA | {"truncate_field": "story"}], tokenizer=name)
     long = RECORD | {"story": "the cat sat " * 900}
-    assert 0 <= data.config.length - len(record_prompt(Record("", long), data.tokenizer, data.config).ids) <= 1
+    assert 0 <= data.config.length - len(prompt_of(long, data.tokenizer, data.config).ids) <= 1
 
 
 @pytest.mark.parametrize("kind", ["byte", "bpe", "sentencepiece"])

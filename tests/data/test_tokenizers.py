@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from lmc.config.data import DataConfig
-from lmc.data import hf_tokenizer
 from lmc.data.loader import open_data
-from lmc.data.tokenizers import BYTES, Vocabulary, load_tokenizer
+from lmc.data.tokenizers import BYTES, Vocabulary, load_tokenizer, pretrained
 from lmc.errors import UserError
 from tests.data.samples import CHATML, WORDS, chat, counts, opened, prose, stream_of, subword_tokenizer, write
 
@@ -30,7 +29,7 @@ def tokenizer(request, tmp_path_factory):
 
 
 def test_text_in_any_chunks_gives_the_ids_of_the_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(hf_tokenizer, "STRETCH", 200)
+    monkeypatch.setattr(pretrained, "STRETCH", 200)
     rng, whole = random.Random(0), tokenizer.encode(TEXT)
     for _ in range(10):
         cuts = [0, *sorted(rng.sample(range(1, len(TEXT)), 300)), len(TEXT)]

@@ -13,7 +13,7 @@ from PIL import Image
 from lmc.cli.main import main
 from lmc.config import Config
 from lmc.config.loading import flatten
-from lmc.data.media.sound import wav_bytes
+from lmc.data.media.audio import wav_bytes
 from lmc.data.questions import BRIEFLY
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError

@@ -127,7 +127,7 @@ def test_every_target_of_a_long_chat_is_scored_and_what_is_not_is_counted(train_
 
 
 def test_the_start_of_a_stream_is_not_called_all_of_it(train_tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("lmc.data.streams.EVAL_RECORDS", 20)
+    monkeypatch.setattr("lmc.data.sources.streams.EVAL_RECORDS", 20)
     for split in ("train", "test"):
         write(tmp_path / f"data/{split}.jsonl", DOCUMENTS)
     flags = ["--dataset=hf", f"--data-path={tmp_path}/data", "--data.streaming", "--max_step=2"]

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from lmc.data.corpora import LM1B
+from lmc.data.sources.corpora import LM1B
 from tests.data.samples import opened, prose, stream_of, write
 from tools import prepare_data
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from lmc.config.loading import load_config
-from lmc.data.windows import Shuffled
+from lmc.data.rows.windows import Shuffled
 from lmc.training import loop
 from lmc.training.run import train
 from lmc.training.trackers import Tracker

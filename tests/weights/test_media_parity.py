@@ -236,7 +236,7 @@ def test_an_exported_llava_answers_alike_in_transformers(options, torch, transfo
 def tile_of(path, image):
     from PIL import Image
 
-    from lmc.data.media.pictures import fit
+    from lmc.data.media.image import fit
 
     return fit(Image.open(path), image)[None]
 
@@ -265,7 +265,7 @@ def test_real_siglip_gives_transformers_features_of_a_photograph(torch, transfor
 
 @parity
 def test_real_whisper_gives_transformers_features_of_a_clip_and_its_padding(torch, transformers):
-    from lmc.data.media.sound import spectrograms
+    from lmc.data.media.audio import spectrograms
 
     name, time = "openai/whisper-tiny", np.arange(32000) / 16000
     clip = 0.3 * np.sin(2 * np.pi * 300 * time * (1 + time)) + 0.01 * np.random.default_rng(0).standard_normal(32000)

@@ -68,9 +68,9 @@ def _write_chats(folder: Path) -> Path:
 
 def _decode_every_time() -> None:
     """As with a data set of real size. These few pictures would stay in memory after their first use."""
-    from lmc.data.media import slots
+    from lmc.data.rows import collate
 
-    slots.KEPT_BYTES = 0
+    collate.KEPT_BYTES = 0
 
 
 def _train(clock: Clock, options: dict[str, Any], scratch: Path) -> None:

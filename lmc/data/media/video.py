@@ -7,8 +7,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from lmc.config.data import DataConfig
-from lmc.data.media.opening import check_limit, track
+from lmc.data.media.files import Limits, packets, track
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 
@@ -22,20 +21,20 @@ class Timeline(NamedTuple):
     keys: list[int]  # the numbers of the frames at which decoding can start
 
 
-def timeline(stream: IO[bytes], limits: DataConfig) -> Timeline:
+def timeline(stream: IO[bytes], limits: Limits) -> Timeline:
     """List a video's frames and check its limits, without decoding."""
     stamps: list[tuple[Any, bool]] = []
     with track(stream, "video", limits) as video:
         # FFmpeg forgets the size of frames that are over the limit.
         if not (pixels := video.codec_context.width * video.codec_context.height):
             raise BadRecord(f"it is damaged, or its frames have more than data.max_pixels ({limits.max_pixels:,})")
-        check_limit(pixels, "pixels", limits)
-        for packet in video.container.demux(video):
+        limits.check(pixels, "pixels")
+        for packet in packets(video):
             if packet.size and not packet.is_discard:
                 stamps.append((packet.pts, packet.is_keyframe))
-                check_limit(len(stamps) / FASTEST, "seconds", limits)  # Timestamps may be absent, or wrong.
+                limits.check(len(stamps) / FASTEST, "seconds")  # Timestamps may be absent, or wrong.
                 if packet.pts is not None and stamps[0][0] is not None:
-                    check_limit(float((packet.pts - stamps[0][0]) * video.time_base), "seconds", limits)
+                    limits.check(float((packet.pts - stamps[0][0]) * video.time_base), "seconds")
     if not stamps:
         raise BadRecord("it holds no frames")
     if len({time for time, _ in stamps} - {None}) < len(stamps):
@@ -44,7 +43,7 @@ def timeline(stream: IO[bytes], limits: DataConfig) -> Timeline:
     return Timeline(len(stamps), [time for time, _ in stamps], [i for i, (_, key) in enumerate(stamps) if key])
 
 
-def decode_frames(stream: IO[bytes], wanted: int, limits: DataConfig) -> Iterator[Any]:
+def decode_frames(stream: IO[bytes], wanted: int, limits: Limits) -> Iterator[Any]:
     """`wanted` upright pictures, from the first frame to the last. A short video repeats some."""
     count, times, keys = timeline(stream, limits)
     with track(stream, "video", limits) as video:
@@ -55,7 +54,7 @@ def decode_frames(stream: IO[bytes], wanted: int, limits: DataConfig) -> Iterato
                 frames = video.container.decode(video)
             while at < number and (following := next(frames, None)) is not None:
                 frame = following
-                check_limit(frame.width * frame.height, "pixels", limits)
+                limits.check(frame.width * frame.height, "pixels")
                 at = bisect_left(times, frame.pts) if times and frame.pts is not None else at + 1
             if frame is None or at < number - 2:  # A codec may hold back a frame or two.
                 raise BadRecord(f"only {at + 1} of its {count} frames can be decoded")

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from lmc.config.migration import FORMAT_VERSION, check_version
-from lmc.data.chat import chat_format, format_name, stop_ids
+from lmc.data.templates import chat_template, stop_ids, template_name
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.base_names import relative_name
 from lmc.weights.huggingface.counterparts import find_counterpart
@@ -183,7 +183,7 @@ def _prompting(source: Source) -> dict[str, Any]:
     options: dict[str, Any] = {}
     can_end = tokenizer.eos_id is not None or tokenizer.chat_template  # as every turn of a chat must
     if (data.chats or source.model.slot_tokens) and can_end:
-        options |= {"dataset": "chat", "prompt_format": format_name(tokenizer, data.prompt_format)}
+        options |= {"dataset": "chat", "prompt_format": template_name(tokenizer, data.prompt_format)}
     if data.task_templates:
         options |= data.model_dump(mode="json", include={"task_templates", "length"})
     return options
@@ -192,7 +192,7 @@ def _prompting(source: Source) -> dict[str, Any]:
 def _markers(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
     """The ids with which transformers starts and stops."""
     tokenizer = source.tokenizer
-    layout = chat_format(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
+    layout = chat_template(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
     ends = list(dict.fromkeys([*stop_ids(tokenizer, layout), *source.stop_ids]))
     start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
     return {"bos_token_id": start, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}

@@ -15,8 +15,8 @@ import numpy as np
 from etils import epath
 from safetensors import SafetensorError, safe_open
 
-from lmc.data.hf_tokenizer import FILES as TOKENIZER_FILES
 from lmc.data.hub import is_hub_name, small_files
+from lmc.data.tokenizers.pretrained import FILES as TOKENIZER_FILES
 from lmc.errors import UserError, import_extra, suggestion
 from lmc.weights.storage import exists, reading
 

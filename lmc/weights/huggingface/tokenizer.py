@@ -2,9 +2,9 @@
 
 import json
 
-from lmc.data.chat import NamedFormat
-from lmc.data.hf_tokenizer import Pretrained
+from lmc.data.templates import NamedTemplate
 from lmc.data.tokenizers import Tokenizer, Vocabulary
+from lmc.data.tokenizers.pretrained import Pretrained
 from lmc.errors import import_extra
 
 
@@ -14,7 +14,7 @@ def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str
     if isinstance(tokenizer, Vocabulary):
         files |= _as_pretrained(tokenizer).files()
     if prompt_format and prompt_format != "template":
-        files["chat_template.jinja"] = _template(NamedFormat(prompt_format, tokenizer), tokenizer).encode()
+        files["chat_template.jinja"] = _template(NamedTemplate(prompt_format, tokenizer), tokenizer).encode()
     return files
 
 
@@ -49,7 +49,7 @@ def _byte_letters() -> list[str]:
     return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
 
 
-def _template(chat: NamedFormat, tokenizer: Tokenizer) -> str:
+def _template(chat: NamedTemplate, tokenizer: Tokenizer) -> str:
     """A named prompt format as a Jinja template."""
     layout = chat.layout
 

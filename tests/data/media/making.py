@@ -11,12 +11,14 @@ from PIL import Image
 
 from lmc.config import Config
 from lmc.data.loader import open_data
-from lmc.data.media.sound import wav_bytes
+from lmc.data.media.audio import wav_bytes
+from lmc.data.media.files import Limits
 from lmc.data.report import read_row
 from tests.modalities import tower, whisper
 
 # A tile or frame takes 4 tokens, a video 2 frames, and an audio window of 0.08 s up to 4 tokens.
 SENSES = tower("siglip") | whisper() | {"model.video.frames": 2}
+LIMITS = Limits(Config().data.max_pixels, Config().data.max_seconds)
 
 
 def encoded(picture, format="PNG", **options):

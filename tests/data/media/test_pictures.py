@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lmc.config import DataConfig
 from lmc.config.media import ImageConfig
-from lmc.data.media.pictures import choose_grid, cut_tiles, decode_picture, fit, picture_size, tile_count
+from lmc.data.media.image import choose_grid, cut_tiles, decode_image, fit, image_size, tile_count
 from lmc.data.records import BadRecord
-from tests.data.media.making import encoded
-
-LIMITS = DataConfig()
+from tests.data.media.making import LIMITS, encoded
 
 
 def decoded(content):
-    return np.asarray(decode_picture(io.BytesIO(content), LIMITS)).astype(int)
+    return np.asarray(decode_image(io.BytesIO(content), LIMITS)).astype(int)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -26,7 +23,7 @@ def test_a_rotated_photograph_is_measured_and_decoded_upright(format):
     exif[0x0112] = 6
     content = encoded(picture, format, exif=exif)
     pixels = decoded(content)
-    assert picture_size(io.BytesIO(content), LIMITS, upright=True) == (20, 40) == pixels.shape[1::-1]
+    assert image_size(io.BytesIO(content), LIMITS, upright=True) == (20, 40) == pixels.shape[1::-1]
     assert pixels[5, 10].argmax() == 0 and pixels[35, 10].argmax() == 2
 
 
@@ -61,13 +58,13 @@ def png_header(width, height):
 @pytest.mark.filterwarnings("error")
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(BadRecord, match=r"more than 80,000,000 pixels.*data.max_pixels"):
-        picture_size(png_header(side, side), LIMITS, upright=True)
+        image_size(png_header(side, side), LIMITS, upright=True)
 
 
 @pytest.mark.parametrize("size", [(70_000_000, 1), (1, 70_000_000)])
 def test_a_sliver_that_would_take_gigabytes_to_scale_is_refused_from_the_header(size):
     with pytest.raises(BadRecord, match=r"70,000,000 .*a side may have"):
-        picture_size(png_header(*size), LIMITS, upright=True)
+        image_size(png_header(*size), LIMITS, upright=True)
 
 
 def test_formats_that_run_other_programs_are_not_opened():

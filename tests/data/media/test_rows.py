@@ -7,7 +7,7 @@ import pytest
 
 from lmc.config import DataConfig
 from lmc.data.loader import open_data
-from lmc.data.packing import pack
+from lmc.data.rows.packing import pack
 from lmc.errors import RunError, UserError
 from tests.data.media.making import beep, chat, film, folder, grey, opened, shades, texts, train_batch, valid_batch
 
@@ -218,6 +218,6 @@ def test_a_decoder_that_runs_out_of_memory_stops_the_loader_and_skips_nothing(mo
         raise MemoryError
 
     data = opened("image", dataset="mock", skip_bad=99)
-    monkeypatch.setattr("lmc.data.media.slots.decode_picture", dies)
+    monkeypatch.setattr("lmc.data.rows.collate.decode_image", dies)
     with pytest.raises(RunError, match="Memory ran out while the image held in the record"):
         train_batch(data)

@@ -1,24 +1,32 @@
 import base64
 import json
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from lmc.config import DataConfig
-from lmc.data.media.samples import KINDS, MARKS, map_fields, read_sample
-from lmc.data.media.sound import wav_bytes
-from lmc.data.records import BadRecord
+from lmc.config import Config
+from lmc.data.media.audio import wav_bytes
+from lmc.data.options import format_context
+from lmc.data.records import BadRecord, map_fields
+from lmc.data.tokenizers import BYTES, END
 from tests.data.media.making import chat, tone
+from tests.modalities import tower, whisper
 
 SYSTEM = "Answer the questions."
 
 
-def said(fields, kinds=KINDS, **options):
+def example(fields, senses=tower("siglip") | whisper(), **options):  # noqa: B008
+    config = Config().replace(senses | {f"data.{name}": value for name, value in options.items()})
+    return format_context(config.data, config.model, BYTES.with_tokens([END]), asking=False).example(fields, "chat")[0]
+
+
+def said(fields, *senses, **options):
     """The turns, with each medium as {its path}."""
-    sample = read_sample(fields, DataConfig(**options), kinds)
-    files = {MARKS[kind]: iter(listed) for kind, listed in sample.files.items()}
-    return ["".join(f"{{{next(files[c]).path}}}" if c in files else c for c in turn.content) for turn in sample.turns]
+    spans = example(fields, *senses, **options).spans
+    text = "".join(f"{{{span.medium.file.path}}}" if span.medium else span.text for span in spans).replace(END, "")
+    return re.split(r"\n(?:System|User|Assistant):\n", f"\n{text[:-1]}")[1:]
 
 
 @pytest.mark.parametrize(
@@ -61,14 +69,18 @@ def test_parts_of_a_turn_place_their_media():
     assert said({"messages": [{"role": "user", "content": parts}], "audio": "b"}) == ["Q{a}{b}"]
 
 
+def held(record):
+    return next(span.medium.file.content for span in example(record).spans if span.medium)
+
+
 def test_a_data_uri_holds_its_own_bytes():
     uri = "data:image/png;base64," + base64.b64encode(b"bytes").decode()
-    assert read_sample(chat("Q", "A", image=uri), DataConfig(), KINDS).files["image"][0].content == b"bytes"
+    assert held(chat("Q", "A", image=uri)) == b"bytes"
 
 
 def heard(array):
     record = chat("Q", "A", audio={"array": array, "sampling_rate": 16000})
-    return read_sample(record, DataConfig(), KINDS).files["audio"][0].content
+    return held(record)
 
 
 def test_an_array_of_sound_may_have_its_channels_first_or_last():
@@ -83,7 +95,7 @@ def test_an_array_of_sound_on_another_scale_is_refused_rather_than_clipped(array
 
 
 def test_a_tag_is_text_to_a_model_without_that_sense():
-    assert said(chat("What is <audio>?", "A"), ["image"]) == ["What is <audio>?", "A"]
+    assert said(chat("What is <audio>?", "A"), tower()) == ["What is <audio>?", "A"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,7 @@ def test_a_tag_is_text_to_a_model_without_that_sense():
         (chat("Q", "A", image="https://example.invalid/a.png"), "nothing is ever fetched"),
         (chat("Q", "A", image=7), "must be a path"),
         (chat("Q", "A", image="a\0b"), "must be a path"),
-        (chat("Q" + MARKS["image"], "A"), "noncharacter"),
+        (chat("Q" + "\ufdd3", "A"), "noncharacter"),
         (chat("Q", [{"type": "image", "image": "a"}]), "an answer holds a medium"),
         ({"image": "a", "context": "Q", "choices": ["x"], "correct_choice_idx": 1}, "correct_choice_idx"),
         ({"image": "a", "context": "Q", "answers": ["A"], "answer_weights": [1, 1]}, "a weight for each answer"),
@@ -107,13 +119,13 @@ def test_a_tag_is_text_to_a_model_without_that_sense():
 )
 def test_a_fault_in_a_sample_is_explained(record, why):
     with pytest.raises(BadRecord, match=why):
-        said(record, ["image", "video"])
+        said(record, tower())
 
 
 def test_answers_are_drawn_by_weight_and_all_are_references():
     records = [{"question": f"Q{n}", "answers": ["A", "B"], "answer_weights": [3, 1]} for n in range(400)]
     assert 270 < Counter(said(record)[-1] for record in records)["A"] < 330
-    assert read_sample(records[0], DataConfig(), KINDS).references == ["A", "B"]
+    assert example(records[0]).references == ["A", "B"]
 
 
 def test_captions_are_requested_from_megatrons_prompt_file(tmp_path):

@@ -3,13 +3,10 @@ import io
 import numpy as np
 import pytest
 
-from lmc.config import DataConfig
 from lmc.config.media import AudioConfig
-from lmc.data.media.sound import decode_sound, log_mel, sound_length, spectrograms, wav_bytes, window_lengths
+from lmc.data.media.audio import audio_length, decode_audio, log_mel, spectrograms, wav_bytes, window_lengths
 from lmc.data.records import BadRecord
-from tests.data.media.making import film, sound, tone
-
-LIMITS = DataConfig()
+from tests.data.media.making import LIMITS, film, sound, tone
 
 
 def spectrum(samples):
@@ -32,8 +29,8 @@ def spectrum(samples):
 )
 def test_a_tone_on_the_right_channel_becomes_a_second_of_mono(container, codec, rate, slack):
     file = io.BytesIO(sound([np.zeros(rate), tone(1, 440, rate)], rate, container, codec))
-    samples = decode_sound(file, LIMITS)
-    assert abs(len(samples) - 16000) <= slack and abs(sound_length(file, LIMITS) - 16000) <= slack
+    samples = decode_audio(file, LIMITS)
+    assert abs(len(samples) - 16000) <= slack and abs(audio_length(file, LIMITS) - 16000) <= slack
     assert spectrum(samples).argmax() == 440 and spectrum(samples).max() == pytest.approx(0.25, abs=0.03)
 
 
@@ -41,12 +38,12 @@ def test_a_tone_on_the_right_channel_becomes_a_second_of_mono(container, codec, 
 def test_any_number_of_channels_is_averaged(channels):
     samples = np.zeros((8000, channels))
     samples[:, -1] = tone(1, 440, 8000)
-    heard = decode_sound(io.BytesIO(wav_bytes(samples, 8000)), LIMITS)
+    heard = decode_audio(io.BytesIO(wav_bytes(samples, 8000)), LIMITS)
     assert len(heard) == 16000 and spectrum(heard)[440] == pytest.approx(0.5 / channels, rel=0.01)
 
 
 def test_a_tone_too_high_to_keep_does_not_alias():
-    assert spectrum(decode_sound(io.BytesIO(wav_bytes(tone(1, 10_000, 44100), 44100)), LIMITS))[6000] < 5e-4
+    assert spectrum(decode_audio(io.BytesIO(wav_bytes(tone(1, 10_000, 44100), 44100)), LIMITS))[6000] < 5e-4
 
 
 def test_a_long_clip_goes_on_in_further_windows():
@@ -60,14 +57,14 @@ def test_a_long_clip_goes_on_in_further_windows():
 def test_limits_and_faults_are_named():
     long = io.BytesIO(wav_bytes(tone(3), 16000))
     with pytest.raises(BadRecord, match=r"more than 2 seconds.*data.max_seconds"):
-        sound_length(long, DataConfig(max_seconds=2))
-    assert sound_length(long, DataConfig(max_seconds=3)) == 48000
+        audio_length(long, LIMITS._replace(max_seconds=2))
+    assert audio_length(long, LIMITS._replace(max_seconds=3)) == 48000
     with pytest.raises(BadRecord, match="no audio track"):
-        sound_length(io.BytesIO(film([0])), LIMITS)
+        audio_length(io.BytesIO(film([0])), LIMITS)
     with pytest.raises(BadRecord, match=r"no sound|damaged"):
-        sound_length(io.BytesIO(wav_bytes(tone(0), 16000)), LIMITS)
+        audio_length(io.BytesIO(wav_bytes(tone(0), 16000)), LIMITS)
     with pytest.raises(BadRecord, match="not numbers"):
-        decode_sound(io.BytesIO(sound([[np.nan] * 100], 16000, "wav", "pcm_f32le")), LIMITS)
+        decode_audio(io.BytesIO(sound([[np.nan] * 100], 16000, "wav", "pcm_f32le")), LIMITS)
     with pytest.raises(BadRecord, match=r"decodes to 1.00 s, not 3.00 s"):
         spectrograms(tone(1), 48000, AudioConfig())
 
@@ -76,7 +73,7 @@ def test_a_playlist_is_not_followed_to_another_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.wav").write_bytes(wav_bytes(tone(1), 16000))
     with pytest.raises(BadRecord, match="is not WAV"):
-        sound_length(io.BytesIO(b"ffconcat version 1.0\nfile other.wav\n"), LIMITS)
+        audio_length(io.BytesIO(b"ffconcat version 1.0\nfile other.wav\n"), LIMITS)
 
 
 def test_the_spectrogram_peaks_at_the_tone_and_spans_eight_decades():

@@ -5,12 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lmc.config import DataConfig
 from lmc.data.media.video import decode_frames, timeline, video_bytes
 from lmc.data.records import BadRecord
-from tests.data.media.making import beep, encoded, film
-
-LIMITS = DataConfig()
+from tests.data.media.making import LIMITS, beep, encoded, film
 
 
 def numbers(content, wanted=8):
@@ -63,17 +60,17 @@ def test_arrays_are_stored_without_loss():
 @pytest.mark.parametrize("limit", [{"max_seconds": 1}, {"max_pixels": 64 * 64 - 1}])
 def test_limits_are_found_without_decoding(limit):
     with pytest.raises(BadRecord, match=f"data.{next(iter(limit))}"):
-        timeline(io.BytesIO(film([0] * 50, size=(64, 64))), DataConfig(**limit))
+        timeline(io.BytesIO(film([0] * 50, size=(64, 64))), LIMITS._replace(**limit))
 
 
 def test_frames_count_towards_the_length_whatever_their_timestamps(monkeypatch):
     monkeypatch.setattr("lmc.data.media.video.FASTEST", 4)
     with pytest.raises(BadRecord, match="more than 12 seconds"):
-        timeline(io.BytesIO(film([0] * 50)), DataConfig(max_seconds=12))
+        timeline(io.BytesIO(film([0] * 50)), LIMITS._replace(max_seconds=12))
 
 
 def test_a_clip_within_every_limit_is_read():
-    limits = DataConfig(max_seconds=2, max_pixels=48 * 20)
+    limits = LIMITS._replace(max_seconds=2, max_pixels=48 * 20)
     assert len(list(decode_frames(io.BytesIO(film([0] * 50, size=(48, 20))), 2, limits))) == 2
 
 

@@ -1,0 +1,75 @@
+"""An example as tokens, with a place for every feature of its media. Training, prompts and scoring share this."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lmc.data.example import Example, Span
+from lmc.data.media.files import MediaRoot, PlacedMedium
+from lmc.data.media.slots import SLOT, SlotLayout, slots_used
+from lmc.data.records import BadRecord
+from lmc.data.tokenizers import Tokenizer
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray  # 0 where a feature stands
+    trained: np.ndarray
+    media: Sequence[PlacedMedium] = ()
+    cut: bool = False  # whether an expendable span lost its end
+
+
+class ExampleEncoder:
+    def __init__(self, tokenizer: Tokenizer, layout: SlotLayout) -> None:
+        self.tokenizer, self.layout = tokenizer, layout
+
+    @cached_property
+    def _with_slot(self) -> Tokenizer:
+        """A private copy that knows SLOT, so that the model's own vocabulary needs no placeholder."""
+        return self.tokenizer.with_tokens([SLOT])
+
+    def encode(
+        self, example: Example, limit: int | None, slots: Mapping[str, int], root: MediaRoot, where: str, *, whole: bool
+    ) -> Encoded:
+        """Images get fewer tiles, and then an expendable span loses its end, until it fits `limit` tokens and `slots`.
+
+        Even then it may not fit. Unless it is wanted `whole`, the far end of a huge text is never tokenised.
+        """
+        start = self.tokenizer.start_ids if example.start_ids is None else example.start_ids
+        room, spans = np.inf if limit is None else limit, list(example.spans)
+        for index, span in enumerate(spans):
+            if limit is not None and (span.expendable or not whole):
+                spans[index] = span._replace(text=self.tokenizer.shortened(span.text, limit - len(start)))
+        for media in self.layout.choices([span.medium for span in spans if span.medium], root, where):
+            encoded = self._tokenise(start, spans, media)
+            used = slots_used(encoded.media)
+            if len(encoded.tokens) <= room and all(used[kind] <= slots[kind] for kind in slots):
+                break
+        for index in [index for index, span in enumerate(spans) if span.expendable]:
+            while len(encoded.tokens) > room and spans[index].text:
+                # Tokens join differently at the new end, so the shorter text is measured again.
+                text, excess = spans[index].text, len(encoded.tokens) - int(room)
+                kept = self.tokenizer.decode(self.tokenizer.encode(text)[:-excess]).rstrip("\ufffd")
+                spans[index] = spans[index]._replace(text=text[: min(len(kept), len(text) - 1)])
+                encoded = self._tokenise(start, spans, media)._replace(cut=True)
+        return encoded
+
+    def _tokenise(self, start: Sequence[int], spans: Sequence[Span], media: Sequence[PlacedMedium]) -> Encoded:
+        placeholders = map(self.layout.placeholder, media)
+        spans = [Span(next(placeholders)) if span.medium else span for span in spans]
+        ids, trained = (self._with_slot if media else self.tokenizer).encode_spans(spans)
+        ids = np.concatenate([start, ids]).astype(np.int64)
+        trained = np.concatenate([np.zeros(len(start), bool), trained])
+        if not media:
+            return Encoded(ids, trained)
+        features = [self.layout.features(medium) for medium in media]
+        sizes = [len(slot) for own in features for slot in own]
+        places = np.flatnonzero(ids == self._with_slot.specials[SLOT])
+        if len(places) != len(sizes):
+            raise BadRecord(f"its text has {len(places)} placeholders for {len(sizes)} tiles, frames and windows")
+        widths = np.ones(len(ids), np.int64)
+        widths[places], ids[places], trained[places] = sizes, 0, False
+        starts = iter((np.cumsum(widths) - widths)[places].tolist())
+        media = [m._replace(starts=[next(starts) for _ in own]) for m, own in zip(media, features, strict=True)]
+        return Encoded(np.repeat(ids, widths), np.repeat(trained, widths), media)

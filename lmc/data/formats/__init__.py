@@ -1,0 +1,133 @@
+"""Record formats: functions from a record's fields to an `Example`. Each file here registers one, as a plug-in does."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal, TypeVar
+
+from lmc import plugins
+from lmc.config.data import TaskTemplate
+from lmc.data.example import Example, Span
+from lmc.data.files import existing, read_text
+from lmc.data.formats._media import TAGS, listed_turns, mark_media, place_media
+from lmc.data.records import BadRecord, Fields, parse_json, text_of
+from lmc.data.templates import ROLES, ChatTemplate, Turn, chat_template, stop_ids
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import UserError
+
+# What a split holds. Text and documents can be cut anywhere. Chats are all that a template or a plug-in lays out.
+Kind = Literal["text", "documents", "chat", "tasks"]
+TYPED = "__typed__"  # marks a prompt in a user's own words, which the format that a run names would not read
+DETECTED: dict[int, tuple[str, Callable[[Fields], Any]]] = {}  # by rank, a format's name and its test of a record
+F = TypeVar("F")
+
+
+@dataclass(frozen=True)
+class FormatContext:
+    """What a format may use besides the record."""
+
+    tokenizer: Tokenizer
+    asking: bool  # whether the example is for a prompt, so that its last answer may be missing
+    format: str | None  # the one that is named
+    options: Any  # that format's own, as an instance of the class that it registered
+    media_kinds: Collection[str]  # those that the model reads
+    prompt_format: str | None
+    text_field: str
+    task_templates: Sequence[TaskTemplate]
+    question_system: str
+    caption_prompts: str | None
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return chat_template(self.tokenizer, self.prompt_format, bool(self.media_kinds))
+
+    @cached_property
+    def requests(self) -> list[str]:
+        """Those of `data.caption_prompts`."""
+        if not self.caption_prompts:
+            return []
+        path = existing(self.caption_prompts, "data.caption_prompts")
+        listed = parse_json("".join(read_text(path)))
+        if isinstance(listed, dict) and isinstance(listed.get("CaptioningPretraining"), dict):
+            listed = listed["CaptioningPretraining"].get("raw")
+        if not (isinstance(listed, list) and listed and all(isinstance(text, str) and text.strip() for text in listed)):
+            raise UserError(f"data.caption_prompts: {path} needs a JSON list of texts, or CaptioningPretraining.raw")
+        return listed
+
+    @property
+    def key(self) -> str:
+        """The options on which examples depend."""
+        options = [self.format, self.options, self.media_kinds, self.prompt_format, self.text_field]
+        return repr([*options, self.task_templates, self.question_system, self.requests])
+
+    def chat(
+        self,
+        turns: Sequence[Turn],
+        media: Mapping[str, Sequence[Any]] | None = None,
+        *,
+        system: str | None = None,
+        references: Sequence[str] = (),
+    ) -> Example:
+        """The turns in the run's chat template. `media` lists each kind's files, which stand at tags like <image>."""
+        answered = bool(turns) and turns[-1].role == "assistant"
+        asked, answer = (turns[:-1], turns[-1].content) if answered else (turns, "")
+        for number, (role, text) in enumerate(asked, 1):
+            if role not in ROLES:
+                raise BadRecord(f"turn {number} is from {role!r}, which is none of {', '.join(ROLES)}")
+            if role != "system" and not text.strip():
+                raise BadRecord(f"turn {number} is empty")
+        if answered and not (self.asking or answer.strip()):
+            raise BadRecord("the last answer is empty")
+        shown = [Turn("system", text_of({"system": system}, "system"))] if system else []
+        shown += asked if self.asking else turns
+        if not shown:
+            raise BadRecord("nothing comes before the answer")
+        shown, placed = mark_media(shown, media or {}, self.media_kinds)
+        spans = place_media(self.template.render(shown, prompt=self.asking), placed)
+        question = next((text for role, text in reversed(shown) if role != "assistant"), "").translate(TAGS)
+        if self.asking:
+            spans.append(Span(answer, trained=True))
+        return Example(spans, references, question, self.template.start_ids, stop_ids(self.tokenizer, self.template))
+
+    def example(self, fields: Fields, kind: Kind) -> tuple[Example, str]:
+        """A record of this kind, by the format that is named or else the one that fits it, and that format's name."""
+        named = None if TYPED in fields and self.asking else self.format
+        name = named or ((detect(fields) or "chat") if kind == "chat" else kind)
+        table = plugins.TABLES["format"]  # `find` is too slow to call for each record.
+        example = (table[name].value if name in table else plugins.find("format", name))(fields, self)
+        if not (isinstance(example, Example) and set(map(type, example.spans)) == {Span}):
+            raise UserError(f"The format {name} must return an Example of one or more Spans, not {example!r:.80}")
+        return example, name
+
+
+def detected(name: str, rank: int, test: Callable[[Fields], Any]) -> Callable[[F], F]:
+    """Register a built-in format of chats, for the records that pass its `test` and none of a lower `rank`.
+
+    A plug-in's format has to be named, or installing a package could change what a run trains on.
+    """
+    DETECTED[rank] = name, test
+    return plugins.register("format", name)
+
+
+@cache
+def _tests() -> list[tuple[str, Callable[[Fields], Any]]]:
+    plugins.everything("format")
+    return [DETECTED[rank] for rank in sorted(DETECTED)]
+
+
+def detect(fields: Fields) -> str | None:
+    return next((name for name, test in _tests() if test(fields)), None)
+
+
+def is_chat(fields: Fields) -> bool:
+    return listed_turns(fields) is not None
+
+
+def kind_of(fields: Fields, *text_fields: str) -> Kind:
+    """What a record is, to judge by its fields."""
+    if is_chat(fields):
+        return "chat"
+    if "taskname" in fields:
+        return "tasks"
+    has_text = {name.lower() for name in fields} & {name.lower() for name in text_fields}
+    return "chat" if not has_text and detect(fields) else "documents"

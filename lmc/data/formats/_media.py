@@ -1,0 +1,155 @@
+"""The media that a record lists, and the tags such as <image> that say where in its turns they stand."""
+
+import base64
+import io
+import re
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lmc.data.example import Span
+from lmc.data.media.audio import wav_bytes
+from lmc.data.media.files import KINDS, MediaFile, Medium
+from lmc.data.media.video import video_bytes
+from lmc.data.records import BadRecord, Fields, is_given
+from lmc.data.templates import MARKS, Turn
+from lmc.errors import import_extra
+
+TURN_FIELDS = ("conversations", "messages")
+MEDIA_FIELDS = {
+    "image": ("image", "images", "img"),
+    "video": ("video", "videos"),
+    "audio": ("audio", "audios", "speech"),
+}
+MEDIA_NAMES = [name for names in MEDIA_FIELDS.values() for name in names]
+TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
+
+
+def listed_turns(fields: Fields) -> Any:
+    return next((fields[name] for name in TURN_FIELDS if fields.get(name) is not None), None)
+
+
+def part_kind(part: Any) -> str:
+    return str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else ""
+
+
+def listed_media(fields: Fields) -> dict[str, list[Any]]:
+    """What a record's own fields and the parts of its turns give for each kind that it has."""
+    found = {}
+    for kind, names in MEDIA_FIELDS.items():
+        value: Any = next((fields[name] for name in names if is_given(fields.get(name))), [])
+        found[kind] = list(value) if isinstance(value, list) else [value]
+    turns = listed_turns(fields)
+    for turn in turns if isinstance(turns, list) else ():
+        parts = turn.get("content", turn.get("value")) if isinstance(turn, dict) else None
+        for part in parts if isinstance(parts, list) else ():
+            if (kind := part_kind(part)) in KINDS:
+                found[kind] += [part[key] for key in (kind, f"{kind}_url", "path", "url") if is_given(part.get(key))][
+                    :1
+                ]
+    return {kind: values for kind, values in found.items() if values}
+
+
+def medium(kind: str, value: Any) -> Medium:
+    """From a path, a data: URI, a file's bytes, an array, or Hugging Face's {"bytes", "path"}."""
+    try:
+        value = _array_as_file(kind, value)
+    except (TypeError, ValueError, OSError) as error:
+        raise BadRecord(f"its {kind} is an array that cannot be read ({error})") from None
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url") or value
+    if isinstance(value, MediaFile | bytes):
+        return Medium(kind, MediaFile(content=value) if isinstance(value, bytes) else value)
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise BadRecord(f"a medium must be a path or a file's bytes, not {reprlib.repr(value)}")
+    if header := re.match(r"data:[\w/.+-]*;base64,", value):
+        try:
+            return Medium(kind, MediaFile(content=base64.b64decode(value[header.end() :])))
+        except ValueError:
+            raise BadRecord("its data: URI is not valid base64") from None
+    if re.match(r"\s*[A-Za-z][\w+.-]+://", value):
+        raise BadRecord(f"{value[:80]} is an address, and nothing is ever fetched: download it, and give its path")
+    return Medium(kind, MediaFile(value.strip().replace("\\", "/")))
+
+
+def _array_as_file(kind: str, value: Any) -> Any:
+    """Arrays, as TFDS and older Hugging Face data hold them, become PNG, lossless video and 16-bit WAV files."""
+    if kind == "audio" and isinstance(value, dict) and "array" in value:
+        if not value.get("sampling_rate"):
+            raise BadRecord("its audio has no sampling rate")
+        array = np.asarray(value["array"])
+        loudest = 2**15 if array.dtype.kind == "i" else 2  # Resampling can overshoot 1 a little.
+        if array.ndim not in (1, 2) or not (np.abs(array.astype(float)) <= loudest).all():
+            raise BadRecord("its audio must be an array of signed 16-bit values or of floats within ±1, in 1 or 2 axes")
+        return wav_bytes(array.T if array.shape[0] < array.shape[-1] else array, int(value["sampling_rate"]))
+    if kind == "video" and isinstance(value, np.ndarray):
+        return video_bytes(np.broadcast_to(value, (*value.shape[:3], 3)))
+    if kind == "image" and isinstance(value, np.ndarray):
+        pixels, buffer = value[..., 0] if value.shape[2:] == (1,) else value, io.BytesIO()
+        import_extra("PIL.Image", "media").fromarray(pixels).save(buffer, "PNG")
+        return buffer.getvalue()
+    return value
+
+
+def mark_media(
+    turns: list[Turn], listed: Mapping[str, Sequence[Any]], kinds: Collection[str]
+) -> tuple[list[Turn], dict[str, list[Medium]]]:
+    """The turns with a mark for each tag of the `kinds` that the model reads, and each kind's media in order."""
+    for kind in sorted(listed.keys() - set(kinds)):
+        raise BadRecord(f"it has {kind}, but the model reads only {', '.join(['text', *kinds])}")
+    if kinds and any(re.search("[\ufdd0-\ufdd6]", turn.content) for turn in turns):
+        raise BadRecord("its text has a Unicode noncharacter (U+FDD0 to U+FDD6)")
+    if list(listed) == ["video"] and not any("<video" in turn.content for turn in turns):  # as LLaVA's data has it
+        turns = [t._replace(content=t.content.replace("<image>", "<video>")) if t.role == "user" else t for t in turns]
+    media = {}
+    for kind in reversed([kind for kind in KINDS if kind in kinds]):
+        given = [medium(kind, value) for value in listed.get(kind, ())]
+        turns, order = _mark(turns, kind, len(given))
+        media[kind] = [given[number] for number in order]
+    return turns, media
+
+
+def place_media(spans: list[Span], media: Mapping[str, Sequence[Medium]]) -> list[Span]:
+    """A template's spans, with a medium in place of each mark."""
+    for kind, given in media.items():
+        room = sum(span.text.count(MARKS[kind]) for span in spans)
+        if room != len(given):
+            raise BadRecord(f"the prompt format leaves room for {room} of its {len(given)} {kind} file(s)")
+    waiting = {MARKS[kind]: iter(given) for kind, given in media.items() if given}
+    if not waiting:
+        return spans
+    pieces = [span._replace(text=text) for span in spans for text in re.split(f"([{''.join(waiting)}])", span.text)]
+    return [Span(medium=next(waiting[span.text])) if span.text in waiting else span for span in pieces]
+
+
+def _mark(turns: list[Turn], kind: str, count: int) -> tuple[list[Turn], list[int]]:
+    """Turn the tags of one kind into marks, and say which medium each stands for. In an answer, a tag is text."""
+    tag, numbers = re.compile(rf"(\\?)<{kind}(?:-(\d{{1,6}}))?>"), list[int | None]()
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        if kind == "audio" and count == 1 and numbers:  # A lone clip is heard once.
+            return ""
+        numbers.append(int(match[2]) - 1 if match[2] else None)
+        return MARKS[kind]
+
+    turns = [t if t.role == "assistant" else t._replace(content=tag.sub(replace, t.content)) for t in turns]
+    if chosen := [number for number in numbers if number is not None]:
+        if len(chosen) < len(numbers) or not all(0 <= number < count for number in chosen):
+            raise BadRecord(f"number all of its <{kind}-N> tags or none, with N from 1 to {count}")
+        order = [number for number in range(count) if number not in chosen] + chosen
+    elif len(numbers) > count != 1:
+        raise BadRecord(
+            f"it has {len(numbers)} <{kind}> tag(s) but {count} {kind} file(s). To keep a tag as text, write \\<{kind}>"
+        )
+    else:
+        order = [0] * len(numbers) if len(numbers) > count else list(range(count))
+    if len(order) > len(numbers):
+        first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
+        if first is None:
+            raise BadRecord(f"it has no user's turn to hold its {kind}")
+        turns[first] = Turn("user", f"{MARKS[kind]}\n" * (len(order) - len(numbers)) + turns[first].content)
+    return turns, order

@@ -1,0 +1,59 @@
+"""Questions with answers, as Megatron lays them out: one, several in turn, or a multiple choice."""
+
+import string
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lmc.data.example import Example
+from lmc.data.formats import FormatContext, detected
+from lmc.data.formats._media import listed_media
+from lmc.data.records import BadRecord, Fields, is_given, texts_of
+from lmc.data.templates import alternating
+
+CHOOSE = "Reply with the letter of the right option."
+
+
+@detected("questions", 10, lambda fields: is_given(fields.get("context")) or is_given(fields.get("question")))
+def questions(fields: Fields, context: FormatContext) -> Example:
+    asked, answers = texts_of(fields, "context", "question"), texts_of(fields, "answers", "answer")
+    media, system = listed_media(fields), fields.get("system", context.question_system)
+    if not asked:
+        raise BadRecord(f"it needs a 'question' or a 'context'; it has {list(fields)[:10]}")
+    if isinstance(fields.get("context"), str) and len(texts_of(fields, "question")) == 1:
+        asked = ["\n".join(dict.fromkeys(asked + texts_of(fields, "question")))]  # a passage, and then the question
+    if asked[1:] or isinstance(fields.get("context"), list):
+        if len(asked) != len(answers):
+            raise BadRecord(f"it has {len(asked)} turns of questions, but {len(answers)} answers")
+        return context.chat(alternating(text for pair in zip(asked, answers, strict=True) for text in pair), media)
+    if is_given(fields.get("choices")):
+        return context.chat(alternating(_multiple_choice(asked[0], fields)), media, system=system)
+    answer = draw(answers, "\n".join(asked + answers), fields.get("answer_weights")) if answers else ""
+    if fields.get("is_llava_training") and media:  # LLaVA's first stage drops the question.
+        return context.chat(alternating([f"<{next(iter(media))}>\n", answer]), media, references=answers)
+    return context.chat(alternating([asked[0], answer]), media, system=system, references=answers)
+
+
+def _multiple_choice(question: str, fields: Fields) -> tuple[str, str]:
+    """The question with its lettered choices, and the right letter."""
+    choices, right = texts_of(fields, "choices"), texts_of(fields, "correct_choice_idx", "answer")
+    letters = string.ascii_uppercase[: len(choices)]
+    known = {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
+    if len(choices) > len(letters) or (right and right[0] not in known):
+        raise BadRecord("it needs at most 26 choices, and a correct_choice_idx that counts among them from 0")
+    lines = [f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True)]
+    return "\n".join([question, *lines, CHOOSE]), known[right[0]] if right else ""
+
+
+def draw(texts: Sequence[str], about: str, weights: Any = None) -> str:
+    """One of the texts, by a hash of what the record is `about`, so that it reads the same every time."""
+    try:
+        shares = np.ones(len(texts)) if weights is None else np.asarray(weights, float)
+    except (TypeError, ValueError):
+        shares = np.zeros(0)
+    if shares.shape != (len(texts),) or not (shares.min() >= 0 and 0 < shares.sum() < np.inf):
+        raise BadRecord("answer_weights needs a weight for each answer: none negative, and not all zero")
+    point = zlib.crc32(about.encode(errors="replace")) / 2**32 * shares.sum()
+    return texts[int(np.searchsorted(np.cumsum(shares), point, "right"))]

@@ -1,0 +1,66 @@
+"""`DataConfig`, dealt out as the few values that each stage needs, and the options that would change nothing."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig
+from lmc.data.formats import FormatContext
+from lmc.data.media.files import KINDS, Limits
+from lmc.data.media.slots import SlotLayout
+from lmc.data.sources.splits import WINDOWED, DataSource
+from lmc.data.tokenizers import Tokenizer
+from lmc.errors import UserError
+
+T = TypeVar("T")
+
+
+def picked(stage: Callable[..., T], config: DataConfig, **others: Any) -> T:
+    """A stage's values: the `others`, and for each of its remaining fields the option of that name."""
+    names = inspect.signature(stage).parameters.keys() - others.keys()
+    return stage(**{name: getattr(config, name) for name in names}, **others)
+
+
+def format_context(config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, asking: bool) -> FormatContext:
+    options, kinds = config.format and config.options_of("format", config.format), list(model.slot_tokens)
+    return picked(FormatContext, config, tokenizer=tokenizer, asking=asking, options=options, media_kinds=kinds)
+
+
+def slot_layout(config: DataConfig, model: ModelConfig) -> SlotLayout:
+    slots = {kind: getattr(config, f"{kind}_slots") for kind in KINDS if kind in model.slot_tokens}
+    most = {kind: count for kind, count in slots.items() if count}
+    return SlotLayout(model, picked(Limits, config), most, config.prompt_format)
+
+
+def check_options(config: DataConfig, sources: Sequence[DataSource], training: bool, media: Sequence[str]) -> None:
+    """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
+    splits = [split for source in sources for split in source.splits.values()]
+    kinds, records = {split.kind for split in splits}, [split for split in splits if split.kind != "text"]
+    data_sets = {source.dataset for source in sources if not os.path.isfile(os.path.expanduser(source.path))}
+    needs: dict[str, tuple[Any, str]] = {"eval_stride": (kinds & set(WINDOWED), "text or documents")}
+    if training:
+        windows = kinds <= ({"text"} if config.packing_buffer else set(WINDOWED))
+        held_out = config.holdout != "hash" or any(split.held_out for split in records)
+        needs |= {
+            "mixture": (not config.path, "an empty data.path"),
+            "subset": ("hf" in data_sets, "data.dataset hf, and a hub name or a folder"),
+            "splits": (data_sets & {"hf", "tfds"}, "data.dataset hf or tfds, and a name or a folder"),
+            "streaming": (any(source.dataset == "hf" for source in sources), "data.dataset hf"),
+            "stream_buffer": (config.streaming, "data.streaming"),
+            "holdout": (held_out, "records, such as JSON Lines, and no validation split"),
+            "text_field": ("documents" in kinds, "documents, such as JSON Lines"),
+            "task_templates": ("tasks" in kinds, "data.dataset tasks"),
+            "field_map": (kinds & {"documents", "chat"}, "records other than tasks"),
+            "context": (windows, "windows of text or of unpacked documents"),
+            "media_root": (media and any(source.dataset != "mock" for source in sources), "media files"),
+        }
+        needs |= dict.fromkeys(["format", "skip_bad", "packing_buffer"], (records, "records, such as JSON Lines"))
+        needs |= dict.fromkeys(["prompt_format", "question_system"], ("chat" in kinds, "chats or questions"))
+        decoding = ["caption_prompts", "max_pixels", "max_seconds", "workers"]
+        needs |= dict.fromkeys(decoding, (media and "chat" in kinds, "a model and records with media"))
+        needs |= {f"{kind}_slots": (kind in media, f"a model that reads {kind}") for kind in KINDS}
+    for name, (met, need) in needs.items():
+        if not met and getattr(config, name) != DataConfig.model_fields[name].default:
+            raise UserError(f"data.{name} does not apply to this data: it needs {need}")

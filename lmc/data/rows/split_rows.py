@@ -1,0 +1,117 @@
+"""One split of one source as rows: windows of its text, or packs of its records."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmc.data.cache import Arrays, DiskCache, in_memory
+from lmc.data.fingerprint import unpack_media
+from lmc.data.media.files import KINDS
+from lmc.data.records import Record
+from lmc.data.report import SKIPPED, Report
+from lmc.data.rows.order import Draws, Epochs, Rows
+from lmc.data.rows.packing import Packs, planner
+from lmc.data.rows.stream import Stream
+from lmc.data.rows.windows import Lanes, Shuffled, Sliding, Text
+from lmc.data.sources.splits import WINDOWED
+from lmc.data.token_cache import SplitTokens
+from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class RowOptions(NamedTuple):
+    """The options of `data` with these names."""
+
+    batch_size: int
+    length: int
+    context: int
+    eval_row_length: int
+    eval_stride: int | None
+    packing_buffer: int
+    stream_buffer: int
+
+
+class SplitRows:
+    """The split is tokenised when its rows are first needed. With no `seed`, they are not shuffled."""
+
+    def __init__(self, tokens: SplitTokens, options: RowOptions, seed: int | None, cache: DiskCache) -> None:
+        self.tokens, self.options, self.seed, self.cache = tokens, options, seed, cache
+        self.source, self.split = tokens.source, tokens.split
+        self.packed = self.split.kind not in WINDOWED or (self.split.kind != "text" and options.packing_buffer > 0)
+        self._warn_once = lru_cache(maxsize=1024)(log.warning)  # A short stream meets a bad record on every pass.
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return self.tokens.cached(self.cache)
+
+    @cached_property
+    def packs(self) -> Packs:
+        return self._packs(self.arrays, self.tokens.encoder.layout.most_slots, self.cache)
+
+    def report(self, split: str) -> Report:
+        arrays, facts, _ = self.arrays
+        trained = int(np.count_nonzero(arrays["trained"])) if "trained" in arrays else None
+        counts = {what: count for what, count in facts["counts"].items() if count}
+        formats = list(facts["formats"])
+        return Report(split, self.split.name, formats, len(arrays["tokens"]), trained, counts, facts["places"])
+
+    def draws(self, slots: Mapping[str, int]) -> Draws:
+        """Training rows, from the first. A stream's are made to fit the `slots` that the run's rows have."""
+        options, seed = self.options, self.seed
+        if self.split.stream:
+            return Stream(self.split.stream, options.stream_buffer, partial(self._buffer_rows, slots), seed)
+        if self.packed:
+            return Epochs(self.packs, seed)
+        text = _text(self.arrays)
+        if seed is None:
+            needed, what, fix = (
+                options.batch_size * (options.length + 1),
+                "a batch in file order",
+                " or data.batch_size",
+            )
+        else:
+            needed, what, fix = options.context + options.length + 1, "a row", ""
+        if len(text.tokens) < needed:
+            raise UserError(
+                f"Too little to train on in {self.split.name}: {len(text.tokens):,} tokens, where {what} needs "
+                f"{needed:,}. Give more text, or lower data.length{fix}"
+            )
+        if seed is None:
+            return Epochs(Lanes(text, options.length, options.context, options.batch_size), None)
+        return Shuffled(text, options.length, options.context, seed)
+
+    def scored(self) -> Rows:
+        """Rows that hold every target once."""
+        if self.split.kind not in WINDOWED:
+            return self.packs
+        width, stride, context = self.options.eval_row_length, self.options.eval_stride, self.options.context
+        return Sliding(_text(self.arrays), width, width if stride else width - context, stride or width - context)
+
+    def _packs(self, records: Arrays, slots: Mapping[str, int], cache: DiskCache | None) -> Packs:
+        width, buffer, needs = self.tokens.length, self.options.packing_buffer, None
+        if slots and "slots" in records.named:
+            needs = records.named["slots"].reshape(-1, len(KINDS))[:, [KINDS.index(kind) for kind in slots]]
+        build = planner(records.named["ends"], width, buffer, self.seed, needs, list(slots.values()))
+        key = ["rows", records.digest, width, buffer, buffer and self.seed, slots]
+        plan = cache.arrays(key, build) if cache else in_memory(build)
+        return Packs(records, plan, width, partial(unpack_media, prefix=self.source.prefix, root=self.source.root))
+
+    def _buffer_rows(self, slots: Mapping[str, int], records: list[Record]) -> Any:
+        """The rows of one buffer of a stream."""
+        slots = {kind: slots.get(kind, 0) for kind in KINDS if self.tokens.has_media}
+        arrays, length = in_memory(partial(self.tokens.build, records, slots)), self.options.length
+        for skipped in arrays.facts["places"].get(SKIPPED, ()):
+            self._warn_once("Skipped %s", skipped)
+        if not len(arrays.named["ends"]):
+            return ()
+        if self.packed:
+            return self._packs(arrays, slots, None)
+        return Sliding(_text(arrays), self.options.context + length, length, length)
+
+
+def _text(arrays: Arrays) -> Text:
+    return Text(arrays.named["tokens"], arrays.named.get("ends"))

@@ -1,0 +1,1 @@
+"""Where data lies. Each source has splits, and a split yields records or chunks of one text."""

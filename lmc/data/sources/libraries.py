@@ -1,0 +1,182 @@
+"""Splits from Hugging Face `datasets` and from TensorFlow Datasets, which needs no TensorFlow here."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import chain, islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from lmc.config.data import DATA_SET
+from lmc.data.cache import DiskCache
+from lmc.data.files import extension, files_under
+from lmc.data.hub import is_hub_name
+from lmc.data.records import Record
+from lmc.data.sources.readers import EXTENSIONS
+from lmc.data.sources.splits import Split, name_splits
+from lmc.errors import TransientError, UserError, import_extra
+
+
+@contextmanager
+def _reading(name: str, kind: type[Exception] = UserError) -> Iterator[None]:
+    """These libraries raise many types of error, for causes that lie in the data or the network."""
+    try:
+        yield
+    except (UserError, TransientError):
+        raise
+    except Exception as error:
+        kind = TransientError if isinstance(error, ConnectionError) else kind
+        raise kind(f"Cannot read the data set {name}: {error.__cause__ or error}") from None
+
+
+def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
+    with _reading(name):
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{name}, record {number}", row)
+
+
+def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
+    """With `origin` and `name` given, a `Reader` of an iterable data set."""
+    # A copy of our own object, as it keeps its place inside itself. `deepcopy` trips over a cache in it.
+    dataset = pickle.loads(pickle.dumps(origin))
+
+    def records() -> Iterator[Record]:
+        with _reading(name, TransientError if state else UserError):
+            if state:
+                dataset.load_state_dict(state)
+            rows = iter(dataset)
+            first = list(islice(rows, 1))
+        with _reading(name, TransientError):  # What fails after it has begun, as a connection does, may work next time.
+            for number, row in enumerate(chain(first, rows), count + 1):
+                yield Record(f"{name}, record {number}", _plain(row, dataset.features))
+
+    return records(), dataset.state_dict
+
+
+def hugging_face_splits(
+    path: str,
+    subset: str | None,
+    chosen: Mapping[str, str],
+    revisions: Mapping[str, str],
+    stream: Any,
+    cache: DiskCache,
+) -> dict[str, Split]:
+    """A hub name, a folder that `datasets` knows, or an Arrow file. If given, `stream` makes splits of readers."""
+    datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
+    digest = cache.folder_digest(place) if place.exists() else None
+    options: dict[str, Any] = {"streaming": bool(stream)}
+    if digest:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading local files would make a request
+        options["cache_dir"] = str(cache.private_folder(["datasets", digest]))  # The library's own is open to all.
+    with _reading(path):
+        if (place / "dataset_dict.json").exists() or (place / "state.json").exists():
+            if subset:
+                raise UserError(f"data.subset is for data sets with configurations, which {place} does not have")
+            loaded = datasets.load_from_disk(str(place))
+            own = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+            own = {name: split.to_iterable_dataset() if stream else split for name, split in own.items()}
+        elif place.is_file():
+            own = datasets.load_dataset("arrow", data_files=str(place), **options)
+        elif digest:
+            own = datasets.load_dataset(str(place), subset, **options)
+        else:
+            own = _from_hub(datasets, path, subset, revisions.get(DATA_SET + path), bool(stream))
+    names = name_splits(list(map(str, own)), {} if place.is_file() else chosen, path)
+    if stream:
+        undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
+        readers = {split: partial(_read_stream, undecoded[name], f"{path} ({name})") for split, name in names.items()}
+        return stream(readers, cache.digest(files_under(place)) if digest else None)
+
+    def split_of(name: str) -> Split:
+        def read() -> Iterator[Record]:
+            tables = dataset.with_format("arrow").iter(256)  # which leaves any media undecoded
+            return _numbered((_plain(row, features) for table in tables for row in table.to_pylist()), label)
+
+        dataset, features, label = own[name], own[name].features, f"{path} ({name})"
+        key = [digest or dataset._fingerprint, subset, name]
+        return Split(label, key, read, media_folders=folders)
+
+    folders = (Path(options["cache_dir"]),) if digest else _downloads(path, datasets)
+    return {split: split_of(name) for split, name in names.items()}
+
+
+def is_hub_data_set(path: str) -> bool:
+    """A mistyped file must not be looked for on the hub."""
+    like_a_file = extension(Path(path)) in (*EXTENSIONS, ".txt", ".arrow")
+    return not (like_a_file or os.path.exists(os.path.expanduser(path))) and is_hub_name(path)
+
+
+def data_set_commit(name: str, subset: str | None, revision: str | None) -> str:
+    """What a branch or tag stands for now. If the hub cannot be asked, the latest download stands in for none."""
+    datasets, hub = import_extra("datasets", "datasets"), import_extra("huggingface_hub", "datasets")
+    with _reading(name):
+        with nullcontext() if revision else suppress(Exception):  # The library has its own words for the cause.
+            return str(hub.HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha)
+        return str(datasets.load_dataset_builder(name, subset).hash)
+
+
+def _from_hub(datasets: Any, name: str, subset: str | None, revision: str | None, stream: bool) -> Any:
+    """The splits. Where the hub does not answer, the library offers its latest download, whatever was asked for."""
+    builder = datasets.load_dataset_builder(name, subset, revision=revision)
+    downloaded = isinstance(builder, import_extra("datasets.packaged_modules.cache.cache", "datasets").Cache)
+    if downloaded and stream:  # A download has other shards, in which a saved place means nothing.
+        raise TransientError(f"The hub does not give {name}. Try again, or read its download without --data.streaming.")
+    if downloaded and revision and builder.hash != revision:
+        same = {"dataset_name": builder.dataset_name, "config_name": builder.config.name}
+        builder = type(builder)(repo_id=name, version=str(builder.config.version), hash=revision, **same)
+        if not os.path.isdir(builder.cache_dir):
+            raise TransientError(f"The hub does not give {name}, and only other revisions than {revision} are here.")
+    if stream:
+        return builder.as_streaming_dataset()
+    builder.download_and_prepare()
+    return builder.as_dataset()
+
+
+def _downloads(name: str, datasets: Any) -> tuple[Path, ...]:
+    """Where the files of a data set on the hub are fetched to, and unpacked."""
+    hub = import_extra("huggingface_hub.constants", "datasets").HF_HUB_CACHE
+    return Path(hub, f"datasets--{name.replace('/', '--')}"), Path(datasets.config.EXTRACTED_DATASETS_PATH)
+
+
+def tfds_splits(path: str, chosen: Mapping[str, str], cache: DiskCache) -> dict[str, Split]:
+    """A prepared data set: the folder with its dataset_info.json, or its name under TFDS_DATA_DIR."""
+    tfds, place = import_extra("tensorflow_datasets", "tfds"), Path(path).expanduser()
+    try:
+        if place.is_dir():
+            infos = sorted(place.rglob("dataset_info.json"))
+            if len(infos) != 1:
+                raise ValueError(f"it must hold one dataset_info.json, not {len(infos)}")
+            builder = tfds.builder_from_directory(infos[0].parent.absolute())
+        else:
+            builder = tfds.core.read_only_builder.builder_from_files(path, data_dir=os.environ.get("TFDS_DATA_DIR"))
+        features = builder.info.features
+        pictures = [name for name in features if isinstance(features[name], tfds.features.Image)]
+        undecoded = {name: tfds.decode.SkipDecoding() for name in pictures}
+        own = builder.as_data_source(decoders=undecoded or None)
+    except Exception as error:
+        raise UserError(
+            f"Cannot read {path} as a prepared TFDS data set: {str(error).strip().splitlines()[0]}. "
+            "Prepare one with: tfds build NAME --file_format=array_record"
+        ) from None
+    digest = cache.folder_digest(Path(builder.data_dir))
+
+    def split_of(name: str) -> Split:
+        def read() -> Iterator[Record]:
+            return _numbered((_plain(example, features) for example in own[name]), f"{path} ({name})")
+
+        return Split(f"{path} ({name})", [digest, name], read)
+
+    return {split: split_of(name) for split, name in name_splits(list(map(str, own)), chosen, path).items()}
+
+
+def _plain(value: Any, features: Any = None) -> Any:
+    """An example with lists in place of TFDS's arrays of text, and names in place of class labels."""
+    if isinstance(value, dict):
+        known = features if hasattr(features, "keys") else {}
+        return {name: _plain(inner, known[name] if name in known else None) for name, inner in value.items()}  # noqa: SIM401
+    if hasattr(features, "int2str") and isinstance(value, Integral) and 0 <= int(value) < len(features.names or ()):
+        return features.int2str(int(value))
+    return value.tolist() if getattr(value, "dtype", None) in (object, bytes) else value

@@ -1,0 +1,149 @@
+"""From a kind of data and a path to its splits."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from lmc.data.cache import DiskCache
+from lmc.data.files import existing, extension, read_joined
+from lmc.data.fingerprint import hash_of
+from lmc.data.formats import Kind, is_chat, kind_of
+from lmc.data.formats._media import MEDIA_NAMES, listed_media
+from lmc.data.media.files import MediaRoot
+from lmc.data.records import Fields, Record, mapped
+from lmc.data.sources.corpora import RULES, corpus_splits
+from lmc.data.sources.holdout import Holdout
+from lmc.data.sources.libraries import hugging_face_splits, is_hub_data_set, tfds_splits
+from lmc.data.sources.mock import mock_splits
+from lmc.data.sources.readers import EXTENSIONS, read_records
+from lmc.data.sources.shards import open_shards
+from lmc.data.sources.splits import DataSource, Split, find_splits, split_files
+from lmc.data.sources.streams import read_files, stream_splits
+from lmc.errors import UserError
+
+PYDOC = "builtin:pydoc"
+
+
+class SourceOpener(NamedTuple):
+    """Where no split validates, a tenth of the training data does, or with `whole_file` all of it."""
+
+    cache: DiskCache
+    media_kinds: Sequence[str]  # those that the model reads
+    whole_file: bool
+    path_option: str
+    format: str | None
+    text_field: str
+    fields: Mapping[str, str]
+    holdout: str | None
+    subset: str | None
+    split_names: Mapping[str, str]
+    revision_of: Mapping[str, str]
+    streaming: bool
+    stream_buffer: int
+    skip_other_files: bool
+    skip_sample_loader: bool
+    media_root: str | None
+
+    @property
+    def _holdout(self) -> Holdout:
+        return Holdout(self.holdout != "tail", None if self.fields else self.text_field, self.whole_file, self._kind)
+
+    def open(self, dataset: str, path: str, weight: float) -> Iterator[DataSource]:
+        """A blend of shards gives several sources."""
+        place = Path(os.path.expanduser(path))
+        folder = place.parent if os.path.isfile(place) else place if os.path.isdir(place) else None
+        prefix = str(folder if dataset == "webdataset" else place)
+        if dataset not in ("webdataset", "mock"):
+            sets = [(1.0, self._splits(dataset, path))]
+        elif not self.media_kinds:
+            raise UserError(
+                f"data.dataset {dataset} holds media: set model.image.encoder.kind or model.audio.encoder.kind"
+            )
+        elif dataset == "mock":
+            sets, prefix = [(1.0, mock_splits(path, self.media_kinds))], ""
+        else:
+            sets = open_shards(existing(path), self.skip_other_files, self.skip_sample_loader or bool(self.fields))
+            if self.whole_file or "valid" not in sets[0][1]:
+                sets = [(share, self._holdout.with_validation(splits, self.cache)) for share, splits in sets]
+        for share, splits in sets:
+            also = {folder for split in splits.values() for folder in split.media_folders}
+            chosen = Path(self.media_root).expanduser() if self.media_root else None
+            root = MediaRoot(folder, chosen, also=tuple(sorted(also)))
+            yield DataSource(dataset, path, weight * share, splits, root, "" if prefix == "." else prefix)
+
+    def _splits(self, dataset: str, path: str) -> dict[str, Split]:
+        stream = partial(stream_splits, path, self.stream_buffer, self._holdout) if self.streaming else None
+        if dataset == "tfds":
+            splits = tfds_splits(path, self.split_names, self.cache)
+        elif dataset == "hf" and self._needs_library(path):
+            splits = hugging_face_splits(path, self.subset, self.split_names, self.revision_of, stream, self.cache)
+        elif dataset == "text" and path == PYDOC:
+            from pydoc_data.topics import topics
+
+            text = "\n".join(topics[name] for name in sorted(topics))
+            splits = {"train": Split(PYDOC, hash_of(text), lambda: iter([text]), "text")}
+        elif dataset in RULES:
+            splits = corpus_splits(dataset, existing(path, self.path_option), self.cache, self.whole_file)
+        else:
+            chosen = self.split_names if dataset == "hf" else {}
+            endings = EXTENSIONS if dataset in ("chat", "tasks") else ()
+            files = split_files(existing(path, self.path_option), chosen, endings, skip_others=self.skip_other_files)
+            if not files:
+                raise UserError(f"The folder {path} has no {'.jsonl or .json ' * bool(endings)}files")
+            if dataset == "hf" and stream:
+                readers = {name: partial(read_files, paths) for name, paths in files.items()}
+                splits = stream(readers, self.cache.digest(list(chain(*files.values()))))
+            else:
+                splits = {name: _file_split(dataset, paths, self.cache) for name, paths in files.items()}
+        if self.format or dataset in ("hf", "tfds"):
+            records = {name: split for name, split in splits.items() if split.kind != "text"}
+            splits |= {name: replace(split, kind=self._kind(split.read())) for name, split in records.items()}
+        words = dataset in RULES and RULES[dataset].unit == "word"
+        splits = self._holdout.with_validation(splits, self.cache, at_space=words)
+        # To a model that reads media, a table with a media column holds chats.
+        tables = (split for split in splits.values() if split.kind == "documents" and not self.format)
+        if self.media_kinds and any(self.fields or _has_media(_first(split.read())) for split in tables):
+            return {name: replace(split, kind="chat") for name, split in splits.items()}
+        return splits
+
+    def _kind(self, records: Iterable[Record]) -> Kind:
+        """What the format that is named reads, or else what the first sound record is."""
+        if self.format:
+            return "documents" if self.format == "documents" else "tasks" if self.format == "tasks" else "chat"
+        fields = _first(mapped(records, self.fields))
+        kind = kind_of(fields, self.text_field)
+        return "documents" if kind == "chat" and not is_chat(fields) and _has_media(fields) else kind
+
+    def _needs_library(self, path: str) -> bool:
+        """Our own readers serve where they can, as they name the line of a fault and never take text for a number."""
+        place = Path(os.path.expanduser(path))
+        if not os.path.exists(os.path.expanduser(path)):
+            return is_hub_data_set(path)
+        if not place.is_dir():
+            return extension(place) == ".arrow"
+        found = list(chain(*find_splits(place, self.split_names).values()))
+        foreign = any(extension(file) not in (*EXTENSIONS, ".txt") or file.name == "state.json" for file in found)
+        return bool(self.subset) or foreign or not found
+
+
+def _file_split(dataset: str, paths: Sequence[Path], cache: DiskCache) -> Split:
+    tabular = {dataset in ("chat", "tasks") or extension(path) in EXTENSIONS: path for path in paths}
+    if len(tabular) > 1:
+        raise UserError(f"{tabular[True]} holds records and {tabular[False]} plain text: join them with data.mixture")
+    if False in tabular:
+        return Split.of_files(paths, "text", cache, lambda: read_joined(paths))
+    kind: Kind = "chat" if dataset == "chat" else "tasks" if dataset == "tasks" else "documents"
+    return Split.of_files(paths, "records", cache, lambda: chain.from_iterable(map(read_records, paths)), kind)
+
+
+def _first(records: Iterable[Record]) -> Fields:
+    return next((record.value for record in records if isinstance(record.value, dict)), {})
+
+
+def _has_media(fields: Fields) -> bool:
+    """A media column counts even where it is empty."""
+    return bool(fields.keys() & MEDIA_NAMES or listed_media(fields))

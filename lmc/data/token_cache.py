@@ -1,0 +1,218 @@
+"""A split as the arrays that `fingerprint` lists, made once and in bounded memory."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lmc.data import report
+from lmc.data.cache import Arrays, DiskCache
+from lmc.data.encode import Encoded, ExampleEncoder
+from lmc.data.example import Example
+from lmc.data.files import BadFile
+from lmc.data.fingerprint import pack_media
+from lmc.data.formats import FormatContext
+from lmc.data.media.files import MediaRoot
+from lmc.data.media.slots import slots_used
+from lmc.data.records import BadRecord, Record, mapped
+from lmc.data.report import Tally
+from lmc.data.sources.splits import WINDOWED, DataSource, Split
+from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+GROUP = 2**18  # Characters of documents to tokenise in one parallel call.
+PROGRESS_SECONDS = 10
+Pieces = Iterator[dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class SplitTokens:
+    """How one split becomes tokens. A record longer than a row of `length` is cut short, or for `scoring` windowed."""
+
+    source: DataSource
+    split: Split
+    context: FormatContext
+    encoder: ExampleEncoder
+    field_map: Mapping[str, str]
+    skip_bad: int
+    length: int
+    scoring: bool
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.context.media_kinds) and self.split.kind == "chat"
+
+    def records(self, stored: Iterable[Record] | None = None) -> Iterator[Record]:
+        field_map = {} if self.split.kind == "tasks" else self.field_map  # A task's template names its own fields.
+        return mapped(self.split.read() if stored is None else stored, field_map)
+
+    def cached(self, cache: DiskCache) -> Arrays:
+        split = self.split
+        key = ["tokens", split.key, split.kind, self.context.tokenizer.fingerprint]
+        if split.kind != "text":
+            key += [self.context.key, self.field_map, self.context.format and self._examples_digest()]
+        if split.kind not in WINDOWED:
+            key += [self.length, self.scoring]
+        if self.has_media:  # The arrays name each record, so a copy under another name cannot stand in.
+            key += [self.encoder.layout.key, split.name.replace(self.source.prefix, "")]
+        build = partial(self.build, None, self.encoder.layout.most_slots)
+        arrays = cache.arrays(key, build)
+        files = {path: _file_state(self.source.root, path) for path in arrays.facts["files"]}
+        names_a_copy = arrays.facts["places"] and arrays.facts["name"] != split.name
+        if names_a_copy or files != arrays.facts["files"]:
+            arrays = cache.arrays([key, split.name, files], build)
+        report.check_skipped(arrays.facts, self.skip_bad)
+        return arrays
+
+    def _examples_digest(self) -> str:
+        """All that a named format makes of the records, which follows any edit to its code or to what that reads."""
+        digest, tally = hashlib.sha256(), Tally({"formats": {}}, self.skip_bad)
+        for example, _ in tally.converted(self.records(), partial(self._example, tally.facts)):
+            digest.update(f"{tally.counts} {example}".encode(errors="replace"))
+        return digest.hexdigest()
+
+    def build(self, stored: Iterable[Record] | None, slots: Mapping[str, int], facts: dict[str, Any]) -> Pieces:
+        """The arrays of the `stored` records of a stream's buffer, or else of the whole split.
+
+        In `facts`, `formats` says whether each format made chats, `files` has the state of each medium's file,
+        `longest` is the least row length that lays every record out alike, and `overlong` counts those that do not fit.
+        """
+        tokenizer, tally = self.context.tokenizer, Tally(facts, self.skip_bad)
+        facts.update(name=self.split.name, formats={}, files={}, longest=0, overlong=0)
+        if self.split.kind == "text":
+            pieces = self._text(tally)
+        elif self.split.kind == "documents":
+            pieces = self._documents(tally, self.records(stored))
+        else:
+            each = tally.converted(self.records(stored), partial(self._pieces, tally, slots))
+            pieces = (piece for own in each for piece in own)
+        dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
+        yield {"tokens": np.empty(0, dtype)} | ({} if self.split.kind == "text" else {"ends": np.empty(0, np.int64)})
+        total, reported = 0, time.monotonic()
+        for piece in pieces:
+            ends = {"ends": total + piece["ends"]} if "ends" in piece else {}
+            yield piece | ends | {"tokens": piece["tokens"].astype(dtype)}
+            total += len(piece["tokens"])
+            if tokenizer.unknown_id is not None and not self.has_media:  # The places of media hold id 0.
+                tally.counts["unknown tokens"] += int(np.count_nonzero(piece["tokens"] == tokenizer.unknown_id))
+            if time.monotonic() > reported + PROGRESS_SECONDS:
+                log.info("Tokenising %s: %s tokens so far", self.split.name, f"{total:,}")
+                reported = time.monotonic()
+
+    def _text(self, tally: Tally) -> Pieces:
+        tokenizer = self.context.tokenizer
+        yield {"tokens": np.array(tokenizer.start_ids, np.int64)}
+        try:
+            for ids in tokenizer.encode_stream(self.split.read(), tally.counts):
+                yield {"tokens": ids}
+        except BadFile:
+            raise
+        except UserError as error:
+            raise UserError(f"{self.split.name}: {error}") from None
+
+    def _example(self, facts: dict[str, Any], record: Record) -> tuple[Example, str]:
+        example, name = self.context.example(record.fields, self.split.kind)
+        facts["formats"][name] = facts["formats"].get(name, False) or example.question is not None
+        return example, record.where
+
+    def _documents(self, tally: Tally, records: Iterable[Record]) -> Pieces:
+        """Many at a time, each between the tokenizer's start and end markers."""
+        tokenizer = self.context.tokenizer
+        start = np.array(tokenizer.start_ids, np.int64)
+        end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
+        least = 1 if len(start) + len(end) else 2  # tokens that give a target
+        for texts in _groups(tally.converted(records, partial(self._example, tally.facts)), tally):
+            try:
+                kept = [np.concatenate([start, ids, end]) for ids in tokenizer.encode_all(texts) if len(ids) >= least]
+            except UserError as error:
+                raise UserError(f"{self.split.name}: {error}") from None
+            tally.counts[report.NO_TARGETS] += len(texts) - len(kept)
+            if kept:
+                yield {"tokens": np.concatenate(kept), "ends": np.cumsum([len(ids) for ids in kept])}
+
+    def _pieces(self, tally: Tally, slots: Mapping[str, int], record: Record) -> list[dict[str, np.ndarray]]:
+        """A record in one row, or for scoring in several windows."""
+        example, where = self._example(tally.facts, record)
+        facts, limit, root = tally.facts, self.length + 1, self.source.root
+        for file in (span.medium.file for span in example.spans if span.medium):
+            if file.path and not file.member:
+                facts["files"][file.path] = _file_state(root, file.path)
+        encoded = self.encoder.encode(example, limit, slots, root, where, whole=False)
+        if len(encoded.tokens) > limit and self.scoring and not self.has_media:
+            encoded = self.encoder.encode(example, None, slots, root, where, whole=True)
+        last = _last_target(encoded.trained)
+        needed = len(encoded.tokens) - 1 if self.has_media else last  # In less room, an image may lose tiles.
+        facts["longest"] = max(facts["longest"], self.length if encoded.cut else needed)
+        if last >= limit and self.scoring and not self.has_media:
+            tally.note(report.IN_WINDOWS, where)
+            return [self._piece(window, slots) for window in _windows(encoded, self.length)]
+        if last >= limit:
+            facts["overlong"] += 1
+            facts.setdefault("first_overlong", where)
+        if last >= limit and example.keep_whole:
+            tally.note(report.TOO_LONG, where)
+            return []
+        if last >= limit or encoded.cut:
+            tally.note(report.TRUNCATED, where)
+        if not encoded.trained[1:limit].any():
+            tally.note(report.NO_TARGETS, where)
+            return []
+        return [self._piece(encoded._replace(trained=encoded.trained[:limit]), slots)]
+
+    def _piece(self, encoded: Encoded, slots: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """Nothing after the last target is kept. No medium is a target, so none is ever cut in two."""
+        size = _last_target(encoded.trained) + 1
+        piece = {"tokens": encoded.tokens[:size], "trained": encoded.trained[:size], "ends": np.array([size], np.int64)}
+        if not self.has_media:
+            return piece
+        media = [medium for medium in encoded.media if medium.starts[0] < size]
+        used, packed = slots_used(media), pack_media(media, self.source.prefix)
+        for kind, most in slots.items():
+            if used[kind] > most:
+                raise BadRecord(f"it needs {used[kind]} {kind} slots, but a row has {most} (data.{kind}_slots)")
+        sizes = np.array([len(packed)], np.int64)
+        return piece | {"slots": np.array(list(used.values()), np.int32), "media": packed, "media_sizes": sizes}
+
+
+def _last_target(trained: np.ndarray) -> int:
+    return int(np.flatnonzero(trained).max(initial=0))
+
+
+def _windows(encoded: Encoded, length: int) -> Iterator[Encoded]:
+    """Rows that hold each of an example's targets once. In all but the first, half a row or more is context."""
+    targets = np.flatnonzero(encoded.trained[1:]) + 1
+    while len(targets):
+        first = targets[0]
+        stop = length + 1 if first <= length else min(first + max(1, length // 2), targets[-1] + 1)
+        places = np.arange(stop - length - 1, stop)
+        yield Encoded(encoded.tokens[places], encoded.trained[places] & (places >= first))
+        targets = targets[np.searchsorted(targets, stop) :]
+
+
+def _groups(documents: Iterable[tuple[Example, str]], tally: Tally) -> Iterator[list[str]]:
+    group, size = list[str](), 0
+    for example, where in documents:
+        text = example.spans[0].text
+        if not text.strip():
+            tally.note(report.NO_TARGETS, where)
+            continue
+        group.append(text)
+        size += len(text) + 64  # A short document still takes room.
+        if size >= GROUP:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _file_state(root: MediaRoot, path: str) -> list[int] | None:
+    try:
+        status = root.checked(path).stat()
+    except (OSError, BadRecord):
+        return None
+    return [status.st_size, status.st_mtime_ns]

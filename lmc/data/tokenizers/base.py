@@ -1,0 +1,92 @@
+"""What every tokenizer offers."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from lmc.data.example import Span
+from lmc.data.fingerprint import hash_of
+from lmc.errors import UserError
+
+END = "<|endoftext|>"  # Characters and bytes gain this token where records need an end marker.
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. `encode` adds no marker: a text for a model starts with `start_ids`."""
+
+    unit: Literal["word", "char", "byte", "subword"]
+    vocab_size: int
+    eos_id: int | None
+    start_ids: list[int]
+    specials: dict[str, int]  # the tokens that are recognised whole, wherever they stand in a text
+    byte_lengths: np.ndarray  # the UTF-8 bytes of text for which each token stands; markers stand for none
+    unknown_id: int | None = None  # the token that appears only in place of text that the vocabulary cannot spell
+    chat_template: str | None = None
+
+    @cached_property
+    def template_tokens(self) -> dict[str, str]:
+        """What a chat template knows as eos_token, bos_token and so on."""
+        ends = [token for token, index in self.specials.items() if index == self.eos_id]
+        return {"eos_token": ends[0]} if ends else {}
+
+    @property
+    def end_token(self) -> str:
+        if self.eos_id is None:
+            raise UserError(
+                f"This tokenizer has no token to end an answer. In training, add one with --data.special_tokens '{END}'"
+            )
+        return self.template_tokens["eos_token"]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hash_of({name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()})
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].tolist()
+
+    def shortened(self, text: str, tokens: int) -> str:
+        """A huge text's start, still well over `tokens` long, which spares tokenising what no row can hold."""
+        size = 2**12 + 16 * tokens
+        while size < len(text) and len(self.encode(text[:size])) < 2 * tokens + 64:
+            size *= 4
+        return text[:size]
+
+    @abstractmethod
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
+        """The ids of one long text, in bounded memory. Whatever is lost on the way is tallied in `counts`."""
+
+    @abstractmethod
+    def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the spans' joined text, and whether each belongs to a trained span."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    @abstractmethod
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """This tokenizer with more special tokens. Those that are new take the next ids."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """The files of a folder that `load_tokenizer` reads back."""
+
+    def reserved(self, spans: Sequence[Span]) -> set[int]:
+        """The markers that give these spans their structure, and that a literal span therefore must not produce."""
+        frame = "".join(span.text for span in spans if not span.literal)
+        return {
+            self.specials[token] for token in (*self.special_pattern.findall(frame), *self.template_tokens.values())
+        }
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        tokens = sorted(self.specials, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
