@@ -77,11 +77,12 @@ def open_bytes(path: Path) -> Iterator[Any]:
     """A file, unpacked if it is gzipped."""
     try:
         with path.open("rb") as file:
-            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as error:
         raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    except UnicodeError as error:
-        raise BadFile(f"{path} cannot be read as text ({error}). If it is text, save it as UTF-8") from None
+    except UnicodeDecodeError as error:
+        fault = f"byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}"
+        raise BadFile(f"{path}: {fault}. If this is text, save it as UTF-8") from None
 
 
 @contextmanager

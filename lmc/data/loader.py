@@ -221,7 +221,7 @@ class Data:
     def _slots(self, split: str) -> dict[str, int]:
         """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
         chats = [rows for rows in self._rows.get(split, ()) if rows.tokens.has_media]
-        most = np.max([[0] * len(KINDS), *(rows.packs.most_slots for rows in chats)], 0).tolist()
+        most = np.max([np.zeros(len(KINDS), int), *(rows.packs.most_slots for rows in chats)], 0).tolist()
         asked = next((rows.tokens.encoder.layout.most_slots for rows in chats if rows.split.stream), {})
         return {kind: count for kind, count in zip(KINDS, most, strict=True) if count} | dict(asked)
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from lmc import plugins
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.formats import FormatContext
@@ -24,6 +25,8 @@ def picked(stage: Callable[..., T], config: DataConfig, **others: Any) -> T:
 
 
 def format_context(config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, asking: bool) -> FormatContext:
+    if config.format:  # A model answers a typed prompt even where its format's plug-in is missing.
+        plugins.load_installed() if asking else plugins.require("format", config.format)
     options, kinds = config.format and config.options_of("format", config.format), list(model.slot_tokens)
     return picked(FormatContext, config, tokenizer=tokenizer, asking=asking, options=options, media_kinds=kinds)
 

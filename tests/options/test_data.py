@@ -14,6 +14,7 @@ from tests.options.cases import Has, cases, shown_by
 shown_by("test_a_subset_is_chosen_by_name", "data.subset")
 shown_by("test_splits_with_other_names_are_chosen", "data.splits")
 shown_by("test_a_revision_of_a_data_set_is_kept_or_chosen", "data.revisions")
+shown_by("test_a_table_with_a_text_holds_documents_unless_a_format_is_named", "data.format")
 shown_by("test_the_tail_can_be_asked_for", "data.holdout")
 shown_by("test_no_file_is_left_out_unless_that_is_asked_for", "data.skip_other_files")
 shown_by("test_samples_that_a_loader_would_make_are_not_guessed_at", "data.skip_sample_loader")

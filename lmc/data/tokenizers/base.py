@@ -21,13 +21,34 @@ class Tokenizer(ABC):
     """Text to ids and back. `encode` adds no marker: a text for a model starts with `start_ids`."""
 
     unit: Literal["word", "char", "byte", "subword"]
-    vocab_size: int
-    eos_id: int | None
-    start_ids: list[int]
-    specials: dict[str, int]  # the tokens that are recognised whole, wherever they stand in a text
-    byte_lengths: np.ndarray  # the UTF-8 bytes of text for which each token stands; markers stand for none
-    unknown_id: int | None = None  # the token that appears only in place of text that the vocabulary cannot spell
     chat_template: str | None = None
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def eos_id(self) -> int | None: ...
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The token that appears only in place of text that the vocabulary cannot spell."""
+        return None
+
+    @property
+    @abstractmethod
+    def start_ids(self) -> list[int]: ...
+
+    @property
+    @abstractmethod
+    def specials(self) -> dict[str, int]:
+        """The tokens that are recognised whole, wherever they stand in a text."""
+
+    @property
+    @abstractmethod
+    def byte_lengths(self) -> np.ndarray:
+        """The UTF-8 bytes of text for which each token stands. Markers stand for none."""
 
     @cached_property
     def template_tokens(self) -> dict[str, str]:

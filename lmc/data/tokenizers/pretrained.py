@@ -41,7 +41,7 @@ class Pretrained(Tokenizer):
         self.backend.no_truncation()
         self.backend.no_padding()
         probe = self.backend.encode("a")
-        self.start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        self._start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
         self.backend.post_processor = None  # It adds the markers, and trims white space out of offsets.
 
     @cached_property
@@ -52,10 +52,14 @@ class Pretrained(Tokenizer):
     def eos_id(self) -> int | None:
         return self.specials.get(self._end)
 
-    @cached_property
+    @property
     def unknown_id(self) -> int | None:
         token = self.named.get("unk_token", "")
         return None if token in (self._end, END) else self.specials.get(token)  # GPT-2 names its end token so.
+
+    @property
+    def start_ids(self) -> list[int]:
+        return self._start_ids
 
     @cached_property
     def specials(self) -> dict[str, int]:

@@ -1,0 +1,24 @@
+"""The names that a plug-in needs. docs/extending.md shows them in use."""
+
+from lmc.config.section import Section, option, setting
+from lmc.data.example import Example, Span
+from lmc.data.formats import FormatContext
+from lmc.data.formats._media import medium
+from lmc.data.records import BadRecord, Fields, text_of
+from lmc.data.templates import Turn
+from lmc.plugins import register
+
+__all__ = [
+    "BadRecord",
+    "Example",
+    "Fields",
+    "FormatContext",
+    "Section",
+    "Span",
+    "Turn",
+    "medium",
+    "option",
+    "register",
+    "setting",
+    "text_of",
+]
