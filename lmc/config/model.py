@@ -1,5 +1,6 @@
 """The architecture. Together with the adapter, it alone fixes the parameter tree."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -9,6 +10,9 @@ from lmc.config.section import OpenSection, Section, option
 
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24
+# Options that change how a model trains, but not what given weights compute.
+TRAINING_ONLY: tuple[str, ...] = ("dropout", "attention_dropout", "embedding_dropout", "init_std", "zero_init_outputs")
+TRAINING_ONLY += ("moe.balance_loss", "moe.bias_rate")
 
 
 def check_layers(name: str, chosen: tuple[int, ...] | None, layers: int) -> None:
@@ -49,6 +53,11 @@ class RopeConfig(Section):
     @property
     def turns(self) -> tuple[float, float]:
         return self.slow_turns or 1.0, self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
+
+    @property
+    def scale(self) -> float:
+        """What the rotated values are multiplied by."""
+        return self.amplitude or (1 + math.log(self.factor) / 10 if self.scaling == "yarn" else 1.0)
 
 
 class MlaConfig(Section):

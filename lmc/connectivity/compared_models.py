@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from lmc.batch import Batch
+from lmc.config.model import TRAINING_ONLY
 from lmc.connectivity.alignment.plan import decoder
 from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.data.loader import open_data
@@ -17,15 +18,13 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.inference.evaluation import scoring_config
 from lmc.model.parameters import specs
-from lmc.weights.init_base import TRAINING_ONLY, TRAINING_ONLY_MOE
 from lmc.weights.loading import load_model, open_model
 from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
 
 # The last parts of the names of options that do not change what given weights compute.
-IMMATERIAL = {name.rpartition(".")[2] for name in TRAINING_ONLY + TRAINING_ONLY_MOE}
-IMMATERIAL |= {"output", "column_init", "row_init", "type"}
+IMMATERIAL = {name.rpartition(".")[2] for name in TRAINING_ONLY} | {"output", "column_init", "row_init", "type"}
 # Options with several spellings of one value. A real difference in them shows in the shapes of the parameters.
 SHAPING = {"model.max_positions", "model.kv_heads", "model.head_size", "model.attention_bias", "model.mla.layers"}
 SHAPING |= {"model.attention_out_bias", "model.moe.expert_width", "model.moe.layers"}
@@ -80,11 +79,11 @@ class ComparedModels:
 def differences(a: Source, b: Source) -> list[str]:
     """Why two models' weights do not correspond, if they do not."""
     ours, theirs = _options(a), _options(b)
-    names = [name for name in ours if ours[name] != theirs[name] and name.rpartition(".")[2] not in IMMATERIAL]
+    names = [name for name in ours if ours[name] != theirs.get(name) and name.rpartition(".")[2] not in IMMATERIAL]
     shapes = [{name: spec.shape for name, spec in specs(decoder(s.model, s.adapter)).items()} for s in (a, b)]
     if shapes[0] == shapes[1]:
         names = [name for name in names if name not in SHAPING]
-    found = [f"{name} is {ours[name]} and {theirs[name]}" for name in names]
+    found = [f"{name} is {ours[name]} and {theirs.get(name)}" for name in names]
     if shapes[0] != shapes[1] and not found:
         found = [f"only one has {min(shapes[0].keys() ^ shapes[1].keys())}"]
     if a.adapter.kind != b.adapter.kind:
@@ -95,6 +94,7 @@ def differences(a: Source, b: Source) -> list[str]:
 def _options(source: Source) -> dict[str, Any]:
     options = {f"model.{name}": value for name, value in source.model.explicit().flat().items()}
     options |= {"model.moe.top_k": source.model.moe.chosen, "model.moe.normalize": source.model.moe.normalizes}
+    options |= {f"model.{name}": value for name, value in source.model.plugin_values().items()}
     return options | {f"adapter.{name}": value for name, value in source.adapter.flat().items()}
 
 

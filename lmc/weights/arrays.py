@@ -32,7 +32,7 @@ class Damaged(RunError):
     """Stored data that is missing, or is not what was written."""
 
 
-class Entry(NamedTuple):
+class ArrayInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     checksum: int
@@ -57,13 +57,13 @@ def checksum(array: Array) -> Array:
     return jnp.sum(bits ^ (bits >> 16), dtype=jnp.uint32)
 
 
-def entries(arrays: Mapping[str, Array]) -> dict[str, Entry]:
+def entries(arrays: Mapping[str, Array]) -> dict[str, ArrayInfo]:
     """Describe each array. One call per array, rather than one for all, compiles once per distinct shape.
 
     Each sum is a collective, and is awaited before the next is queued: hundreds at once deadlock a mesh of CPUs.
     """
     sums = {name: checksum(array).block_until_ready() for name, array in arrays.items()}
-    return {name: Entry(array.shape, str(array.dtype), int(sums[name])) for name, array in arrays.items()}
+    return {name: ArrayInfo(array.shape, str(array.dtype), int(sums[name])) for name, array in arrays.items()}
 
 
 def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[], None]:
@@ -99,7 +99,7 @@ def check_written(folder: epath.Path, names: Collection[str]) -> None:
         raise OSError(f"{min(missing)} does not open after it was written")
 
 
-def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, Any]) -> dict[str, Array]:
+def read(folder: epath.Path, stored: Mapping[str, ArrayInfo], wanted: Mapping[str, Any]) -> dict[str, Array]:
     """Load and verify the `wanted` arrays, each with the sharding and type of its ShapeDtypeStruct."""
     if not wanted:
         return {}
@@ -114,7 +114,7 @@ def read(folder: epath.Path, stored: Mapping[str, Entry], wanted: Mapping[str, A
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises bare Exceptions
-        problem = is_damage(error), _gist(_root_cause(error))
+        problem = is_damage(error), _first_line(_root_cause(error))
     # What fits on this host's own devices is read without waiting for the others, so one host may do it alone.
     alone = all(like.sharding.is_fully_addressable for like in target.values())
     # If any host met an outage, what the others took for damage may be part of it.
@@ -151,7 +151,7 @@ def retried(attempt: Callable[[], T]) -> T:
 
 
 def is_damage(error: Exception) -> bool:
-    """Whether a read failed for what is stored, and not on the way to it."""
+    """Whether a read failed because the data is corrupt or missing, and not because the storage is out of reach."""
     cause = _root_cause(error)
     if is_storage_error(cause):
         return isinstance(cause, FileNotFoundError | NotADirectoryError | IsADirectoryError)
@@ -185,8 +185,8 @@ def _as_os_error() -> Iterator[None]:
         for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             if os.strerror(code) in f"{error} {error.__cause__}":
                 raise OSError(code, os.strerror(code)) from None
-        raise OSError(_gist(error)) from None
+        raise OSError(_first_line(error)) from None
 
 
-def _gist(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].partition(" [")[0][:200]

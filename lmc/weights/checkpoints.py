@@ -1,8 +1,8 @@
 """The checkpoints of a run: which exist, which is best, and how one is added or removed without risk.
 
 A checkpoint is `checkpoints/STEP/`, holding `arrays/` and `checkpoint.json`. While it is being written or deleted, an
-empty file `STEP.unfinished` stands beside it. That needs no renaming, so it works alike on disks and in buckets, and
-it tells what a kill left, which may be removed, from a damaged checkpoint, which may not.
+empty file `STEP.unfinished` stands beside it. That needs no renaming, so it works alike on disks and in buckets. It
+marks an interrupted save, which is safe to remove, whereas a damaged checkpoint is never removed.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from lmc.config.migration import FORMAT_VERSION, READABLE, check_version, curren
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
-from lmc.weights.arrays import Damaged, Entry
+from lmc.weights.arrays import ArrayInfo, Damaged
 from lmc.weights.storage import (
     files_in,
     free_name,
@@ -45,10 +45,10 @@ PARAMS = "params."  # the prefix of the model's own arrays
 class Checkpoint:
     path: epath.Path
     step: int
-    entries: dict[str, Entry]
+    entries: dict[str, ArrayInfo]
     notes: dict[str, Any]  # whatever else the run needs in order to go on, as JSON
     score: float | None = None  # the validation loss, if it was taken and finite
-    measure: str | None = None  # what the score was taken on; only scores of one measure are compared
+    measure: str | None = None  # the metric and data behind the score; only scores of one measure are compared
 
     @classmethod
     def open(cls, path: epath.Path) -> "Checkpoint":
@@ -64,7 +64,7 @@ class Checkpoint:
             if not is_storage_error(error):
                 raise
             raise arrays.unreadable(path / MANIFEST, error) from None
-        entries = {name: Entry(tuple(shape), *rest) for name, (shape, *rest) in manifest["entries"].items()}
+        entries = {name: ArrayInfo(tuple(shape), *rest) for name, (shape, *rest) in manifest["entries"].items()}
         return cls(path, manifest["step"], entries, current_notes(manifest), manifest["score"], manifest["measure"])
 
     def write_manifest(self) -> None:
@@ -96,7 +96,7 @@ def saved_steps(folder: epath.Path) -> list[int]:
 
 
 def open_all(folder: epath.Path, steps: Iterable[int]) -> list[Checkpoint]:
-    """Those of these checkpoints whose manifests are sound. The others are named in a warning."""
+    """Those of these checkpoints whose manifests are intact. The others are named in a warning."""
     found = []
     for step in steps:
         try:
@@ -166,7 +166,7 @@ class CheckpointWriter:
         self.save(last.step, {}, last.notes | {"keep": True}, last.score, last.measure, prune=False)
 
     def adopt(self, others: Sequence[Checkpoint]) -> None:
-        """Begin with these checkpoints of another run, oldest first. None counts until all are here."""
+        """Copy in another run's checkpoints, oldest first. All stay marked as unfinished until all are here."""
         paths = [self.folder / str(other.step) for other in others]
 
         def copy() -> None:
@@ -237,7 +237,7 @@ class CheckpointWriter:
                     with suppress(OSError):
                         _remove(new.path)  # give the space back
                 raise
-            Checkpoint.open(new.path)  # nothing goes until its successor is known to open
+            Checkpoint.open(new.path)  # older checkpoints are deleted only once this one opens
             if written:
                 _marker(new.path).unlink()
             for old in stale:

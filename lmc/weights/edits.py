@@ -29,13 +29,13 @@ def find_edits(saved: Params, params: Mapping[str, Any]) -> Edits:
 
 
 def placed(edits: Edits, likes: Mapping[str, Any]) -> Params:
-    """Those that `likes` names, each in its type and on its devices."""
+    """The edits that `likes` names, each with the type and sharding of its entry there."""
     both = edits.keys() & likes.keys()
     return {name: jax.device_put(jnp.asarray(edits[name], likes[name].dtype), likes[name].sharding) for name in both}
 
 
 def with_edits(source: Source, edits: Edits) -> Source:
-    """It no longer passes for the checkpoint that it came from, as an adapter's base for one."""
+    """The fingerprint changes, so that no adapter takes the edited model for its base."""
 
     def read(wanted: Abstract) -> Params:
         others = {name: like for name, like in wanted.items() if name not in edits}

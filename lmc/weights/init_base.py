@@ -5,7 +5,7 @@ from typing import Any
 
 from lmc.config import Config, ModelConfig
 from lmc.config.aliases import with_spellings
-from lmc.config.model import check_layers
+from lmc.config.model import TRAINING_ONLY, check_layers
 from lmc.config.patterns import matches
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
@@ -15,10 +15,6 @@ from lmc.model.parameters import Params, initialize, specs
 from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts, usable
 from lmc.weights.loading import open_model, read_resized
 from lmc.weights.source import Abstract, Source
-
-# Options that change how a model trains but not what its weights compute, and so may differ from the base's.
-TRAINING_ONLY = ("dropout", "attention_dropout", "embedding_dropout", "init_std", "zero_init_outputs")
-TRAINING_ONLY_MOE = ("moe.balance_loss", "moe.bias_rate")
 
 
 def apply_base(config: Config) -> tuple[Config, Source | None]:
@@ -79,14 +75,15 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
     media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.init_media`
-    model, given = ({k: v for k, v in options.items() if not k.startswith(media)} for options in (base.flat(), given))
+    model = {name: value for name, value in base.flat().items() if not name.startswith(media)} | base.plugin_values()
+    given = {name: value for name, value in given.items() if not name.startswith(media)}
     try:
         check_layers("init.layers", studied, base.layers)
     except ValueError as error:
         raise UserError(with_spellings(str(error))) from None
     if "dropout" in given:
         model |= {"attention_dropout": None, "embedding_dropout": None}
-    free = TRAINING_ONLY + TRAINING_ONLY_MOE + (("max_positions",) if base.positions != "learned" else ())
+    free = TRAINING_ONLY + (("max_positions",) if base.positions != "learned" else ())
     model |= {name: given.pop(name) for name in free if name in given}
     if (given.get("vocab_size") or 0) > model["vocab_size"]:
         model["vocab_size"] = given.pop("vocab_size")
@@ -95,7 +92,9 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     if studied:
         moe = {name: value for name, value in given.items() if name.startswith("moe.")}
         mla = {name: value for name, value in given.items() if name.startswith("mla.") or name == "attention"}
-        redraw = redraw or _named_part(base, moe, mla, studied)
+        if not {base.attention, given.get("attention")} <= {None, "ordinary", "mla"}:
+            mla = {}  # a plug-in's attention is that of every layer, so it cannot be swapped in some
+        redraw = redraw or _changed_part(base, moe, mla, studied)
         if moe and redraw != "attention":
             routed = moe.get("moe.experts", base.moe.experts) > 0
             model |= _swap(source, model, moe, "moe", base.moe_layers, studied, routed)
@@ -108,8 +107,8 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     return model, redraw
 
 
-def _named_part(base: ModelConfig, moe: Mapping[str, Any], mla: Mapping[str, Any], studied: tuple[int, ...]) -> str:
-    """The part that the given options change. Those that repeat the base's, as its config.yaml does, name none."""
+def _changed_part(base: ModelConfig, moe: Mapping[str, Any], mla: Mapping[str, Any], studied: tuple[int, ...]) -> str:
+    """Which part the given options change: ffn, attention or both. Options equal to the base's do not count."""
 
     def changes(given: Mapping[str, Any], kind: str, present: tuple[int, ...]) -> bool:
         if any(value not in (None, base.flat()[name]) for name, value in given.items()):
@@ -165,9 +164,9 @@ def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
 
 def _refuse_contradictions(section: str, given: Mapping[str, Any], actual: Mapping[str, Any], source: Source) -> None:
     wrong = [
-        f"{section}.{name} is {value}, but {actual[name]} in the base"
+        f"{section}.{name} is {value}, but {actual.get(name)} in the base"
         for name, value in given.items()
-        if value != actual[name] and value is not None
+        if value != actual.get(name) and value is not None
     ]
     if wrong:
         raise UserError(
@@ -190,7 +189,7 @@ def _from_decoder(config: Config, source: Source, names: Iterable[str]) -> list[
 
 
 def unsupplied(config: Config, source: Source | None, names: Collection[str]) -> set[str]:
-    """Those of these parameters that no model under `init` supplies."""
+    """The parameters among `names` that no model under `init` supplies."""
     missing = set(names) - set(_from_decoder(config, source, names) if source else ())
     parts = usable(config.model, find_parts(config, source)) if missing else {}
     return {name for name in missing if not name.startswith(tuple(f"{prefix}." for prefix in parts))}

@@ -1,4 +1,4 @@
-"""Where the encoders and projectors of a run come from: its base, models of their own, or nowhere."""
+"""Where a run's encoders and projectors come from: its base, other models, or random initialisation."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ FREE = ("dropout", "feature_layer", "drop_class_tokens", "mean", "std", "positio
 INPUT = ("height", "width", "resize", "resample", "mels", "seconds")
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     """One encoder or projector of a saved model."""
 
     name: str  # of the model
@@ -33,27 +33,28 @@ class Part(NamedTuple):
     width: int = 0  # of the decoder that a projector feeds
 
 
-def find_parts(config: Config, base: Source | None) -> dict[str, Part]:
+def find_parts(config: Config, base: Source | None) -> dict[str, SavedPart]:
     """What the models under `init` offer, by the prefix that it would take, such as `image.encoders.0`."""
     parts = {}
-    lenders = [base] if base and config.init.base_media else []
+    sources = [base] if base and config.init.base_media else []
     if config.init.projector:
-        lenders.append(open_model(config.init.projector))
-        if not lenders[-1].model.slot_tokens:
+        sources.append(open_model(config.init.projector))
+        if not sources[-1].model.slot_tokens:
             raise UserError(f"init.projector: {config.init.projector} reads only text, so it has no projector.")
     for name in MODALITIES:
-        for number, ref in enumerate(refs := getattr(config.init, name)):
+        refs = getattr(config.init, name)
+        for number, ref in enumerate(refs):
             parts[f"{name}.encoders.{number}"] = _open_encoder(ref, name, number)
         if base and config.init.base_media and not refs:
             for number in range(len(getattr(base.model, name).encoders)):
                 parts[f"{name}.encoders.{number}"] = _part_of(base, f"{name}.encoders.{number}", number)
-        for source in lenders:
+        for source in sources:
             if getattr(source.model, name).on:
                 parts[f"{name}.projector"] = _part_of(source, f"{name}.projector")
     return parts
 
 
-def _open_encoder(ref: str, name: str, number: int) -> Part:
+def _open_encoder(ref: str, name: str, number: int) -> SavedPart:
     if not is_run(ref):
         from lmc.weights.huggingface.encoders import open_encoder
         from lmc.weights.huggingface.files import CONFIG, Folder
@@ -61,17 +62,18 @@ def _open_encoder(ref: str, name: str, number: int) -> Part:
 
         folder = Folder(ref)
         if folder.json(CONFIG).get("model_type") != MODEL_TYPE:
-            return Part(folder.name, *open_encoder(folder, name))
+            return SavedPart(folder.name, *open_encoder(folder, name))
     source = open_model(ref)
-    if not (count := len(getattr(source.model, name).encoders)):
+    count = len(getattr(source.model, name).encoders)
+    if not count:
         raise UserError(f"init.{name}: {ref} has no {name} encoder.")
     number = number if number < count else 0
     return _part_of(source, f"{name}.encoders.{number}", number)
 
 
-def _part_of(source: Source, prefix: str, number: int = 0) -> Part:
+def _part_of(source: Source, prefix: str, number: int = 0) -> SavedPart:
     modality = getattr(source.model, prefix.partition(".")[0])
-    return Part(source.name, modality, partial(_read_under, source, f"{prefix}."), number, source.model.width)
+    return SavedPart(source.name, modality, partial(_read_under, source, f"{prefix}."), number, source.model.width)
 
 
 def _read_under(source: Source, prefix: str, wanted: Abstract) -> Params:
@@ -79,7 +81,7 @@ def _read_under(source: Source, prefix: str, wanted: Abstract) -> Params:
     return {name.removeprefix(prefix): value for name, value in found.items()}
 
 
-def media_options(config: Config, base: Source | None, parts: Mapping[str, Part]) -> dict[str, Any]:
+def media_options(config: Config, base: Source | None, parts: Mapping[str, SavedPart]) -> dict[str, Any]:
     """Options by dotted name: the user's, over those that come with the parts, over the base's."""
     inherited = base.model if base and config.init.base_media else ModelConfig()
     video = inherited.video.flat() | config.model.video.flat(given=True)
@@ -92,7 +94,7 @@ def media_options(config: Config, base: Source | None, parts: Mapping[str, Part]
     return options
 
 
-def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str, Part]) -> dict[str, Any]:
+def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str, SavedPart]) -> dict[str, Any]:
     given = {key: value for key, value in own.flat(given=True).items() if "encoder" not in key}
     options = inherited.flat()
     if projector := parts.get(f"{name}.projector"):
@@ -116,7 +118,7 @@ def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str,
     return options | {f"encoder.{key}": value for key, value in encoders[0]} | {"more_encoders": tuple(encoders[1:])}
 
 
-def _pretrained(name: str, asked: EncoderConfig, part: Part, options: Mapping[str, Any]) -> EncoderConfig:
+def _pretrained(name: str, asked: EncoderConfig, part: SavedPart, options: Mapping[str, Any]) -> EncoderConfig:
     """The saved encoder, with the changes that its weights allow."""
     stored = part.modality.encoders[part.number]
     if isinstance(part.modality, ImageConfig) and not stored.position_grid:
@@ -128,13 +130,12 @@ def _pretrained(name: str, asked: EncoderConfig, part: Part, options: Mapping[st
     given = {key: value for key, value in asked.flat(given=True).items() if value is not None or key == "feature_layer"}
     actual = {f"encoder.{key}": value for key, value in stored} | {"mels": getattr(part.modality, "mels", None)}
     fixed = {f"encoder.{key}": value for key, value in given.items() if key not in FREE} | {"mels": options.get("mels")}
-    if wrong := [
-        f"model.{name}.{key} is {fixed[key]}, but {actual[key]}" for key in fixed if fixed[key] != actual[key]
-    ]:
+    differing = [key for key in fixed if fixed[key] != actual[key]]
+    if differing:
+        wrong = "; ".join(f"model.{name}.{key} is {fixed[key]}, but {actual[key]}" for key in differing)
         hint = " If they are a --model-provider's, name that model with --init.image too." * (name == "image")
-        raise UserError(f"{'; '.join(wrong)} in {part.name}. The encoder comes from there: leave these out.{hint}")
-    changed: EncoderConfig = stored.replace(given)
-    return changed
+        raise UserError(f"{wrong} in {part.name}. The encoder comes from there: leave these out.{hint}")
+    return stored.replace(given)
 
 
 def prefixes(model: ModelConfig) -> list[str]:
@@ -146,7 +147,7 @@ def prefixes(model: ModelConfig) -> list[str]:
     return found
 
 
-def usable(model: ModelConfig, parts: Mapping[str, Part]) -> dict[str, Part]:
+def usable(model: ModelConfig, parts: Mapping[str, SavedPart]) -> dict[str, SavedPart]:
     """The parts that `model` has a place for. A projector must have been made for the same widths."""
 
     def form(modality: Modality, width: int) -> Any:
@@ -161,8 +162,8 @@ def usable(model: ModelConfig, parts: Mapping[str, Part]) -> dict[str, Part]:
     return found
 
 
-def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, Part]) -> Config:
-    """Say where each part comes from, refuse a projector that is missing, and have a new part train and be saved."""
+def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, SavedPart]) -> Config:
+    """Log where each part comes from, refuse a missing projector, and mark new parts to be trained and saved."""
     found, changes = usable(config.model, parts), dict[str, Any]()
     for prefix in prefixes(config.model):
         if prefix in found:
@@ -176,12 +177,12 @@ def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, P
     if base and (config.adapter.kind or config.init.layers):
         changes["optim.train"] = tuple(dict.fromkeys((*config.optim.train, *drawn)))
     if base and config.adapter.kind:
-        held = base.names or ()  # by an adapter from which training goes on
+        held = base.names or ()  # if the base is an adapter, the parameters in its own files
         changes["adapter.new_parts"] = tuple(
             prefix
             for prefix in prefixes(config.model)
             if prefix in drawn
-            or not _is_the_bases(base, prefix, found[prefix])
+            or not _comes_from_base(base, prefix, found[prefix])
             or any(name.startswith(f"{prefix}.") for name in held)
         )
     if config.init.projector:
@@ -189,11 +190,11 @@ def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, P
     return config.replace(changes)
 
 
-def _is_the_bases(base: Source, prefix: str, part: Part) -> bool:
+def _comes_from_base(base: Source, prefix: str, part: SavedPart) -> bool:
     return part.name == base.name and prefix.endswith(("projector", f".{part.number}"))
 
 
-def _check_missing_projector(config: Config, base: Source | None, prefix: str, offered: Part | None) -> None:
+def _check_missing_projector(config: Config, base: Source | None, prefix: str, offered: SavedPart | None) -> None:
     if offered:
         problem = f"{prefix} of {offered.name} does not fit: its options or the widths on either side differ."
         if config.init.projector and not (base and offered.name == base.name):

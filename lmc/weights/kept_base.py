@@ -12,17 +12,17 @@ from lmc.weights.storage import exists, files_in, is_remote, link_or_copy, locat
 
 
 def find_kept_base(ref: str) -> str | None:
-    """The name that opens it, if `ref` is such a run or an export of one."""
+    """The copy's path, if `ref` is an adapter's run that keeps one, or an export of such a run."""
     if not is_run(ref):
         from lmc.weights.huggingface.opening import kept_base_of
 
-        return kept_base_of(ref) if os.path.isdir(os.path.expanduser(ref)) else None
+        return kept_base_of(ref) if os.path.isdir(locate(ref)) else None
     folder = parse_ref(ref)[0]
     if not folder.keeps_base():
         return None
-    if is_remote(folder.path) and exists(folder.kept_base / "config.json") and (base := open_run(ref).base):
-        return _fetched(folder.kept_base, str(base.fingerprint))
-    return str(folder.kept_base)
+    needs_disk = is_remote(folder.path) and exists(folder.kept_base / "config.json")
+    base = open_run(ref).base if needs_disk else None
+    return _fetched(folder.kept_base, str(base.fingerprint)) if base else str(folder.kept_base)
 
 
 def _fetched(kept: epath.Path, fingerprint: str) -> str:

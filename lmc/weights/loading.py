@@ -21,6 +21,7 @@ from lmc.weights.arrays import Damaged
 from lmc.weights.kept_base import find_kept_base
 from lmc.weights.run_source import is_run, open_run, parse_ref
 from lmc.weights.source import Abstract, Source
+from lmc.weights.storage import locate
 
 
 def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Source:
@@ -30,7 +31,8 @@ def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Sourc
     Without `adapter`, the base comes alone.
     """
     ref = str(ref)
-    if not base and (kept := find_kept_base(ref)):
+    kept = None if base else find_kept_base(ref)
+    if kept:
         with suppress(UserError, Damaged):
             return _open_whole(ref, None, adapter, partial(_open_copy, ref, kept))
     return _open_whole(ref, base, adapter, partial(_open_base, ref, bool(base)))
@@ -46,7 +48,8 @@ def open_together(ref: str, base: str | None = None, adapter: bool = True) -> So
 def _open_whole(ref: str, base: str | None, adapter: bool, open_base: Callable[[str], Source]) -> Source:
     open_base = cache(open_base)
     source = _open(ref, base, open_base)
-    if (wanted := source.base) is None:
+    wanted = source.base
+    if wanted is None:
         if base or not adapter:
             raise UserError(f"{ref} is not an adapter, so it has no base to point to and nothing to switch off.")
         return source
@@ -65,7 +68,7 @@ def _open_whole(ref: str, base: str | None, adapter: bool, open_base: Callable[[
 def _open(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> Source:
     if is_run(ref):
         return open_run(ref)
-    if ref.lower().endswith(".nemo") and not os.path.isdir(os.path.expanduser(ref)):
+    if ref.lower().endswith(".nemo") and not os.path.isdir(locate(ref)):
         raise UserError(
             f"{ref}: .nemo checkpoints are not read. Give a Hugging Face folder, a hub name or a run folder."
         )
@@ -87,15 +90,15 @@ def _open_base(adapter: str, moved: bool, name: str) -> Source:
 
 
 def _open_copy(adapter: str, kept: str, name: str) -> Source:
-    """The kept copy, under the name of the base that it stands for."""
+    """The copy of the base that the adapter's run keeps, under the original's name."""
     copy = _open_base(adapter, True, kept)
     return dataclasses.replace(copy, name=name, kept=copy.name)
 
 
 def _alone(base: Source, adapter: Source) -> Source:
     """The base, to be given the same data and prompts as its adapter. Tokens that the adapter added are untrained."""
-    if (tokens := adapter.tokenizer.vocab_size) > base.tokenizer.vocab_size:
-        model = base.model.replace({"vocab_size": max(tokens, base.model.vocab_size or 0)})
+    if adapter.tokenizer.vocab_size > base.tokenizer.vocab_size:
+        model = base.model.replace({"vocab_size": max(adapter.tokenizer.vocab_size, base.model.vocab_size or 0)})
         base = dataclasses.replace(base, model=model, tokenizer=adapter.tokenizer, read=partial(read_resized, base))
     shared = {name: getattr(adapter, name) for name in ("config", "step", "prompting", "trained_on")}
     return dataclasses.replace(base, **shared)

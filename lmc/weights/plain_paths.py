@@ -1,4 +1,4 @@
-"""Orbax takes a path for a glob, and TensorStore a backslash for a slash. They get such a folder through a link."""
+"""Symlinks for checkpoints with odd paths: Orbax reads a path as a glob, and TensorStore a backslash as a slash."""
 
 import asyncio
 import os
@@ -23,8 +23,8 @@ def plain_path(folder: epath.Path) -> Iterator[epath.Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="lmc-") as scratch:
-        os.symlink(folder.parent, link := epath.Path(scratch, "checkpoint"))
-        yield link / folder.name
+        os.symlink(folder.parent, epath.Path(scratch, "checkpoint"))
+        yield epath.Path(scratch, "checkpoint", folder.name)
 
 
 @contextmanager

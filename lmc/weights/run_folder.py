@@ -53,8 +53,8 @@ SHARING_SECONDS = 90  # NFS may remember for a minute that a file was missing
 class RunFolder:
     """To write, all hosts enter it as a context and call `begin`. Reading needs neither.
 
-    On a disk the writer holds a lock, which dies with its process. Where nothing can be locked, a live run cannot be
-    told from a preempted one, so the newcomer takes the folder over and the earlier run stops at its next write.
+    On a disk the writer holds a lock, which dies with its process. Without locks, as in a bucket, a live run looks
+    like a preempted one. So the newer run takes the folder over, and the older one stops at its next write.
     """
 
     def __init__(self, name: epath.PathLike) -> None:
@@ -85,7 +85,6 @@ class RunFolder:
             return exists(self.config_file)
 
     def steps(self) -> list[int]:
-        """Those of its checkpoints."""
         return saved_steps(self.checkpoints)
 
     def __enter__(self) -> Self:
@@ -114,7 +113,7 @@ class RunFolder:
                     self._take_over()
                 if config.run.fresh and exists(self.config_file):
                     self._move_aside()
-                if self._is_copy():  # or two branches would write one history
+                if self._is_copy():  # or the copy and the original would log to one W&B run
                     self.wandb_id.unlink()
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
@@ -139,7 +138,8 @@ class RunFolder:
 
     def _is_copy(self) -> bool:
         """Whether the folder in which the run last trained is another one, and still has its W&B id."""
-        if not exists(self.wandb_id) or not (former := self.config().run.dir) or former == str(self.path):
+        former = self.config().run.dir if exists(self.wandb_id) else None
+        if not former or former == str(self.path):
             return False
         try:
             theirs = RunFolder(former).wandb_id

@@ -49,12 +49,13 @@ def choose_checkpoint(folder: RunFolder, choice: str | None) -> Checkpoint:
         return Checkpoint.open(folder.checkpoints / str(steps[-1] if choice == "last" else int(choice)))
     if choice not in (None, "best"):
         raise UserError(f"{folder.path} has no checkpoint '{choice}'. It has best, last, {str(steps)[1:-1]}.")
-    if not (sound := open_all(folder.checkpoints, steps)):
+    intact = open_all(folder.checkpoints, steps)
+    if not intact:
         raise Damaged(f"Every checkpoint in {folder.path} is damaged.")
-    best = best_of(sound)
+    best = best_of(intact)
     if choice and not best:
         raise UserError(f"No checkpoint in {folder.path} has a validation score, so none is best. Use @last.")
-    return best or sound[-1]
+    return best or intact[-1]
 
 
 def open_run(ref: str) -> Source:

@@ -45,5 +45,5 @@ class Source:
     stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder
     trained_on: str | None = None  # the fingerprint of a run's data
     checkpoint: str | None = None  # of an export: the fingerprint of the run's checkpoint that it was made from
-    files: Files | None = None  # all that it takes to open it, or an adapter's base, unless that is on the hub
+    files: Files | None = None  # its files, or for an adapter its base's; None if they are on the hub
     kept: str | None = None  # the copy that is read in place of the model, or of an adapter's base

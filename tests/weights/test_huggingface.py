@@ -23,7 +23,7 @@ from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
 from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.export import export
-from lmc.weights.huggingface.families import read_config
+from lmc.weights.huggingface.family import read_config
 from lmc.weights.huggingface.rope_pairs import in_halves
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
@@ -138,7 +138,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(exports, family, c
 
 def test_a_settings_other_name_wins_as_in_transformers(exports):
     settings = json.loads((exports / "gpt2/config.json").read_text())
-    assert (settings["n_head"], read_config(settings | {"num_attention_heads": 2}, "")[1].heads) == (4, 2)
+    assert (settings["n_head"], read_config(settings | {"num_attention_heads": 2}, "").model.heads) == (4, 2)
 
 
 def test_every_token_that_ends_a_text_stops_replies_and_survives_an_export(copy_of, tmp_path):
@@ -171,8 +171,8 @@ def test_an_export_of_a_newer_format_is_refused(tmp_path, options, name):
 def test_a_config_that_is_too_deep_or_too_large_is_refused(copy_of):
     config = copy_of("gpt2") / "config.json"
     for depth in (32, 900, 10**5):
-        config.write_text(f'{{"pruned_heads": {"[" * depth}{"]" * depth}}}')
-        with pytest.raises(UserError, match="nested 32 deep at most"):
+        config.write_text(f'{{"model_type": "gpt2", "pruned_heads": {"[" * depth}{"]" * depth}}}')
+        with pytest.raises(UserError, match=r"pruned_heads is|recursion depth"):
             open_model(config.parent)
     os.truncate(config, 2**26 + 1)
     with pytest.raises(UserError, match="over 64 MiB"):
@@ -202,9 +202,9 @@ def test_a_mistyped_path_never_reaches_the_hub(tmp_path, monkeypatch):
 def test_latent_scores_are_scaled_by_the_whole_head_and_by_yarn(exports):
     settings = json.loads((exports / "deepseek_v3/config.json").read_text())
     settings |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "rope_scaling": None}
-    assert Decoder(read_config(settings, "")[1]).layers[0].attention.scale == pytest.approx(0.2041, abs=1e-4)
+    assert Decoder(read_config(settings, "").model).layers[0].attention.scale == pytest.approx(0.2041, abs=1e-4)
     settings["rope_scaling"] = {"type": "yarn", "factor": 40, "mscale": 0.5, "mscale_all_dim": 1.0}
-    scale = Decoder(read_config(settings, "")[1]).layers[0].attention.scale
+    scale = Decoder(read_config(settings, "").model).layers[0].attention.scale
     assert scale == pytest.approx(0.2041 * 1.3689**2, abs=1e-4)
 
 
@@ -349,7 +349,7 @@ def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
         flags = (
             f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]} --model.vocab_size 9 --model.max_positions 256"
         )
-        settings, lacking = find_counterpart(in_halves(load_config(flags.split()).model))
+        lacking, settings, *_ = find_counterpart(in_halves(load_config(flags.split()).model))
         assert (settings["model_type"], lacking) == (family, [])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def relative_name(base: str, export: Path) -> str:
-    """The way from the export to its base. If that would spell out a whole path or a home, it is sought next door."""
+    """The base's path relative to the export, or ../NAME where that would reveal a whole path or a home folder."""
     if not os.path.isabs(base):
         return base
     place = Path(os.path.realpath(Path(base).parent), Path(base).name)

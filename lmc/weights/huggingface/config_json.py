@@ -35,7 +35,7 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def parsing(what: str) -> Iterator[None]:
     """Name the file in each refusal. Its values have no schema, so a wrong one raises whatever it runs into."""
     try:
         yield
@@ -43,7 +43,7 @@ def reading(what: str) -> Iterator[None]:
         raise UserError(f"{what}: {error}") from None
     except KeyError as error:
         raise UserError(f"{what} lacks a value for {error}.") from None
-    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, re.error) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError, re.error) as error:
         raise UserError(f"{what} has a value of the wrong kind ({error}).") from None
 
 
@@ -107,11 +107,7 @@ def write_rope(rope: RopeConfig, scale_factor: float = 1.0) -> Settings:
         scaling |= {ORIGINAL_LENGTH: rope.original_length, "beta_slow": slow, "beta_fast": fast}
         whole, unit = math.sqrt(scale_factor), math.log(rope.factor) / 10
         if whole != 1 and unit:
-            scaling |= {"mscale": (amplitude(rope) * whole - 1) / unit, "mscale_all_dim": (whole - 1) / unit}
+            scaling |= {"mscale": (rope.scale * whole - 1) / unit, "mscale_all_dim": (whole - 1) / unit}
         if rope.amplitude and not scaling.get("mscale"):
             scaling["attention_factor"] = rope.amplitude
     return {"rope_theta": rope.base} | ({} if rope.scaling == "none" else {"rope_scaling": scaling})
-
-
-def amplitude(rope: RopeConfig) -> float:
-    return rope.amplitude or (1 + math.log(rope.factor) / 10 if rope.scaling == "yarn" else 1.0)

@@ -1,7 +1,8 @@
-"""Vision towers and Whisper's encoder: their configs and tables, alone or inside a larger model."""
+"""Vision towers and Whisper's encoder: their configs and weight names, alone or inside a larger model."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
+import re
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,19 @@ from lmc.config.media import AudioConfig, ImageConfig, Modality
 from lmc.model.audio import WhisperEncoder
 from lmc.model.parameters import Params, Spec, specs
 from lmc.model.vision import VisionTower
-from lmc.weights.huggingface.config_json import Options, Settings, read_activation, reading, require
-from lmc.weights.huggingface.files import CONFIG, Folder, Tensors
-from lmc.weights.huggingface.tables import Entry, Table, links, place, reader, renamed
+from lmc.weights.huggingface.config_json import Options, Settings, parsing, read_activation, require
+from lmc.weights.huggingface.family import families
+from lmc.weights.huggingface.files import Folder, Tensors
+from lmc.weights.huggingface.tables import TensorLayout, WeightNames, links, place, reader, weight_name, with_prefixes
 from lmc.weights.source import Abstract
 
 SIZES = {"num_hidden_layers": "layers", "hidden_size": "width", "num_attention_heads": "heads"}
 FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+SELF_ATTN = tuple(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out"))
+# Tensors that have no part in an encoder's features. CLIP's last norm serves only its pooled output.
+UNUSED = r"\b(head\..*|position_ids|mask_token|summary_idxs|(input_conditioner|video_embedder|post_layernorm)\..*)$"
 
-# By model_type: our kind, and what transformers assumes where config.json is silent.
+# What transformers assumes where config.json is silent.
 _BASE = {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 _BASE |= {"image_size": 224, "patch_size": 16}
 _CLIP = _BASE | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
@@ -28,23 +33,14 @@ _SMOL = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size":
 _DINO = _BASE | {"patch_size": 14, "hidden_act": "gelu", "layer_norm_eps": 1e-6, "mlp_ratio": 4, "qkv_bias": True}
 _INTERN = _DINO | {"num_hidden_layers": 24, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
 _RADIO = _DINO | {"num_hidden_layers": 32, "hidden_size": 1280, "num_attention_heads": 16, "patch_size": 16}
-TOWERS: dict[str, tuple[str, Settings]] = {
+TOWERS: dict[str, tuple[str, Settings]] = {  # model_type -> our kind, and those defaults
     **dict.fromkeys(("clip_vision_model", "clip"), ("clip", _CLIP)),
     **dict.fromkeys(("siglip_vision_model", "siglip"), ("siglip", _SIGLIP)),
-    **dict.fromkeys(("idefics3_vision", "idefics3", "smolvlm_vision", "smolvlm"), ("siglip", _SMOL)),
+    **dict.fromkeys(("idefics3_vision", "smolvlm_vision"), ("siglip", _SMOL)),
     "dinov2": ("dinov2", _DINO),
     "internvl_vision": ("internvit", _INTERN | {"image_size": 448}),
     "radio": ("radio", _RADIO | {"max_img_size": 2048, "num_cls_tokens": 3, "num_registers": 7}),
 }
-# What lies beside an encoder's weights and has no part in its features.
-UNUSED = r"(\b(head\..*|position_ids|mask_token|summary_idxs|input_conditioner\..*|video_embedder\..*))$"
-
-
-def read_preprocessor(folder: Folder) -> Settings:
-    """How transformers prepares this model's pictures, if the folder says."""
-    whole = folder.json("processor_config.json") if folder.has("processor_config.json") else {}
-    own = folder.json("preprocessor_config.json") if folder.has("preprocessor_config.json") else {}
-    return whole.get("image_processor") or own
 
 
 def read_tower(settings: Settings, preprocessor: Settings) -> Options:
@@ -98,19 +94,7 @@ def _square(settings: Settings, name: str) -> int:
     return value[0] if isinstance(value, list) else value
 
 
-def read_llava_features(settings: Settings, image: Options) -> Options:
-    """Which of its tower's features a LLaVA passes on."""
-    layer, drops = settings.get("vision_feature_layer", -2), settings.get("vision_feature_select_strategy") != "full"
-    if not isinstance(layer, int):
-        require(settings, vision_feature_layer=())
-    if image["encoder.kind"] in ("siglip", "radio"):  # for these, "default" drops a patch or one class token of many
-        require(
-            {"vision_feature_select_strategy": "default" if drops else "full"}, vision_feature_select_strategy=("full",)
-        )
-    return image | {"encoder.feature_layer": layer, "encoder.drop_class_tokens": drops}
-
-
-def read_whisper(settings: Settings) -> Options:
+def _read_whisper(settings: Settings) -> Options:
     """Options of `model.audio`."""
     require({"model_type": str(settings.get("model_type"))}, model_type=("whisper",))
     require(settings, activation_function=("gelu",))
@@ -127,28 +111,22 @@ def read_whisper(settings: Settings) -> Options:
     }
 
 
-def _blocks(prefix: str, attention: tuple[str, ...], norms: tuple[str, str], mlp: str = "mlp.", **more: str) -> Table:
-    block = {
-        f"attention.{ours}": theirs for ours, theirs in zip(("query", "key", "value", "out"), attention, strict=True)
-    }
-    block |= {"attention_norm": norms[0], "ffn_norm": norms[1], "ffn.up": f"{mlp}fc1", "ffn.down": f"{mlp}fc2"} | more
+def _blocks(prefix: str, attention: tuple[str, ...], norms: tuple[str, str], **more: str) -> WeightNames:
+    """`attention` names the query, key, value and output projections."""
+    projections = ("attention.query", "attention.key", "attention.value", "attention.out")
+    block = dict(zip(projections, attention, strict=True))
+    block |= {"attention_norm": norms[0], "ffn_norm": norms[1], "ffn.up": "mlp.fc1", "ffn.down": "mlp.fc2"} | more
     return {f"blocks.#.{ours}": f"{prefix}.#.{theirs}" for ours, theirs in block.items()}
 
 
-SELF_ATTN = tuple(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out"))
-
-
-def tower_table(tower: Any) -> Table:
+def tower_names(tower: Any) -> WeightNames:
     """For a filled `VisionConfig` with a `position_grid`. Our names are the tower's own, without a prefix."""
     width, cells = tower.width, tower.position_grid**2
-
-    def conv(name: str) -> Entry:
-        return Entry(name, shape=(width, 3, tower.patch, tower.patch), order=(1, 2, 3, 0))
-
+    conv = partial(TensorLayout, shape=(width, 3, tower.patch, tower.patch), order=(1, 2, 3, 0))
     if tower.kind in ("clip", "siglip"):
         return {
             "patches": conv("embeddings.patch_embedding"),
-            "class_tokens": Entry("embeddings.class_embedding", shape=(width,)),
+            "class_tokens": TensorLayout("embeddings.class_embedding", shape=(width,)),
             "position_table": "embeddings.position_embedding.weight",
             "first_norm": "pre_layrnorm",
             "last_norm": "post_layernorm",
@@ -159,13 +137,13 @@ def tower_table(tower: Any) -> Table:
         return {
             "patches": "patch_generator.embedder",
             "class_tokens": "patch_generator.cls_token.token",
-            "position_table": Entry("patch_generator.pos_embed", shape=(1, cells, width)),
+            "position_table": TensorLayout("patch_generator.pos_embed", shape=(1, cells, width)),
             **_blocks("blocks", (*["attn.qkv"] * 3, "attn.proj"), ("norm1", "norm2"), **gains),
         }
-    ends: Table = {
+    ends: WeightNames = {
         "patches": conv("embeddings.patch_embeddings.projection"),
-        "class_tokens": Entry("embeddings.cls_token", shape=(1, 1, width)),
-        "position_table": Entry("embeddings.position_embeddings", shape=(1, 1 + cells, width)),
+        "class_tokens": TensorLayout("embeddings.cls_token", shape=(1, 1, width)),
+        "position_table": TensorLayout("embeddings.position_embeddings", shape=(1, 1 + cells, width)),
         "last_norm": "layernorm",
     }
     if tower.kind == "dinov2":
@@ -177,69 +155,64 @@ def tower_table(tower: Any) -> Table:
     return {**ends, **_blocks("encoder.layer", attention, ("layernorm_before", "layernorm_after"), **more)}
 
 
-def _whisper_table(encoder: Any, mels: int) -> Table:
-    width = encoder.width
+def _whisper_names(encoder: Any, mels: int) -> WeightNames:
+    width, mlp = encoder.width, {"ffn.up": "fc1", "ffn.down": "fc2"}
     return {
-        "first_conv": Entry("conv1", shape=(width, mels, 3), order=(1, 2, 0)),
-        "second_conv": Entry("conv2", shape=(width, width, 3), order=(1, 2, 0)),
-        "position_table": Entry("embed_positions.weight", shape=(encoder.positions, width)),
+        "first_conv": TensorLayout("conv1", shape=(width, mels, 3), order=(1, 2, 0)),
+        "second_conv": TensorLayout("conv2", shape=(width, width, 3), order=(1, 2, 0)),
+        "position_table": TensorLayout("embed_positions.weight", shape=(encoder.positions, width)),
         "last_norm": "layer_norm",
-        **_blocks("layers", SELF_ATTN, ("self_attn_layer_norm", "final_layer_norm"), mlp=""),
+        **_blocks("layers", SELF_ATTN, ("self_attn_layer_norm", "final_layer_norm"), **mlp),
     }
 
 
 def open_encoder(folder: Folder, modality: str) -> tuple[Modality, Callable[[Abstract], Params]]:
     """The vision tower or the audio encoder in a model, as a modality with one encoder, and a reader of its weights."""
-    settings = folder.json(CONFIG)
-    with reading(f"The config of {folder.name}, as a model with an {modality} encoder"):
-        config, table, wanted = _describe(folder, settings, modality)
-    checked = cache(lambda: _reader(Tensors(folder), table, wanted, settings))
+    settings = folder.settings()
+    with parsing(f"The config of {folder.name}, as a model with an {modality} encoder"):
+        config, names, wanted = _describe(settings, modality)
+    checked = cache(lambda: _reader(Tensors(folder), names, wanted, settings))
     if not folder.on_hub:
         checked()
     return config, lambda abstract: checked()(abstract)
 
 
-def _describe(folder: Folder, settings: Settings, modality: str) -> tuple[Modality, Table, dict[str, Spec]]:
+def _describe(settings: Settings, modality: str) -> tuple[Modality, WeightNames, dict[str, Spec]]:
     require(settings, quantization_config=())
     if modality == "audio":
-        audio = AudioConfig().replace(read_whisper(settings))
+        audio = AudioConfig().replace(_read_whisper(settings))
         audio.check("its encoder")
         encoder = audio.encoders[0]
-        return audio, _whisper_table(encoder, audio.mels), specs(WhisperEncoder(encoder, audio.mels, ComputeConfig()))
-    # A whole CLIP or SigLIP leaves its tower's type unsaid.
-    own = {"model_type": settings.get("model_type")} | (settings.get("vision_config") or settings)
-    options = read_tower(own, read_preprocessor(folder))
-    image = ImageConfig().replace(
-        read_llava_features(settings, options) if settings["model_type"] == "llava" else options
-    )
+        return audio, _whisper_names(encoder, audio.mels), specs(WhisperEncoder(encoder, audio.mels, ComputeConfig()))
+    model_type = str(settings.get("model_type"))
+    family = families().get(model_type)
+    options = family.read_tower(settings) if family else None
+    if options is None:  # a tower alone, or a whole CLIP or SigLIP, which leaves its tower's type unsaid
+        own = {"model_type": model_type} | (settings.get("vision_config") or settings)
+        options = read_tower(own, settings["image_processor"])
+    image = ImageConfig().replace(options)
     image.check("its tower")
     tower = image.encoders[0]
-    return image, tower_table(tower), specs(VisionTower(tower, image.patches(tower), ComputeConfig()))
+    return image, tower_names(tower), specs(VisionTower(tower, image.patches(tower), ComputeConfig()))
 
 
 def _reader(
-    tensors: Tensors, table: Table, wanted: Mapping[str, Spec], settings: Settings
+    tensors: Tensors, names: WeightNames, wanted: Mapping[str, Spec], settings: Settings
 ) -> Callable[[Abstract], Params]:
-    """The encoder may lie under any prefix, which the table's first entry shows. Tensors outside it are not its own."""
-    first = next(iter(table.values()))
-    prefix = _prefix(tensors.shapes, f"{first if isinstance(first, str) else first.name}.weight")
-    linked = links(renamed(table, lambda name: prefix + name), wanted)
-    constants = {}
+    """The encoder may lie under any prefix, which its first module shows. Tensors outside it are not its own."""
+    anchor = weight_name(names, next(iter(names)))
+    found = [name.removesuffix(anchor) for name in tensors.shapes if f".{name}".endswith(f".{anchor}")]
+    prefix = min(found, default="")
+    stored = dict(wanted)
     if settings["model_type"] == "radio" and not any("layer_scale" in name for name in tensors.shapes):
-        constants = {name: settings.get("layerscale_value", 1.0) for name in wanted if name.endswith("_gain")}
-        linked = {name: link for name, link in linked.items() if "layer_scale" not in name}
-    # CLIP's last norm serves only its pooled output.
-    ignored = rf"^(?!{prefix.replace('.', '[.]')})|{UNUSED}|\bpost_layernorm\."
-    read = reader(tensors, linked, ignored)
-    return lambda abstract: (
-        read({name: like for name, like in abstract.items() if name not in constants})
-        | {
-            name: place(np.full(like.shape, constants[name]), like)
-            for name, like in abstract.items()
-            if name in constants
-        }
-    )
+        stored = {name: spec for name, spec in wanted.items() if not name.endswith("_gain")}  # all gains are one number
+    linked = links(with_prefixes(names, {"": prefix}), stored)
+    read_stored = reader(tensors, linked, ignored=rf"^(?!{re.escape(prefix)})|{UNUSED}")
 
+    def read(abstract: Abstract) -> Params:
+        params = read_stored({name: like for name, like in abstract.items() if name in stored})
+        for name in abstract.keys() - stored.keys():
+            params[name] = place(np.full(abstract[name].shape, settings.get("layerscale_value", 1.0)), abstract[name])
+        return params
 
-def _prefix(names: Collection[str], anchor: str) -> str:
-    return min((name.removesuffix(anchor) for name in names if f".{name}".endswith(f".{anchor}")), default="")
+    return read

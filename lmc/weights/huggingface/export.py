@@ -18,18 +18,17 @@ from lmc.data.templates import chat_template, stop_ids, template_name
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.base_names import relative_name
 from lmc.weights.huggingface.counterparts import find_counterpart
-from lmc.weights.huggingface.families import FAMILIES
+from lmc.weights.huggingface.family import Conversion, families
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS, Folder
-from lmc.weights.huggingface.lazy_weights import Arrays, Weights, weights_of
-from lmc.weights.huggingface.llava import as_llava
+from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, weights_of
 from lmc.weights.huggingface.merging import merged
 from lmc.weights.huggingface.native import native_config
 from lmc.weights.huggingface.peft_export import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.rope_pairs import paired_in_halves
-from lmc.weights.huggingface.tables import Entry, Link, links
+from lmc.weights.huggingface.tables import Link, TensorLayout, links
 from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.source import Source
-from lmc.weights.storage import writing
+from lmc.weights.storage import locate, writing
 
 SHARD_BYTES = 2 * 2**30  # in float32; about twice this is in memory at once
 DTYPES = ("float32", "bfloat16", "float16")
@@ -56,7 +55,8 @@ def export(
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     try:
         with writing(folder):
-            (new := scratch / "new").mkdir()
+            new = scratch / "new"
+            new.mkdir()
             kind, lacking = _write(new, folder, source, weights, dtype)
             if folder.exists():
                 folder.rename(scratch / "old")
@@ -72,7 +72,7 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | 
     """Refuse a folder that holds anything but, with `overwrite`, the files of an earlier export other than `base`."""
     if "://" in os.fspath(out):
         raise UserError(f"An export goes to a local folder, and {out} is not one. Copy it there afterwards.")
-    folder = Path(os.path.realpath(os.path.expanduser(out)))
+    folder = Path(os.path.realpath(locate(out)))
     if base and folder == Path(os.path.realpath(os.path.expanduser(base))):
         raise UserError(f"{out} is the adapter's base, without which it cannot be loaded. Export to another folder.")
     if folder.exists() and not folder.is_dir():
@@ -87,29 +87,28 @@ def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | 
     except (UserError, KeyError, TypeError):
         notes, ours = {}, set()
     check_version(notes, str(folder / NOTES))
-    if foreign := sorted(held - ours):
+    foreign = sorted(held - ours)
+    if foreign:
         raise UserError(f"{out} already holds {foreign[0]}, which no export wrote. Choose a new or empty folder.")
     if held and not overwrite:
         raise UserError(f"{out} holds an earlier export. Choose another folder, or replace it with --overwrite.")
     return folder
 
 
-def _write(folder: Path, destination: Path, source: Source, weights: Weights, dtype: str) -> tuple[Any, list[str]]:
+def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights, dtype: str) -> tuple[Any, list[str]]:
     theirs, prompting = paired_in_halves(weights), _prompting(source)
     base = source.base if weights.adapter.kind else None
     base = base and base._replace(name=relative_name(base.name, destination))
     own = sorted(source.names or ()) if base else list(weights.specs)
-    settings, lacking = find_counterpart(theirs.model)
-    lacking = peft_obstacles(theirs, own) if base else lacking
-    tokenizer, table, processor = source.tokenizer, None, dict[str, Any]()
-    if theirs.model.image.on and not base:
-        lacking, settings, table, theirs, tokenizer, processor = as_llava(theirs, tokenizer)
-    files = tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
+    found = Conversion(peft_obstacles(theirs, own), {}, {}) if base else _convert(theirs, source)
+    theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
+    files = source.tokenizer.files() if found.lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
 
-    if lacking:
+    if found.lacking:
         kind = "lmc"
         files[CONFIG] = _json(native_config(weights.model, weights.adapter, base))
-        same = {name: Link(Entry(name, shape=weights.specs[name].shape), {name: weights.specs[name]}) for name in own}
+        stored = {name: weights.specs[name] for name in own}
+        same = {name: Link(TensorLayout(name, shape=spec.shape), {name: spec}) for name, spec in stored.items()}
         _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
     elif base:
         kind, (settings, tensors) = "peft", to_peft(theirs, own, base)
@@ -118,10 +117,9 @@ def _write(folder: Path, destination: Path, source: Source, weights: Weights, dt
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
     else:
         kind, markers = "transformers", _markers(source, prompting)
-        files |= {CONFIG: _json(settings | markers | {"dtype": dtype}), GENERATION: _json(markers)}
-        files |= {name: _json(content) for name, content in processor.items()}
-        table = table or FAMILIES[settings["model_type"]].table(theirs.model)
-        _write_shards(folder, WEIGHTS, links(table, theirs.specs), theirs.fetch, dtype)
+        files |= {CONFIG: _json(found.settings | markers | {"dtype": dtype}), GENERATION: _json(markers)}
+        files |= {name: _json(content) for name, content in found.files.items()}
+        _write_shards(folder, WEIGHTS, links(found.names, theirs.specs), theirs.fetch, dtype)
 
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -130,7 +128,15 @@ def _write(folder: Path, destination: Path, source: Source, weights: Weights, dt
     if base and source.kept:
         written["kept_base"] = relative_name(source.kept, destination)
     (folder / NOTES).write_bytes(_json(written))
-    return kind, lacking
+    return kind, found.lacking
+
+
+def _convert(weights: LazyWeights, source: Source) -> Conversion:
+    """The model as the nearest family has it."""
+    if not weights.model.image.on:
+        return find_counterpart(weights.model)
+    attempts = (family.convert(weights, source.tokenizer) for family in families().values())
+    return min(filter(None, attempts), key=lambda attempt: len(attempt.lacking))
 
 
 def _write_shards(

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from lmc.data.hub import is_hub_name, small_files
 from lmc.data.tokenizers.pretrained import FILES as TOKENIZER_FILES
 from lmc.errors import UserError, import_extra, suggestion
-from lmc.weights.storage import exists, reading
+from lmc.weights.storage import exists, locate, reading
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -28,7 +28,7 @@ SMALL_FILES = (
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
     *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
 )
-MAX_JSON_BYTES, MAX_JSON_DEPTH = 2**26, 32  # the index of a model with many experts has tens of megabytes
+MAX_JSON_BYTES = 2**26  # the index of a model with many experts has tens of megabytes
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -37,7 +37,7 @@ class Folder:
     """A local folder, or NAME or NAME@REVISION on the hub, whose weights are downloaded only when they are needed."""
 
     def __init__(self, ref: str) -> None:
-        path = Path(os.path.abspath(os.path.expanduser(ref)))
+        path = Path(locate(ref))
         with reading(path):
             self.on_hub = not exists(epath.Path(path))
         self._repository, _, revision = ref.partition("@")
@@ -75,13 +75,20 @@ class Folder:
             content = json.loads((self.path / name).read_bytes())
         except FileNotFoundError:
             raise UserError(f"{self.name} is neither a run nor a Hugging Face model: it has no {name}.") from None
-        except RecursionError:
-            content = None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"{where} cannot be read ({error}). Repair it, or fetch it again.") from None
-        if not isinstance(content, dict) or _deeper_than(MAX_JSON_DEPTH, content):
-            raise UserError(f"{where} must hold a JSON object, nested {MAX_JSON_DEPTH} deep at most.")
+        if not isinstance(content, dict):
+            raise UserError(f"{where} must hold a JSON object.")
         return content
+
+    def optional(self, name: str) -> dict[str, Any]:
+        """As `json`, but a missing file is empty."""
+        return self.json(name) if self.has(name) else {}
+
+    def settings(self) -> dict[str, Any]:
+        """config.json, with the settings by which transformers prepares this model's pictures."""
+        processor = self.optional("processor_config.json").get("image_processor")
+        return self.json(CONFIG) | {"image_processor": processor or self.optional("preprocessor_config.json")}
 
     def weights(self, name: str) -> Path:
         """A safetensors file. From the hub, it is of the same revision as the config."""
@@ -94,13 +101,6 @@ class Folder:
             return _from_hub(lambda: fetch(self._repository, name), failure, f"Check the connection. {pickles}")
         pickled = any(file.suffix.lower() in PICKLED for file in self.path.iterdir())
         raise UserError(f"{self.name} has no {name}. {pickles if pickled else 'Fetch or copy the model again.'}")
-
-
-def _deeper_than(depth: int, value: Any) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_deeper_than(depth - 1, item) for item in items)
 
 
 def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:
@@ -139,7 +139,8 @@ class Tensors:
     def __getitem__(self, name: str) -> np.ndarray:
         # A file that stayed open would keep every page that was read in this process's memory.
         with _open(self._places[name]) as file:
-            if (kind := file.get_slice(name).get_dtype()) not in FLOATS:
+            kind = file.get_slice(name).get_dtype()
+            if kind not in FLOATS:
                 raise UserError(f"{name} in {self.where} has the type {kind}. Quantised weights are not read.")
             return np.asarray(file.get_tensor(name))
 

@@ -13,10 +13,10 @@ from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.layers import Linear, Table
 from lmc.model.parameters import bind, dotted, specs
-from lmc.weights.huggingface.lazy_weights import Arrays, Weights
+from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 
 
-def merged(weights: Weights) -> Weights:
+def merged(weights: LazyWeights) -> LazyWeights:
     """A plain model that computes what the adapted one does."""
     if weights.adapter.kind == "houlsby":
         raise UserError(
@@ -33,7 +33,7 @@ def merged(weights: Weights) -> Weights:
         with jax.default_matmul_precision("highest"):
             return {name: np.asarray(_folded(modules, name, value)) for name, value in arrays.items()}
 
-    return Weights(weights.model, AdapterConfig(), plain, fetch)
+    return LazyWeights(weights.model, AdapterConfig(), plain, fetch)
 
 
 def _folded(modules: dict[str, nnx.Module], name: str, value: np.ndarray) -> jax.Array | np.ndarray | None:

@@ -4,6 +4,7 @@ It is a Hugging Face folder in all but its `model_type`: config.json holds our o
 """
 
 from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.config.migration import FORMAT_VERSION, check_version
@@ -14,7 +15,7 @@ from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.weights.huggingface.base_names import full_name
-from lmc.weights.huggingface.config_json import Settings, reading
+from lmc.weights.huggingface.config_json import Settings, parsing
 from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.tables import check_tensors, place
 from lmc.weights.source import BaseRef, Source
@@ -23,7 +24,7 @@ MODEL_TYPE = "lmc"
 
 
 def native_config(model: ModelConfig, adapter: AdapterConfig, base: BaseRef | None) -> Settings:
-    options = model.explicit().model_dump(mode="json")
+    options = model.explicit().model_dump(mode="json") | to_jsonable_python(model.plugin_values())
     for name in ("image", "video", "audio"):
         if getattr(model, name) == getattr(Config().model, name):
             del options[name]
@@ -36,7 +37,7 @@ def native_config(model: ModelConfig, adapter: AdapterConfig, base: BaseRef | No
 def open_native(folder: Folder, settings: Settings) -> Source:
     where = f"{folder.name}/{CONFIG}"
     settings = check_version(settings, where)
-    with reading(where):
+    with parsing(where):
         model = validated(ModelConfig, settings["model"])
         adapter = validated(AdapterConfig, settings.get("adapter", {}))
         base = TypeAdapter(BaseRef).validate_python(settings["base"]) if adapter.kind else None

@@ -12,57 +12,51 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
-from lmc.weights.huggingface import llava
 from lmc.weights.huggingface.base_names import full_name
-from lmc.weights.huggingface.config_json import Settings, reading
-from lmc.weights.huggingface.encoders import read_preprocessor
-from lmc.weights.huggingface.families import Family, read_config
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, CONFIG, GENERATION, NOTES, Folder, Tensors
+from lmc.weights.huggingface.config_json import Settings, parsing
+from lmc.weights.huggingface.family import Architecture, read_config
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, GENERATION, NOTES, Folder, Tensors
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft_import import open_peft
-from lmc.weights.huggingface.tables import counterpart, links, reader, renamed
+from lmc.weights.huggingface.tables import links, reader, weight_name, with_prefixes
 from lmc.weights.source import Abstract, Source
 
 
 def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> Source:
     """A PEFT adapter cannot be read without its base, which may have `moved`."""
     folder = Folder(ref)
-    prompting = _read_prompting(folder) if folder.has(NOTES) else {}
+    prompting = _read_prompting(folder)
     if folder.has(ADAPTER_CONFIG):
         source = open_peft(folder, moved, open_base)
-    elif (settings := folder.json(CONFIG)).get("model_type") == MODEL_TYPE:
-        source = open_native(folder, settings)
     else:
-        source = _open_transformers(folder, settings)
-    checkpoint = folder.json(NOTES).get("checkpoint") if folder.has(NOTES) else None
-    return dataclasses.replace(source, prompting=prompting, checkpoint=checkpoint)
+        settings = folder.settings()
+        source = (open_native if settings.get("model_type") == MODEL_TYPE else _open_transformers)(folder, settings)
+    return dataclasses.replace(source, prompting=prompting, checkpoint=folder.optional(NOTES).get("checkpoint"))
 
 
 def kept_base_of(export: str) -> str | None:
-    """The copy of its base that the run keeps, from which this local folder was exported."""
+    """For an adapter's export in a local folder: where its run keeps a copy of the base."""
     folder = Folder(export)
-    kept = folder.json(NOTES).get("kept_base") if folder.has(NOTES) else None
+    kept = folder.optional(NOTES).get("kept_base")
     return full_name(kept, folder.path) if isinstance(kept, str) else None
 
 
 def _read_prompting(folder: Folder) -> Settings:
     """The data options with which an export of ours lays its prompts out."""
     where = f"{folder.name}/{NOTES}"
-    prompting: Settings = check_version(folder.json(NOTES), where).get("data", {})
-    with reading(f"{where} is damaged. Its data"):
-        if unknown := prompting.keys() - {"dataset", "prompt_format", "task_templates", "length"}:
+    prompting: Settings = check_version(folder.optional(NOTES), where).get("data", {})
+    with parsing(f"{where} is damaged. Its data"):
+        unknown = prompting.keys() - {"dataset", "prompt_format", "task_templates", "length"}
+        if unknown:
             raise UserError(f"{min(unknown)} has no place there.")
         Config().data.replace(prompting)
     return prompting
 
 
 def _open_transformers(folder: Folder, settings: Settings) -> Source:
-    if settings.get("model_type") in llava.MODEL_TYPES:
-        family, model = llava.read_whole(settings, read_preprocessor(folder), folder.name)
-    else:
-        family, model = read_config(settings, folder.name)
-    tensors = cache(lambda: Tensors(folder))
-    checked = cache(lambda: _reader(tensors(), family, settings, model))
+    found = read_config(settings, folder.name)
+    model, tensors = found.model, cache(lambda: Tensors(folder))
+    checked = cache(lambda: _reader(tensors(), found))
     if not folder.on_hub:  # the hub's weights wait until they are needed, which for `lmc plan` is never
         checked()
     return Source(
@@ -84,18 +78,22 @@ def _stop_ids(settings: Settings, model: ModelConfig) -> tuple[int, ...]:
     return tuple(end for end in listed if isinstance(end, int) and 0 <= end < (model.vocab_size or 0))
 
 
-def _reader(tensors: Tensors, family: Family, settings: Settings, model: ModelConfig) -> Callable[[Abstract], Params]:
-    table, ignored = llava.respelt(family.table(model), tensors.shapes), [family.ignored]
-    embed, head = (f"{entry.name}.weight" for part in ("embed", "head") if (entry := counterpart(table, part)))
+def _reader(tensors: Tensors, architecture: Architecture) -> Callable[[Abstract], Params]:
+    model, names, ignored, prefixes = architecture
+    in_use = {}
+    for usual, others in prefixes.items():
+        held = (prefix for prefix in (usual, *others) if any(name.startswith(prefix) for name in tensors.shapes))
+        in_use[usual] = next(held, usual)
+    names = with_prefixes(names, in_use)
+
+    embed, head = weight_name(names, "embed"), weight_name(names, "head")
     trunk, _, bare = embed.partition(".")
     if bare in tensors.shapes:  # saved without a head, as the first GPT-2 models were
-        table, embed = renamed(table, lambda name: name.removeprefix(f"{trunk}.")), bare
+        names, embed = with_prefixes(names, {f"{trunk}.": ""}), bare
     if model.tie_embeddings and tensors.shapes.keys() >= {embed, head}:
         if not np.array_equal(tensors[embed], tensors[head]):
             raise UserError(f"{head} in {tensors.where} differs from {embed}: set tie_word_embeddings to false.")
-        ignored.append(f"^{head}$")
+        ignored += f"|^{head}$"
     elif model.tie_embeddings and head in tensors.shapes:  # of two tied names, some writers keep the head's
-        table = renamed(table, lambda name: head.removesuffix(".weight") if f"{name}.weight" == embed else name)
-    if settings.get("num_nextn_predict_layers"):  # DeepSeek-V3's extra layer only drafts tokens
-        ignored.append(rf"^model\.layers\.{model.layers}\.")
-    return reader(tensors, links(table, specs(Decoder(model))), "|".join(ignored))
+        names = names | {"embed": names["head"]}
+    return reader(tensors, links(names, specs(Decoder(model))), ignored)

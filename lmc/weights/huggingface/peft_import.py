@@ -12,27 +12,14 @@ from lmc.data.tokenizers import VOCABULARY_FILE, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface import peft_modules as peft
 from lmc.weights.huggingface.base_names import full_name
-from lmc.weights.huggingface.config_json import Settings, reading, require
+from lmc.weights.huggingface.config_json import Settings, parsing, require
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder, Tensors
 from lmc.weights.huggingface.lazy_weights import Arrays
-from lmc.weights.huggingface.peft_modules import (
-    FINGERPRINT,
-    IA3,
-    LORA_A,
-    LORA_B,
-    PREFIX,
-    STEP,
-    factor_link,
-    module_of,
-    projections,
-    scales_input,
-    shortest,
-    table_of,
-    target_of,
-)
+from lmc.weights.huggingface.peft_modules import IA3, LORA_A, LORA_B, module_of, scales_input
 from lmc.weights.huggingface.rope_pairs import in_halves, with_pairing
-from lmc.weights.huggingface.tables import Link, check_tensors, links, place
+from lmc.weights.huggingface.tables import Link, check_tensors, links, place, weight_name
 from lmc.weights.source import BaseRef, Source
 
 # Variants that compute something else, or that change the base before they train.
@@ -48,10 +35,11 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
         raise UserError(f"{folder.name} holds both a model and a PEFT adapter. Give each a folder of its own.")
     settings, where = folder.json(ADAPTER_CONFIG), f"The PEFT adapter {folder.name}"
     base, tensors = open_base(moved or _base_name(folder, settings, where)), Tensors(folder, ADAPTER_WEIGHTS)
-    with reading(where):
+    with parsing(where):
         require(settings, peft_type=("LORA", "IA3"), init_lora_weights=(True, False, "gaussian", "eva", "orthogonal"))
         require({name: settings.get(name) or None for name in UNSUPPORTED}, **dict.fromkeys(UNSUPPORTED, ()))
-        model, adapter, values = _from_peft(settings, tensors, theirs := in_halves(base.model))
+        theirs = in_halves(base.model)
+        model, adapter, values = _from_peft(settings, tensors, theirs)
         if theirs is not base.model:
             model, values = model.replace({"rope.pairing": "adjacent"}), with_pairing(values, "adjacent")
         known = _known_base(tensors.metadata, base)
@@ -78,24 +66,26 @@ def _base_name(folder: Folder, settings: Settings, where: str) -> str:
 
 
 def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
-    if STEP not in notes:
-        return BaseRef(found.name, found.step, notes.get(FINGERPRINT))
-    if found.step is None:  # a run reaches PEFT as an export, whose files have another fingerprint
-        if found.checkpoint and found.checkpoint != notes.get(FINGERPRINT):
-            raise UserError(
-                f"{found.name} is an export of other weights than it was trained on, which were step {notes[STEP]} of "
-                f"a run. Export those, with: lmc export RUN@{notes[STEP]} OUT"
-            )
-        return BaseRef(found.name, None, None)
-    return BaseRef(found.name, int(notes[STEP]), notes.get(FINGERPRINT))
+    step, fingerprint = notes.get(peft.STEP), notes.get(peft.FINGERPRINT)
+    if step is None:
+        return BaseRef(found.name, found.step, fingerprint)
+    if found.step is not None:
+        return BaseRef(found.name, int(step), fingerprint)
+    # A run reaches PEFT as an export, whose files have another fingerprint.
+    if found.checkpoint and found.checkpoint != fingerprint:
+        raise UserError(
+            f"{found.name} is an export of other weights than it was trained on, which were step {step} of a run. "
+            f"Export those, with: lmc export RUN@{step} OUT"
+        )
+    return BaseRef(found.name, None, None)
 
 
 def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tuple[ModelConfig, AdapterConfig, Arrays]:
-    table = table_of(model)
-    keys = {key.removeprefix(PREFIX).replace(".base_layer.", "."): key for key in tensors.shapes}
+    table = peft.weight_names(model)
+    keys = {key.removeprefix(peft.PREFIX).replace(".base_layer.", "."): key for key in tensors.shapes}
     model, duplicate = _with_stored_tables(settings, tensors, keys, model)
     linked = {name: link for name, link in links(table, specs(Decoder(model))).items() if link.expert is None}
-    modules, lora = projections(linked), settings["peft_type"] == "LORA"
+    modules, lora = peft.projections(linked), settings["peft_type"] == "LORA"
     endings = (LORA_A, LORA_B) if lora else (IA3,)
     held = {name for name in modules if any(name + ending in keys for ending in endings)}
     chosen = {name: link for name, link in modules.items() if name in held or _surely_targeted(settings, name)}
@@ -104,7 +94,7 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
     expected = {name: link.shape for name, link in stored.items()}
     ranks = {name: _patterned(settings, "rank_pattern", name, "r") for name in chosen} if lora else {}
     for name, link in chosen.items():
-        outputs, inputs = link.shape[::-1] if link.entry.inputs_first else link.shape
+        outputs, inputs = link.shape[::-1] if link.layout.inputs_first else link.shape
         if lora:
             expected |= {name + LORA_A: (ranks[name], inputs), name + LORA_B: (outputs, ranks[name])}
             continue
@@ -112,14 +102,14 @@ def _from_peft(settings: Settings, tensors: Tensors, model: ModelConfig) -> tupl
         if name in held and (tensors.shapes[keys[name + IA3]][:1] == (1,)) != scales_input(link):
             raise UserError(f"feedforward_modules: lmc scales the input of an MLP's last projection alone; see {name}.")
     copies = rf"{duplicate}|\.(modules_to_save|original_module)\.bias$"  # a saved module's bias, twice more
-    check_tensors(tensors, {keys.get(name, PREFIX + name): shape for name, shape in expected.items()}, copies)
+    check_tensors(tensors, {keys.get(name, peft.PREFIX + name): shape for name, shape in expected.items()}, copies)
     if not chosen:
         raise UserError("it adapts no module.")
 
     values = {
         member: link.part(tensors[keys[name]], member) for name, link in stored.items() for member in link.members
     }
-    targets = shortest(list(map(target_of, chosen.values())), list(map(target_of, modules.values())))
+    targets = peft.shortest(list(map(peft.target_of, chosen.values())), list(map(peft.target_of, modules.values())))
     if not lora:
         for name, link in chosen.items():
             values |= _split_vector(link, tensors[keys[name + IA3]])
@@ -147,9 +137,10 @@ def _surely_targeted(settings: Settings, module: str) -> bool:
 def _with_stored_tables(
     settings: Settings, tensors: Tensors, keys: Mapping[str, str], model: ModelConfig
 ) -> tuple[ModelConfig, str]:
-    """The base as the adapter's own embedding and head leave it, and a pattern for a head that is a mere copy."""
-    embed, head = (keys.get(f"{table_of(model)[part]}.weight") for part in ("embed", "head"))
-    if held := embed or head:
+    """The model, resized or untied for the embedding and head in the adapter, and a pattern for a duplicate head."""
+    embed, head = (keys.get(weight_name(peft.weight_names(model), part)) for part in ("embed", "head"))
+    held = embed or head
+    if held:
         model = model.replace({"vocab_size": tensors.shapes[held][0]})
     if not (model.tie_embeddings and held):
         return model, "(?!)"
@@ -163,15 +154,16 @@ def _with_stored_tables(
 
 def _split_factors(link: Link, a: np.ndarray, b: np.ndarray) -> Arrays:
     first, spec = next(iter(link.members.items()))
-    owner, up = module_of(module_of(first)) if len(link.members) > 1 else module_of(first), factor_link(link, len(a))
+    owner = module_of(module_of(first)) if len(link.members) > 1 else module_of(first)
+    up = peft.factor_link(link, len(a))
     values = {f"{module_of(member)}.lora_b": up.part(b, member) for member in link.members}
     return values | {f"{owner}.lora_a": a.T.reshape(*spec.shape[: len(spec.inputs)], -1)}
 
 
 def _split_vector(link: Link, vector: np.ndarray) -> Arrays:
     if scales_input(link):
-        return {f"{target_of(link)}.ia3": vector[0]}
-    return {f"{module_of(member)}.ia3": factor_link(link, 1).part(vector, member)[0] for member in link.members}
+        return {f"{peft.target_of(link)}.ia3": vector[0]}
+    return {f"{module_of(member)}.ia3": peft.factor_link(link, 1).part(vector, member)[0] for member in link.members}
 
 
 def _patterned(settings: Settings, patterns: str, module: str, default: str) -> int:

@@ -9,27 +9,27 @@ from lmc.errors import UserError
 from lmc.model.adapters import FUSED_TARGETS
 from lmc.model.parameters import Spec
 from lmc.weights.huggingface.counterparts import find_counterpart
-from lmc.weights.huggingface.families import FAMILIES
-from lmc.weights.huggingface.tables import Link, Table
+from lmc.weights.huggingface.tables import Link, WeightNames
 
 PREFIX = "base_model.model."
 LORA_A, LORA_B, IA3 = ".lora_A.weight", ".lora_B.weight", ".ia3_l"
 FINGERPRINT, STEP = "lmc_base_fingerprint", "lmc_base_step"
 
 
-def table_of(model: ModelConfig) -> Table:
-    settings, lacking = find_counterpart(model)
-    if lacking:
-        raise UserError(f"its base is no transformers model, having {', '.join(lacking)}.")
-    return FAMILIES[settings["model_type"]].table(model)
+def weight_names(model: ModelConfig) -> WeightNames:
+    found = find_counterpart(model)
+    if found.lacking:
+        raise UserError(f"its base is no transformers model, having {', '.join(found.lacking)}.")
+    return found.names
 
 
 def projections(linked: Mapping[str, Link]) -> dict[str, Link]:
-    """The decoder's modules that can take an adapter, with their matrices."""
+    """The decoder's modules that can take an adapter, with their matrices. None fits a matrix that is transformed."""
     return {
         module_of(name): link
         for name, link in linked.items()
         if role_of(link) == "kernel" and link.expert is None and target_of(link).startswith("layers.")
+        if not link.layout.transforms
     }
 
 
@@ -39,7 +39,7 @@ def factor_link(link: Link, rank: int) -> Link:
     def narrowed(spec: Spec) -> Spec:
         return replace(spec, shape=(rank, *spec.shape[len(spec.inputs) :]), inputs=(0,))
 
-    return Link(link.entry._replace(inputs_first=False), {name: narrowed(spec) for name, spec in link.members.items()})
+    return Link(link.layout._replace(inputs_first=False), {name: narrowed(spec) for name, spec in link.members.items()})
 
 
 def target_of(link: Link) -> str:

@@ -5,11 +5,12 @@ import re
 import numpy as np
 
 from lmc.config import ModelConfig
-from lmc.weights.huggingface.lazy_weights import Arrays, Weights
+from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 
 
-def paired_in_halves(weights: Weights) -> Weights:
-    if (model := in_halves(weights.model)) is weights.model:
+def paired_in_halves(weights: LazyWeights) -> LazyWeights:
+    model = in_halves(weights.model)
+    if model is weights.model:
         return weights
     return weights._replace(model=model, fetch=lambda names: with_pairing(weights.fetch(names), "halves"))
 

@@ -22,56 +22,63 @@ from lmc.weights.huggingface.files import Tensors
 from lmc.weights.source import Abstract
 
 LEAVES = {"kernel": "weight", "scale": "weight", "table": "weight", "bias": "bias"}
+LAYER_NUMBER = r"(?<=\b(?:layers|blocks)\.)\d+"
+Transform = Callable[[np.ndarray], np.ndarray]  # keeps the shape
 
 
-class Entry(NamedTuple):
-    """A counterpart that is not laid out like a `torch.nn.Linear`, whose matrix is [outputs, inputs]."""
+class TensorLayout(NamedTuple):
+    """Their module or tensor, where it differs from a `torch.nn.Linear`, whose matrix is [outputs, inputs]."""
 
     name: str
     inputs_first: bool = False  # [inputs, outputs], as in GPT-2
     by_head: bool = False  # fused modules alternate head by head, instead of following one another
     shape: tuple[int, ...] = ()  # any other layout: the shape of their tensor (but not of its bias) ...
     order: tuple[int, ...] = ()  # ... and the transposition after which it reshapes to ours
+    transforms: tuple[Transform, Transform] | None = None  # their values to ours, and back; not for a bias
 
 
-Table = Mapping[str, str | Entry]
+WeightNames = dict[str, str | TensorLayout]
 
 
 class Link(NamedTuple):
     """One of their tensors, and the parameters of ours that it holds, or holds one expert of."""
 
-    entry: Entry
+    layout: TensorLayout
     members: dict[str, Spec]
     expert: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.entry.shape:
-            return self.entry.shape
+        if self.layout.shape:
+            return self.layout.shape
         rows, groups, widths = self._grid()
         first = next(iter(self.members.values()))
         if first.role == "embedding":
             return first.shape
         if not _inputs(first):
             return (groups * sum(widths),)
-        return (rows, groups * sum(widths)) if self.entry.inputs_first else (groups * sum(widths), rows)
+        return (rows, groups * sum(widths)) if self.layout.inputs_first else (groups * sum(widths), rows)
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Their tensor, from the value of each member (for one expert, if they are stacked)."""
-        if shape := self.entry.shape:
-            order = self.entry.order or range(len(shape))
-            return arrays[0].reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-        rows, groups, _ = self._grid()
-        matrix = np.concatenate([array.reshape(rows, groups, -1) for array in arrays], -1).reshape(rows, -1)
-        return (matrix if self.entry.inputs_first else matrix.T).reshape(self.shape)
+        if self.layout.shape:
+            order = self.layout.order or range(len(self.shape))
+            tensor = arrays[0].reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+        else:
+            rows, groups, _ = self._grid()
+            matrix = np.concatenate([array.reshape(rows, groups, -1) for array in arrays], -1).reshape(rows, -1)
+            tensor = (matrix if self.layout.inputs_first else matrix.T).reshape(self.shape)
+        return self.layout.transforms[1](tensor) if self.layout.transforms else tensor
 
     def part(self, tensor: np.ndarray, name: str) -> np.ndarray:
         """One member's value, from their tensor."""
         shape = self._own_shape(self.members[name])
-        if self.entry.shape:
-            return tensor.transpose(self.entry.order or range(tensor.ndim)).reshape(shape)
+        if self.layout.transforms:
+            tensor = self.layout.transforms[0](tensor.astype(np.float32))
+        if self.layout.shape:
+            return tensor.transpose(self.layout.order or range(tensor.ndim)).reshape(shape)
         rows, groups, widths = self._grid()
-        matrix = tensor.T if _inputs(self.members[name]) and not self.entry.inputs_first else tensor
+        matrix = tensor.T if _inputs(self.members[name]) and not self.layout.inputs_first else tensor
         parts = np.split(matrix.reshape(rows, groups, -1), np.cumsum(widths)[:-1], axis=-1)
         return parts[list(self.members).index(name)].reshape(shape)
 
@@ -82,7 +89,7 @@ class Link(NamedTuple):
         """Each member is viewed as [inputs, groups, its width], and fusing joins the widths."""
         first = next(iter(self.members.values()))
         rows = math.prod(first.shape[axis] for axis in _inputs(first))
-        groups = first.shape[-2] if self.entry.by_head else 1
+        groups = first.shape[-2] if self.layout.by_head else 1
         return rows, groups, [math.prod(self._own_shape(spec)) // (rows * groups) for spec in self.members.values()]
 
 
@@ -90,37 +97,54 @@ def _inputs(spec: Spec) -> tuple[int, ...]:
     return (0,) if spec.role == "router" else spec.inputs
 
 
-def counterpart(table: Table, name: str) -> Entry | None:
-    """The table's entry for one of our modules or parameters, with its layer numbers filled in."""
-    found = table.get(name) or table.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "#", name))
+def layout_of(names: WeightNames, name: str) -> TensorLayout | None:
+    """Where one of our modules or parameters is kept, with its layer's number filled in."""
+    found = names.get(name) or names.get(_with_wildcard(name))
     if found is None:
         return None
-    entry, numbers = Entry(found) if isinstance(found, str) else found, iter(re.findall(r"\.(\d+)(?=\.|$)", name))
-    return entry._replace(name=re.sub("#", lambda _: next(numbers), entry.name))
+    layout = TensorLayout(found) if isinstance(found, str) else found
+    number = re.search(LAYER_NUMBER, name)
+    return layout._replace(name=layout.name.replace("#", number[0])) if number else layout
 
 
-def links(table: Table, wanted: Mapping[str, Spec]) -> dict[str, Link]:
-    """Their tensors by name, for the parameters in `wanted`, all of which the table must cover."""
-    places = {key: place for place, key in enumerate(table)}
+def _with_wildcard(name: str) -> str:
+    return re.sub(LAYER_NUMBER, "#", name)
+
+
+def links(names: WeightNames, wanted: Mapping[str, Spec]) -> dict[str, Link]:
+    """Their tensors by name, for the parameters in `wanted`."""
+    places = {key: place for place, key in enumerate(names)}
     found: dict[str, Link] = {}
-    for name in sorted(wanted, key=lambda name: places.get(re.sub(r"\.\d+\.", ".#.", name).rpartition(".")[0], 0)):
-        module, _, leaf = name.rpartition(".")
-        if (entry := counterpart(table, name)) is None:
-            entry = counterpart(table, module)
-            assert entry is not None, f"the table lacks {name}"
-            entry = entry._replace(name=f"{entry.name}.{LEAVES[leaf]}", shape=() if leaf == "bias" else entry.shape)
-        for expert in range(wanted[name].shape[0]) if "*" in entry.name else (None,):
-            link = found.setdefault(entry.name.replace("*", str(expert)), Link(entry, {}, expert))
+    for name in sorted(wanted, key=lambda name: places.get(_with_wildcard(name).rpartition(".")[0], 0)):
+        layout = layout_of(names, name) or _within_module(names, name)
+        for expert in range(wanted[name].shape[0]) if "*" in layout.name else (None,):
+            link = found.setdefault(layout.name.replace("*", str(expert)), Link(layout, {}, expert))
             link.members[name] = wanted[name]
     return found
 
 
-def renamed(table: Table, rename: Callable[[str], str]) -> Table:
-    """The same table with their names changed, as when a model lies inside another."""
-    return {
-        ours: rename(theirs) if isinstance(theirs, str) else theirs._replace(name=rename(theirs.name))
-        for ours, theirs in table.items()
-    }
+def weight_name(names: WeightNames, module: str) -> str:
+    return _within_module(names, f"{module}.kernel").name
+
+
+def _within_module(names: WeightNames, name: str) -> TensorLayout:
+    module, _, leaf = name.rpartition(".")
+    layout = layout_of(names, module)
+    if layout is None or leaf not in LEAVES:
+        raise UserError(f"The model's family does not say where {name} is kept: add it to the family's names.")
+    layout = layout._replace(name=f"{layout.name}.{LEAVES[leaf]}")
+    return layout._replace(shape=(), transforms=None) if leaf == "bias" else layout
+
+
+def with_prefixes(names: WeightNames, changes: Mapping[str, str]) -> WeightNames:
+    """The same table with the starts of their names replaced, as when a model lies inside another."""
+
+    def moved(theirs: str | TensorLayout) -> str | TensorLayout:
+        if isinstance(theirs, TensorLayout):
+            return theirs._replace(name=str(moved(theirs.name)))
+        return next((new + theirs[len(old) :] for old, new in changes.items() if theirs.startswith(old)), theirs)
+
+    return {ours: moved(theirs) for ours, theirs in names.items()}
 
 
 def check_tensors(tensors: Tensors, expected: Mapping[str, tuple[int, ...]], ignored: str = "(?!)") -> None:
@@ -137,7 +161,8 @@ def check_tensors(tensors: Tensors, expected: Mapping[str, tuple[int, ...]], ign
             if held.get(name, shape) != shape
         ],
     }
-    if lines := [f"{kind} ({len(names)}): {_some(names)}" for kind, names in problems.items() if names]:
+    lines = [f"{kind} ({len(names)}): {_some(names)}" for kind, names in problems.items() if names]
+    if lines:
         raise UserError("\n".join([f"The weights of {tensors.where} do not fit its config.", *lines]))
 
 

@@ -32,7 +32,8 @@ def _as_pretrained(vocabulary: Vocabulary) -> Pretrained:
         backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
     steps = [library.normalizers.Lowercase()] if vocabulary.lower else []
-    if (newline := vocabulary.newline) is not None:
+    newline = vocabulary.newline
+    if newline is not None:
         steps.append(library.normalizers.Replace("\n", newline and f" {newline} "))
     if steps:
         backend.normalizer = library.normalizers.Sequence(steps)

@@ -1,0 +1,57 @@
+"""What Llama and its descendants share."""
+
+from lmc.config import ModelConfig
+from lmc.errors import UserError
+from lmc.weights.huggingface.config_json import Options, Settings, read_rope, write_rope
+from lmc.weights.huggingface.family import Family
+
+
+class LlamaLike(Family):
+    keys = {
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "max_positions",
+        "hidden_size": "width",
+        "intermediate_size": "ffn_width",
+        "num_hidden_layers": "layers",
+        "num_attention_heads": "heads",
+        "num_key_value_heads": "kv_heads",
+        "head_dim": "head_size",
+        "hidden_act": "activation",
+        "rms_norm_eps": "norm_eps",
+        "attention_dropout": "attention_dropout",
+        "initializer_range": "init_std",
+        "tie_word_embeddings": "tie_embeddings",
+    }
+    common_defaults = dict(hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10000.0, tie_word_embeddings=False)
+    common_defaults |= dict(attention_dropout=0.0, initializer_range=0.02)
+    defaults = common_defaults | dict(vocab_size=32000, max_position_embeddings=2048, num_hidden_layers=32)
+    defaults |= dict(hidden_size=4096, intermediate_size=11008, num_attention_heads=32)
+    defaults |= dict(num_key_value_heads=None, head_dim=None)
+    fixed = {"norm": "rms", "gated_mlp": True, "bias": False, "dropout": 0.0, "rope.pairing": "halves"}
+    names = {
+        "embed": "model.embed_tokens",
+        "final_norm": "model.norm",
+        "head": "lm_head",
+        "layers.#.attention_norm": "model.layers.#.input_layernorm",
+        "layers.#.attention.query": "model.layers.#.self_attn.q_proj",
+        "layers.#.attention.key": "model.layers.#.self_attn.k_proj",
+        "layers.#.attention.value": "model.layers.#.self_attn.v_proj",
+        "layers.#.attention.out": "model.layers.#.self_attn.o_proj",
+        "layers.#.ffn_norm": "model.layers.#.post_attention_layernorm",
+        "layers.#.ffn.gate": "model.layers.#.mlp.gate_proj",
+        "layers.#.ffn.up": "model.layers.#.mlp.up_proj",
+        "layers.#.ffn.down": "model.layers.#.mlp.down_proj",
+    }
+    whole_heads = False  # whether transformers insists that the heads divide the width, as an export then must
+
+    def read(self, settings: Settings) -> Options:
+        if self.whole_heads and settings["hidden_size"] % settings["num_attention_heads"]:
+            raise UserError("hidden_size must divide by num_attention_heads.")
+        return super().read(settings) | read_rope(settings, self.is_latent)
+
+    def write(self, model: ModelConfig) -> Settings:
+        return super().write(model) | write_rope(model.rope, model.mla.scale_factor if self.is_latent else 1.0)
+
+    @property
+    def is_latent(self) -> bool:
+        return self.fixed.get("attention") == "mla"

@@ -1,0 +1,23 @@
+"""DeepSeek-V3: V2 with experts that are scored with a sigmoid and a balancing bias."""
+
+from lmc.config import ModelConfig
+from lmc.plugins import register
+from lmc.weights.families.deepseek_v2 import DeepseekV2
+from lmc.weights.huggingface.config_json import Options, Settings
+
+
+@register("family", "deepseek_v3")
+class DeepseekV3(DeepseekV2):
+    architecture, rank = "DeepseekV3ForCausalLM", 7
+    synonyms = {"num_local_experts": "n_routed_experts"}
+    whole_heads = False
+    router, smallest_group = "sigmoid", 2  # it ranks a group by its best two experts
+    supported_routing = {"topk_method": ("noaux_tc",)}
+
+    def read(self, settings: Settings) -> Options:
+        pairing = "adjacent" if settings.get("rope_interleave", True) else "halves"
+        return super().read(settings) | {"rope.pairing": pairing}
+
+    def write(self, model: ModelConfig) -> Settings:
+        routing = {"norm_topk_prob": model.moe.normalizes, "topk_method": "noaux_tc"}
+        return super().write(model) | routing | {"rope_interleave": model.rope.pairing == "adjacent"}

@@ -1,0 +1,13 @@
+"""Mistral: Llama with a sliding window."""
+
+from lmc.plugins import register
+from lmc.weights.families._llama_like import LlamaLike
+
+
+@register("family", "mistral")
+class Mistral(LlamaLike):
+    architecture, rank = "MistralForCausalLM", 3
+    keys = LlamaLike.keys | {"sliding_window": "window"}
+    defaults = LlamaLike.defaults | dict(intermediate_size=14336, num_key_value_heads=8)
+    defaults |= dict(max_position_embeddings=131072, sliding_window=4096)
+    supported = {"layer_types": ()}
