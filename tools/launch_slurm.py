@@ -9,12 +9,17 @@ import shlex
 import subprocess
 import sys
 
-from lmc.cli.launch import check_devices, checkpoint_pattern, parse_launch
+from launching import check_devices, checkpoint_pattern, parse_launch
+
 from lmc.config import Config
 from lmc.errors import TransientError
 
 CPUS_PER_TASK = 8  # Slurm's own default is one, for the compiler, NCCL, the loader and the tokenizer together
 GIB_PER_TASK = 48  # a save copies a device's share of the state to the host
+LIST_CHECKPOINTS = (  # whether on a disk or in a bucket
+    "import glob, sys; from lmc.weights.storage import locate; "
+    "sys.stdout.writelines(f'{path}\\n' for path in locate(glob.escape(sys.argv[1])).glob(sys.argv[2]))"
+)
 
 # Slurm requeues a preempted job by itself, and signals this shell when it does, as it also does on scancel. The
 # warning before the time limit reaches only the tasks. The trap keeps the shell alive while they save.
@@ -70,7 +75,7 @@ def script(config: Config, args: argparse.Namespace) -> str:
     ]
     body = BODY.format(
         train=shlex.join([sys.executable, "-m", "lmc", "train", *args.train, "--distributed"]),
-        list_checkpoints=shlex.join([sys.executable, "-m", "lmc.cli.launch", *checkpoint_pattern(config)]),
+        list_checkpoints=shlex.join([sys.executable, "-c", LIST_CHECKPOINTS, *checkpoint_pattern(config)]),
         transient=TransientError.status,
         max_restarts=args.max_restarts,
     )

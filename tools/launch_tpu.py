@@ -18,7 +18,8 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Literal
 
-from lmc.cli.launch import check_devices, checkpoint_pattern, parse_launch
+from launching import check_devices, checkpoint_pattern, parse_launch
+
 from lmc.config import Config
 from lmc.errors import RunError, UserError
 

@@ -165,7 +165,8 @@ def test_a_slurm_job_sees_the_checkpoints_in_a_bucket():
     with Bucket() as bucket:
         for name in ("5/checkpoint.json", "5/arrays/a", "6/arrays/a"):
             bucket.store(f"run/checkpoints/{name}", b"{}")
-        words = [sys.executable, "-m", "lmc.cli.launch", "gs://bucket/run", "checkpoints/*/checkpoint.json"]
+        pattern = "gs://bucket/run", "checkpoints/*/checkpoint.json"
+        words = [sys.executable, "-c", launch_slurm.LIST_CHECKPOINTS, *pattern]
         listed = subprocess.run(words, env=os.environ | bucket.environment, capture_output=True, text=True)
         bucket.shutdown()
     assert listed.stdout == "gs://bucket/run/checkpoints/5/checkpoint.json\n", listed.stderr

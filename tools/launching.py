@@ -1,7 +1,6 @@
-"""What the launchers in tools/ share: their arguments, their checks, and the sign that a restart has paid."""
+"""What the launchers share: their arguments, their checks, and where a run's checkpoints appear."""
 
 import argparse
-import glob
 import os
 import sys
 from collections.abc import Sequence
@@ -58,10 +57,3 @@ def checkpoint_pattern(config: Config) -> tuple[str, str]:
     """
     pattern = "checkpoints/*/checkpoint.json"
     return (config.run.dir, pattern) if config.run.dir else (config.run.save_dir, f"*/{pattern}")
-
-
-if __name__ == "__main__":  # a batch script lists checkpoints with this, whether on a disk or in a bucket
-    from lmc.weights.storage import locate
-
-    for path in locate(glob.escape(sys.argv[1])).glob(sys.argv[2]):
-        print(path)
