@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lmc
-from lmc.config.loading import split_flags
+from lmc.config.loading import load_config
 from tests.runs import TINY, checksums
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -34,7 +34,7 @@ def test_train_evaluate_generate_and_export_agree_with_the_commands(
 ):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     places = {"data.path": tiny_text, "run.dir": tmp_path / "run", "mesh.data": 1}
-    result = lmc.train(lmc.load_config(split_flags(TINY)[0], places))
+    result = lmc.train(lmc.load_config(load_config(TINY).flat(given=True), places))
     assert checksums(tmp_path / "run") == checksums(tiny_run)
 
     model, flags = lmc.load_model(result.model, {"mesh.data": 1}), ("--mesh.data=1", "--json")

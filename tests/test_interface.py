@@ -47,6 +47,8 @@ def flags():
             patch.setattr(argparse.ArgumentParser, "print_help", lambda parser, found=parsers: found.append(parser))
             assert main([command, "--help"]) == 0
         for action in parsers[0]._actions:
+            if action.metavar in ("X", "BOOL") and action.container.title != "options":  # listed by `options`
+                continue
             for name in action.option_strings or [action.metavar]:
                 yield f"lmc {command} {name}"
                 yield from (f"lmc {command} {name} {word}" for word in action.choices or ())

@@ -74,10 +74,12 @@ def alignment(args: argparse.Namespace) -> Alignment | None:
     methods = {"refine_steps": ("learned",), "seed": ("activations", "learned")}
     given: dict[str, Any] = {}
     for flag in ("symmetries", "without", "layers", "expert_cost", "refine_steps", "seed"):
-        if (value := getattr(args, flag)) is not None:
-            if args.align not in (needed := methods.get(flag, METHODS)):
-                raise UserError(f"--{flag.replace('_', '-')} needs --align {' or '.join(needed)}.")
-            given[flag.removeprefix("refine_")] = tuple(value) if isinstance(value, list) else value
+        value, needed = getattr(args, flag), methods.get(flag, METHODS)
+        if value is None:
+            continue
+        if args.align not in needed:
+            raise UserError(f"--{flag.replace('_', '-')} needs --align {' or '.join(needed)}.")
+        given[flag.removeprefix("refine_")] = tuple(value) if isinstance(value, list) else value
     return None if args.align == "none" else Alignment(args.align, **given)
 
 

@@ -1,12 +1,10 @@
 """lmc eval: a model's loss and perplexity on a split of its data, or on other text."""
 
 import argparse
-import json
 from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
-from lmc.cli.generate import printable
-from lmc.cli.main import show
+from lmc.cli.main import as_json, printable, show
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -19,13 +17,14 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--split", choices=["valid", "test"], help="default valid, or all of a new file")
     parser.add_argument("--no-adapter", action="store_true", help="score an adapter's base alone")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args, overrides = parse_with_options(parser, argv, ("data", "answers", "mesh", "compute", "hosts"))
+    sections = ("data", "answers", "mesh", "compute", "hosts", "online_evaluation_config")
+    args, overrides = parse_with_options(parser, argv, sections)
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
     tune()
     with one_of_many(hosts) as leader:
         result = _score(args, overrides)
         if leader:
-            show(_as_json(result) if args.json else printable(_as_table(result)))
+            show(as_json(result) if args.json else printable(_as_table(result)))
     return 0
 
 
@@ -41,11 +40,6 @@ def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any
         ref = f"{parse_ref(ref)[0].path}@{args.checkpoint}"
     source = open_together(ref, args.base, not args.no_adapter)
     return score_model(source, overrides, args.split)
-
-
-def _as_json(result: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
 
 
 def _as_table(result: dict[str, Any]) -> str:

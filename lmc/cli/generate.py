@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
+from lmc.cli.main import printable
 from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
@@ -15,7 +16,6 @@ from lmc.data.media.files import ANYWHERE, MediaRoot
 from lmc.data.records import Record
 from lmc.data.sources.readers import read_records
 from lmc.errors import UserError
-from lmc.escapes import CONTROLS
 
 if TYPE_CHECKING:
     from lmc.data.prompts import Prompt
@@ -83,7 +83,7 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)
     served = Served(open_together(args.model, args.base, not args.no_adapter), options)
     if records is None:
-        media = {kind: files for kind in MEDIA if (files := getattr(args, kind))}
+        media = {kind: getattr(args, kind) for kind in MEDIA if getattr(args, kind)}
         fields = served.text_record(args.prompt, bool(media) or args.chat, args.system)
         records = [Record("The prompt", fields | media)]
         if "prompt" in records[0].value and args.chat is None and served.tokenizer.chat_template:
@@ -109,10 +109,3 @@ def _stream(served: "Served", prompt: "Prompt", decoding: "Decoding") -> None:
         next(served.generate([prompt], decoding, lambda _, news: print(printable(news), end="", flush=True)))
     finally:
         print()
-
-
-def printable(text: str) -> str:
-    """A model's text, without what the output's encoding lacks or what a terminal would take for a command."""
-    encoding = sys.stdout.encoding or "utf-8"
-    text = CONTROLS.sub("\ufffd", text.replace("\r", "")) if sys.stdout.isatty() else text
-    return text.encode(encoding, "replace").decode(encoding)

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import io
+import json
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
 from lmc.errors import RunError, UserError, is_out_of_memory, suggestion
-from lmc.escapes import spelt_out
+from lmc.escapes import CONTROLS, spelt_out
 
 COMMANDS = {
     "train": "Train a model, or resume its run",
@@ -43,7 +44,7 @@ class Messages(logging.Handler):
 
 
 def say(message: str) -> None:
-    """A message that nobody can read must not end a run: Ctrl-C also kills the `tee` that it is piped to."""
+    """Print to standard error. A broken pipe must not end a run: Ctrl-C also kills the `tee` that reads it."""
     try:
         print(spelt_out(message), file=sys.stderr, flush=True)
     except BrokenPipeError:
@@ -58,8 +59,20 @@ def show(result: object) -> None:
     print(spelt_out(str(result)), flush=True)
 
 
-def _clean_other_messages() -> None:
-    """Libraries' logs and warnings, and tracebacks, name files too."""
+def printable(text: str) -> str:
+    """A model's text, without what the output's encoding lacks or what a terminal would take for a command."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = CONTROLS.sub("\ufffd", text.replace("\r", "")) if sys.stdout.isatty() else text
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def as_json(result: object) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
+
+
+def _escape_other_messages() -> None:
+    """Escape control characters in libraries' logs and warnings and in tracebacks, since they name files too."""
 
     class Record(logging.LogRecord):
         def getMessage(self) -> str:
@@ -116,7 +129,7 @@ def run(*command: str) -> NoReturn:
     """The entry point of `lmc`, `train.py` and `eval.py`."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # data and paths may hold what the locale lacks
-    _clean_other_messages()
+    _escape_other_messages()
     try:
         status = main([*command, *sys.argv[1:]])
         sys.stdout.flush()

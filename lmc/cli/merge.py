@@ -1,12 +1,10 @@
 """lmc merge: one model from several, as a run folder."""
 
-import json
-import math
 import os
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.connect import alignment, new_parser
-from lmc.cli.main import show
+from lmc.cli.main import as_json, show
 from lmc.cli.process import tune
 from lmc.connectivity.options import MERGES, METHODS, Merge
 from lmc.errors import UserError
@@ -20,9 +18,7 @@ def run(argv: list[str]) -> int:
     add("--align", choices=(*METHODS, "none"), help="how to fit the symmetries [weights; none for task and ties]")
     add("--weights", nargs="+", type=float, metavar="W", help="one for each model [1 each]")
     add("--base", metavar="MODEL", help="for task and ties: the model from which all were fine-tuned")
-    add(
-        "--scale", type=float, metavar="X", help=f"for task and ties: multiplies the change to the base [{Merge.scale}]"
-    )
+    add("--scale", type=float, metavar="X", help=f"for task and ties: multiplies the task vector [{Merge.scale}]")
     add("--density", type=float, metavar="X", help=f"for ties: the share of differences to keep [{Merge.density}]")
     args, overrides = parse_with_options(parser, argv, ("data",))
 
@@ -32,7 +28,7 @@ def run(argv: list[str]) -> int:
     weights = tuple(args.weights or [1.0] * len(args.models))
     if len(weights) != len(args.models):
         raise UserError(f"--weights needs one number for each of the {len(args.models)} models; got {len(weights)}.")
-    given = {flag: value for flag in ("scale", "density") if (value := getattr(args, flag)) is not None}
+    given = {flag: getattr(args, flag) for flag in ("scale", "density") if getattr(args, flag) is not None}
     how = Merge(weights, args.method, **given)
     if how.needs_base and not args.base:
         raise UserError(f"--method {args.method} needs --base, the model from which the others were fine-tuned.")
@@ -40,7 +36,8 @@ def run(argv: list[str]) -> int:
     options = alignment(args)
     if os.path.isfile(os.path.expanduser(args.out)):
         raise UserError(f"{args.out} is a file. Give --out a folder.")
-    if os.path.exists(path := os.path.expanduser(overrides.get("data.path") or "")):
+    path = os.path.expanduser(overrides.get("data.path") or "")
+    if os.path.exists(path):
         overrides["data.path"] = os.path.abspath(path)  # the new run remembers it
     tune()
 
@@ -54,10 +51,11 @@ def run(argv: list[str]) -> int:
     models = ComparedModels([*args.models, *filter(None, [args.base])], overrides, args.split, args.batches)
     result = merge(models, how, options, args.out)
     if args.json:
-        print(json.dumps(result | ({} if math.isfinite(result["loss"]) else {"loss": None})))
+        print(as_json(result))
         return 0
     rows = [(parent["loss"], f"{parent['weight']:g}", parent["model"]) for parent in result["parents"]]
-    rows += [(base["loss"], "base", base["model"])] if (base := result["base"]) else []
+    if result["base"]:
+        rows.append((result["base"]["loss"], "base", result["base"]["model"]))
     show(f"{'loss':9}{'weight':8}model")
     for loss, weight, name in [*rows, (result["loss"], "merged", args.out)]:
         show(f"{loss:<9.4f}{weight:8}{name}")

@@ -79,7 +79,7 @@ def cache_compilations() -> None:
 
 
 def _show_warning(show: Callable[..., None], warning: Warning | str, *details: Any, **more: Any) -> None:
-    """JAX only warns of a program that was cut short, and never writes it again. Once it is gone, JAX does."""
+    """JAX warns of a truncated cache entry but never replaces it. So remove it, and JAX writes it again."""
     unread = re.match(r"Error reading persistent compilation cache entry for '(.+?)'", str(warning))
     if not (unread and _remove_damaged(unread[1])):
         show(warning, *details, **more)
@@ -100,7 +100,7 @@ def _remove_damaged(program: str) -> bool:
 
 
 def _prune(folder: Path) -> None:
-    """Keep the most recently used programs."""
+    """Keep the most recently used programs. JAX's own eviction fails for good if a kill interrupts a write."""
     entries = [(path.stat(), path) for path in folder.glob("*-cache")]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):

@@ -15,7 +15,7 @@ from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-QUIET_SECONDS = 60  # a log hears from a working run at least this often
+QUIET_SECONDS = 60  # the longest that a working run goes without logging a line
 
 
 class Display(Tracker):
@@ -59,7 +59,8 @@ class Display(Tracker):
         if questions := values.get("eval_questions"):
             names = [name for name in values if name.startswith(("eval_exact", "eval_vqa", "eval_wer"))]
             scores = ", ".join(f"{name.removeprefix('eval_')} {values[name]:.2f}%" for name in names)
-            too_long = f", {count} too long to ask" if (count := values.get("eval_questions_too_long")) else ""
+            skipped = values.get("eval_questions_too_long")
+            too_long = f", {skipped} too long to ask" if skipped else ""
             log.info("step %d: %s (%d questions%s)", step, scores, questions, too_long)
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ def end_stalled_run(message: str) -> None:
 
 @contextmanager
 def one_of_many(config: HostsConfig) -> Iterator[bool]:
-    """Join the job, if there is one, and yield whether this process speaks for it.
+    """Join the job, if there is one, and yield whether this process is its leader.
 
     After a failure JAX would wait at exit for hosts that are gone or stuck, so the process gives them a few seconds,
     or none if the job itself has broken.

@@ -4,8 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
-from lmc.cli.generate import printable
-from lmc.cli.main import show
+from lmc.cli.main import printable, show
 from lmc.cli.process import tune
 from lmc.cli.signals import end_stalled_run, one_of_many, stop_requests
 from lmc.inference.grading import as_error
@@ -26,15 +25,12 @@ def run(argv: list[str]) -> int:
 
             result = train(config, [Display()], stop, end_stalled_run)
         if result.signal:
-            log.info("Stopped and saved at step %d. The same command resumes%s.", result.step, _but(result))
+            caveat = ", without --fresh" if result.config.run.fresh else ""
+            log.info("Stopped and saved at step %d. The same command resumes%s.", result.step, caveat)
             return 128 + result.signal
         if leader:
             _summarise(result)
     return 0
-
-
-def _but(result: "Result") -> str:
-    return ", without --fresh" if result.config.run.fresh else ""
 
 
 def _summarise(result: "Result") -> None:

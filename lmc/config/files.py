@@ -15,28 +15,23 @@ from lmc.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES, MAX_DEPTH = 2**18, 16
+MAX_BYTES = 2**18
 
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves every scalar but null as text, for the schema to convert: YAML's own guesses turn `no` and `007` into
-    False and 7, yet leave `1e-4` as text. It refuses repeated keys and deep or self-multiplying files."""
+    False and 7, yet leave `1e-4` as text. It refuses repeated keys, and aliases that could multiply a file."""
 
     yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        self.depth -= 1
         if is_alias and not isinstance(node, yaml.ScalarNode):
-            raise yaml.MarkedYAMLError(problem="an alias may only repeat a single value", problem_mark=mark)
+            raise yaml.MarkedYAMLError(problem="an alias may only repeat a single value", problem_mark=node.start_mark)
         if isinstance(node, yaml.MappingNode):
             seen = set()
             for key, _ in node.value:
@@ -54,11 +49,9 @@ def parse_yaml(content: str | bytes, name: str) -> Any:
         raise UserError(f"{name} is not plain UTF-8 text (at position {error.position}): save it as that.") from None
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
-        unseen = mark and {"\t", "\xa0"} & set(mark.buffer or "")
-        hint = " It has tabs or no-break spaces: use plain ones." if unseen else ""
-        raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{name} is not YAML: {error}") from None
+        raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{name} cannot be read as YAML: {error}") from None
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:

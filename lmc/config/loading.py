@@ -1,18 +1,19 @@
 """From recipes, files and flags to a config: defaults, then files left to right, then flags."""
 
+import argparse
 import re
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 from lmc import plugins
 from lmc.config import megatron
-from lmc.config.aliases import ALIASES, HARMLESS, NEMO_KEYS, REFUSED, canonical
+from lmc.config.aliases import ALIASES, COMMON, HARMLESS, NEMO_KEYS, REFUSED, canonical, spellings
 from lmc.config.files import find_config, parse_yaml, read_yaml
 from lmc.config.migration import current_options
 from lmc.config.schema import Config
-from lmc.config.section import plugin_kind, role, validated
+from lmc.config.section import choices, plugin_kind, role, validated
 from lmc.errors import UserError, suggestion
 
 OPTIONS = {name: field for name, field in Config.options() if role(field) != "worked out"}
@@ -23,7 +24,7 @@ NAMES = {canonical(name): name for name in (*FIELDS, *REFUSED)} | {canonical(k):
 NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
 GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
-# An option, the values at which it does away with what earlier layers gave (None for any), and the names' starts.
+# Option -> (the values that trigger it, or None for any; the prefixes of the earlier layers' options that it resets).
 SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
     "model.moe.experts": (("0",), ("model.moe.",)),
     "model.attention": (("ordinary",), ("model.mla.",)),
@@ -51,8 +52,8 @@ def _option(name: str) -> str:
 def accepts(option: str, kind: type | None) -> bool:
     """Whether an option's type is, or includes, `kind`."""
     annotation = FIELDS[option].annotation
-    choices = (annotation,) if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
-    return any((get_origin(choice) or choice) is (kind or type(None)) for choice in choices)
+    types = (annotation,) if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
+    return any((get_origin(each) or each) is (kind or type(None)) for each in types)
 
 
 def unknown(name: str, prefix: str = "") -> UserError:
@@ -64,36 +65,83 @@ def unknown(name: str, prefix: str = "") -> UserError:
     return UserError(f"Unknown option {prefix}{name[:80]}.{hint}")
 
 
-def split_flags(argv: Sequence[str], own: Collection[str] = ()) -> tuple[dict[str, Any], list[str]]:
-    """The options that `argv` sets, and the other words. Flags in `own` are a command's, and are left among those."""
-    values: dict[str, Any] = {}
-    words, rest = list(argv), []
-    while words:
-        word = words.pop(0)
-        flag, equals, attached = word[2:].partition("=")
-        name = canonical(flag)
-        if not word.startswith("--") or name in own:
-            rest.append(word)
+def parse_flags(
+    parser: argparse.ArgumentParser, argv: Sequence[str], options: Collection[str]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The parser's own arguments, and the values that `argv` gives to `options`, which join the parser as flags."""
+
+    def fail(message: str) -> NoReturn:
+        raise UserError(f"{message}. See {parser.prog} --help.")
+
+    parser.error, parser.allow_abbrev = fail, False  # type: ignore[method-assign]
+    known = {*options, *REFUSED}
+    words = [_respelt(word, following, known) for word, following in zip(argv, [*argv[1:], ""], strict=False)]
+    if {"-h", "--help", "--help-all"} & set(words):
+        _print_help(parser, options, everything="--help-all" in words)
+    named = [word[2:].partition("=")[0] for word in words if word.startswith("--")]
+    given = list(dict.fromkeys(name for name in named if name in known))
+    for option in given:
+        parser.add_argument(f"--{option}", dest=option, nargs=_nargs(option))
+    args, extra = parser.parse_known_intermixed_args(words)
+    for word in extra:
+        if word.startswith("--"):
+            name = argv[words.index(word)][2:].partition("=")[0]
+            if not _option(canonical(name).removeprefix("no_")):
+                raise unknown(name, "--")
+            fail(f"--{name} does not apply to this command")
+    if extra:
+        fail(f"unrecognized arguments: {' '.join(extra)}")
+    for name in given:
+        if name in REFUSED:
+            _refuse(name, getattr(args, name), "--")
+    return args, flatten({option: getattr(args, option) for option in given if option in FIELDS})
+
+
+def _nargs(option: str) -> Any:
+    if option in REFUSED or accepts(option, bool):
+        return "?"
+    return "*" if accepts(option, tuple) else None
+
+
+def _respelt(word: str, following: str, known: Collection[str]) -> str:
+    """A flag as the parser spells it. A switch gets its value, or argparse would take the next file's name for that."""
+    match = re.fullmatch(r"--([\w.-]+)(=.*)?", word, re.DOTALL)
+    if not match:
+        return word
+    name, value = canonical(match[1]), match[2] or ""
+    option = _option(name) or _option(name.removeprefix("no_"))
+    is_switch = option in FIELDS and accepts(option, bool) and not value
+    if option in known and _option(name):
+        return f"--{option}{'=true' if is_switch and following.lower() not in SWITCH_WORDS else value}"
+    if option in known and is_switch:
+        return f"--{option}=false"
+    return f"--{name.replace('_', '-')}{value}"
+
+
+def _print_help(parser: argparse.ArgumentParser, options: Collection[str], everything: bool) -> NoReturn:
+    """With the options by section: all of them, or those that most runs need."""
+    parser.usage = parser.usage or parser.format_usage().removeprefix("usage: ").strip()
+    groups = {}
+    for option in options:
+        field, section, names = FIELDS[option], option.partition(".")[0], [option, *spellings(option)]
+        if option in megatron.FLAGS:
+            section, names = "Megatron's flags", [option.replace("_", "-")]
+        if not everything:
+            always = section in ("seed", "mesh") or option in plugins.OPTIONS or plugin_kind(field)
+            names = [name for name in names if name in COMMON] or ([option] if always else [])
+        if not names:
             continue
-        ahead = next((i for i, later in enumerate(words) if later.startswith("--")), len(words))
-        negated = _option(name[3:]) if name.startswith("no_") and not equals else ""
-        if negated in FIELDS and accepts(negated, bool):
-            values[negated] = False
-        elif not (option := _option(name)):
-            raise unknown(flag, "--")
-        elif option in REFUSED:
-            _refuse(option, attached if equals else words.pop(0) if ahead else None, "--")
-        elif accepts(option, tuple):
-            values[option] = [attached] if equals else [words.pop(0) for _ in range(ahead)]
-        elif equals:
-            values[option] = attached
-        elif accepts(option, bool):
-            values[option] = words.pop(0) if ahead and words[0].lower() in SWITCH_WORDS else True
-        elif ahead:
-            values[option] = words.pop(0)
-        else:
-            raise UserError(f"--{flag} needs a value: {FIELDS[option].description}.")
-    return megatron.with_online_evaluation({option: _convert(option, value) for option, value in values.items()}), rest
+        text = f"{field.description} ({', '.join(choices(field))})" if choices(field) else str(field.description)
+        if field.default is not False and field.default not in (None, "", ()):
+            text += f" [{field.default}]"
+        if section not in groups:
+            groups[section] = parser.add_argument_group(section)
+        flags, metavar = [f"--{name}" for name in names], "BOOL" if accepts(option, bool) else "X"
+        groups[section].add_argument(*flags, nargs=_nargs(option), metavar=metavar, help=text.replace("%", "%%"))
+    if groups and not everything:
+        parser.add_argument_group(description="--help-all lists every option, by its dotted path in YAML.")
+    parser.print_help()
+    parser.exit()
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "", skip: Collection[str] = ()) -> dict[str, Any]:
@@ -101,29 +149,30 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "", skip: Collection[str] = (
     values: dict[str, Any] = {}
     for key, value in tree.items():
         name = prefix + canonical(str(key))
-        found = {}
+        option, found = _option(name), {}
         if name in skip:
             continue
         if name in GROUPS and (isinstance(value, Mapping) or value is None):
             found = flatten(value or {}, f"{name}.", skip)
             if name.endswith("adapter_tuning"):
                 values.setdefault("adapter.kind", "houlsby")
-        elif NAMES.get(name) in REFUSED:
-            _refuse(NAMES[name], str(value))
-        elif option := _option(name):
+        elif option in REFUSED:
+            _refuse(option, str(value))
+        elif option:
             found = {option: _convert(option, value)}
         elif name in GROUPS:
             raise UserError(f"{name} is a group of options, and cannot be set to one value.")
         else:
             raise unknown(name)
-        for option in found.keys() & values.keys() - {"adapter.kind"}:
-            raise UserError(f"{option} is given twice, in different spellings.")
+        for repeated in found.keys() & values.keys() - {"adapter.kind"}:
+            raise UserError(f"{repeated} is given twice, in different spellings.")
         values |= found
     return megatron.with_online_evaluation(values)
 
 
 def _refuse(name: str, value: str | None, prefix: str = "") -> None:
-    if value not in (harmless := HARMLESS.get(name, ())):
+    harmless = HARMLESS.get(name, ())
+    if value not in harmless:
         problem = f"must be {' or '.join(harmless)}" if harmless else "is not supported"
         raise UserError(f"{prefix}{name} {problem}: {REFUSED[name]}.")
 
@@ -178,9 +227,9 @@ def merge(layers: Sequence[Mapping[str, Any]]) -> Config:
 
 def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[str, ...]:
     gone: list[str] = []
-    for option, (choices, starts) in SUPERSEDES.items():
-        if (str(layer.get(option)) in choices) if choices else layer.get(option):
-            gone += starts
+    for option, (triggers, prefixes) in SUPERSEDES.items():
+        if (str(layer.get(option)) in triggers) if triggers else layer.get(option):
+            gone += prefixes
     if "model.rope.dim" in gone and not _latent({**earlier, **layer}):  # latent attention always rotates
         gone.append("model.rope.")
     with suppress(KeyError, TypeError, ValueError):
@@ -196,5 +245,8 @@ def _latent(values: Mapping[str, Any]) -> bool:
 
 def load_config(argv: Sequence[str]) -> Config:
     """The config that the arguments of `lmc train` describe."""
-    flags, names = split_flags(argv)
-    return merge([*map(read_options, names), flags])
+    parser = argparse.ArgumentParser("lmc train")
+    parser.add_argument("files", nargs="*")
+    plugins.load_installed()
+    args, flags = parse_flags(parser, argv, FIELDS)
+    return merge([*map(read_options, args.files), flags])

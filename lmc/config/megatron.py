@@ -112,9 +112,10 @@ FLAGS = dict(Flags.options())
 
 
 def with_online_evaluation(layer: Options) -> Options:
-    """The layer with that file's `answers` options in the place of its name. Unlike other flags, it serves eval too."""
+    """Replace --online-evaluation-config by the `answers` options in its file. `lmc eval` takes this flag too."""
     rest = dict(layer)
-    if not (path := rest.pop("online_evaluation_config", None)):
+    path = rest.pop("online_evaluation_config", None)
+    if not path:
         return rest
     keys = {str(key): value for key, value in read_yaml(str(path)).items()}
     try:
@@ -159,12 +160,13 @@ def expand(flags: Flags, layers: Sequence[Mapping[str, Any]]) -> list[Options]:
 
 
 def check(flags: Flags, config: Config) -> None:
-    """Hold the flags that set nothing against the finished config."""
-    if wanted := flags.image_seq_length:
+    """Check the flags that set no option against the finished config."""
+    wanted, image = flags.image_seq_length, config.model.image
+    if wanted:
         if config.init.base or config.init.image or config.init.projector:
             log.info("The pretrained parts decide how many tokens a tile takes, and not --image-seq-length.")
-        elif wanted != (tokens := config.model.image.tokens()):
-            raise UserError(f"--image-seq-length is {wanted}, but these tiles take {tokens} tokens: leave it out.")
+        elif wanted != image.tokens():
+            raise UserError(f"--image-seq-length is {wanted}, but these tiles take {image.tokens()} tokens: drop it.")
     tensor, own = config.mesh.tensor, flags.encoder_tensor_model_parallel_size
     if own > tensor:
         raise UserError(
@@ -250,7 +252,8 @@ def _rotated(share: float, values: Options) -> int:
     if values.get("init.base"):
         raise UserError("--rotary-percent must be 1 with a pretrained decoder, which decides what rotates.")
     sizes = {name: values[f"model.{name}"] for name in ("width", "heads", "head_size") if f"model.{name}" in values}
-    if not (rotated := int(validated(ModelConfig, sizes).ordinary_head_size * share) // 2 * 2):
+    rotated = int(validated(ModelConfig, sizes).ordinary_head_size * share) // 2 * 2
+    if not rotated:
         raise UserError(f"--rotary-percent {share} leaves no pair of values in a head to rotate.")
     return rotated
 
@@ -281,7 +284,8 @@ def _freezing(flags: Flags, values: Options) -> Options:
     """The two flags add to `optim.freeze`, or take from it."""
     # Under an adapter the decoder is frozen already, and its pattern would also match the adapter.
     asked = {"decoder": False if values.get("adapter.kind") else flags.freeze_lm, "image.encoders": flags.freeze_vit}
-    if not (asked := {pattern: frozen for pattern, frozen in asked.items() if frozen is not None}):
+    asked = {pattern: frozen for pattern, frozen in asked.items() if frozen is not None}
+    if not asked:
         return {}
     patterns = dict.fromkeys(values.get("optim.freeze") or (), True) | asked
     return {"optim.freeze": [pattern for pattern, frozen in patterns.items() if frozen]}

@@ -14,10 +14,11 @@ RED, SPELT = "\x1b[31m\x9b\r", r"\x1b[31m\x9b\r"
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_error_spells_escapes_out(command, name):
-    status, out, err = command(name, f"--{RED}")
+    status, out, err = command(name, f"--plugin={RED}")
     assert status == 2 and SPELT in err and "\x1b" not in out + err
 
 
+@pytest.mark.slow
 def test_logs_and_results_spell_them_out(command, tiny_run, tiny_text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, text = shutil.copytree(tiny_run, RED), shutil.copy(tiny_text, f"{RED}.txt")

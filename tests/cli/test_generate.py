@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lmc.cli.generate import printable
+from lmc.cli.main import printable
 from lmc.weights.huggingface.export import export
 from lmc.weights.source import Source
 from tests.exports import GPT2, LETTERS, adapted, in_memory

@@ -80,6 +80,15 @@ def test_each_reference_flag_sets_its_option(spell):
     assert [values[name] for name, *_ in REFERENCE.values()] == [value for *_, value in REFERENCE.values()]
 
 
+def test_a_switch_takes_only_its_own_words_and_values_stay_as_they_are():
+    switches = ("--model.gated_mlp", "--Model.Gated-MLP off", "--model.gated_mlp=1", "--no-model.gated_mlp")
+    configs = [load_config([*switch.split(), "demo"]) for switch in switches]
+    assert [config.model.gated_mlp for config in configs] == [True, False, True, False]
+    assert {config.model.width for config in configs} == {128}
+    config = load_config(["--wandb-group=--A_b", "--run.sample_prompt", "-- A_b"])
+    assert (config.wandb.group, config.run.sample_prompt) == ("--A_b", "-- A_b")
+
+
 def test_every_alias_has_an_option():
     assert set(ALIASES.values()) <= set(OPTIONS)
 
@@ -105,7 +114,7 @@ def test_resolving_twice_changes_nothing():
         ("--optim.learnin_rate 1", "Did you mean --optim.learning_rate"),
         ("--heads 2", "--model.heads"),
         ("dmeo", "Did you mean demo"),
-        ("--n_layer", "needs a value"),
+        ("--n_layer", "--model.layers: expected one argument"),
         ("--n_layer 0", "--n_layer"),
         ("--n_layer two", "--n_layer"),
         ("--n_layer 99999999", "1024"),
