@@ -14,6 +14,7 @@ def small(monkeypatch):
     monkeypatch.setitem(check.COMMON, "mesh.data", 1)
 
 
+@pytest.mark.slow
 def test_check_reports_each_kernel_and_trains_both_models(command):
     status, out, err = command("check", "--json")
     assert status == 0, err
@@ -33,6 +34,7 @@ def test_check_reports_each_kernel_and_trains_both_models(command):
     assert_listed(set(keys(report, "check")), "output-keys.txt", "check.")
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_shows_in_the_table_and_the_status(command, monkeypatch):
     def unscaled(q, k, v, mask, scale):
         return local_attention.plain(q, k, v, mask, scale=1.0)

@@ -14,6 +14,7 @@ def train(folder, flags, *more):
     return main(["train", *TINY.split(), *flags.split(), "--run-dir", str(folder), *map(str, more)])
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_packed_chats_answers_and_stops(tmp_path, capsys):
     records = [chat("a", "yes"), chat("b", "no")]
     path = write(tmp_path / "talk.jsonl", records * 10)

@@ -63,6 +63,7 @@ def test_a_sliding_window_gives_each_target_the_context_that_it_should(score, ti
     assert (result["tokens"], result["loss"]) == (48, pytest.approx(np.mean(losses), rel=1e-6))
 
 
+@pytest.mark.slow
 def test_bits_per_byte_count_the_bytes_of_wide_characters(train_tiny, score, tmp_path):
     (tmp_path / "greek.txt").write_text("αβγδε" * 200, encoding="utf-8")
     flags = [f"--data-path={tmp_path}/greek.txt", "--tokenizer=char", "--max_step=2"]

@@ -51,6 +51,7 @@ def test_freed_memory_stays_in_the_process_unless_refused(tmp_path):
     assert int(output(PAGES_KEPT, tmp_path, LMC_MALLOC="default")) < 0.1 * pages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 200])
 def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path, size):
     assert "cache_misses" in output(COMPILES, tmp_path)
@@ -61,6 +62,7 @@ def test_a_second_process_compiles_nothing_even_after_a_failed_write(tmp_path, s
     assert "cache_hits" in events and "cache_misses" not in events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("homes", "kept"), [(["a", "a"], True), (["a", "b"], False)])
 def test_a_job_keeps_the_cache_only_if_all_its_hosts_see_one_folder(tmp_path, homes, kept):
     with socket.create_server(("127.0.0.1", 0)) as free:

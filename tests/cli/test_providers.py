@@ -53,6 +53,7 @@ def test_a_provider_without_weights_is_refused(command, tmp_path, provider):
     assert status == 2 and "at random values" in err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_mock_provider_learns_answers_that_only_its_pictures_give(command, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     flags = ["--train-iters=150", "--model.image.projector.width=16", "--save", tmp_path / "run"]

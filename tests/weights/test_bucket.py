@@ -24,6 +24,7 @@ def bucket():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_two_hosts_save_to_a_bucket_and_one_resumes_from_it(bucket, children, tiny_text, tiny_run, tmp_path):
     def alone(*words):
         outcome = children.start(*words, environment=bucket.environment).wait()
@@ -65,6 +66,7 @@ def test_where_nothing_can_be_locked_the_newer_run_takes_over_and_the_older_stop
         second.check_owner()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_an_adapter_in_a_bucket_keeps_its_base(bucket, children, command, tiny_text, tiny_run, tmp_path, exported):
     base = tmp_path / "base"

@@ -201,6 +201,7 @@ def test_a_name_that_a_bucket_cannot_take_is_refused():
         locate("gs://bucket/run[1]")
 
 
+@pytest.mark.slow
 def test_hundreds_of_sharded_arrays_are_saved_and_read_with_one_collective_in_flight(folder, monkeypatch):
     def watched(array):
         in_flight.append(sum(not total.is_ready() for total in sums))

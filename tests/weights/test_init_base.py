@@ -29,6 +29,7 @@ def train_from(command, tiny_text, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_added_tokens_grow_the_table_and_start_as_the_average_token(train_from, base, tmp_path):
     assert train_from(base, "--special-tokens", "<a>", "<b>", "--learning-rate=1e-5").status == 0
     before, after = loaded(base)[1], loaded(tmp_path / "run")[1]
@@ -46,6 +47,7 @@ def test_a_run_is_a_base_with_its_own_architecture_and_tokenizer(train_from, tin
     assert load_tokenizer(tmp_path / "run").fingerprint == load_tokenizer(tiny_run).fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "part", "new"),
     [

@@ -164,6 +164,7 @@ def test_a_llava_that_lmc_would_misread_is_refused_whole_and_as_a_tower(saved, t
             apply_base(Config().replace({option: value}))
 
 
+@pytest.mark.slow
 def test_an_adapter_s_save_holds_its_new_tower_projector_and_tokens(saved, command, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     lender, run = shutil.copytree(saved[0]["seeing"], tmp_path / "tower"), tmp_path / "run"

@@ -20,7 +20,9 @@ TEXT, BASE = f"--data-path={FIXTURES}/text.txt", FIXTURES / "language"
 # Where the data and the base of each run are now.
 DATA = {"language": [TEXT], "adapter": [TEXT], "media-run": []}
 
-every_run = pytest.mark.parametrize("name", DATA)
+every_run = pytest.mark.parametrize(
+    "name", ["language", *(pytest.param(name, marks=pytest.mark.slow) for name in ("adapter", "media-run"))]
+)
 
 
 def result(command, *words, name):
@@ -57,6 +59,7 @@ def test_it_is_found_under_its_default_name_and_resumes_as_it_did(command, tmp_p
     assert metrics(folder)[-1]["eval_loss"] == pytest.approx(RECORDED[name]["eval_loss_two_steps_later"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_found_after_its_base_has_trained_on(command, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     base = shutil.copytree(BASE, tmp_path / "base")
