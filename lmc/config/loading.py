@@ -86,9 +86,9 @@ def parse_flags(
     for word in extra:
         if word.startswith("--"):
             name = argv[words.index(word)][2:].partition("=")[0]
-            if not _option(canonical(name).removeprefix("no_")):
-                raise unknown(name, "--")
-            fail(f"--{name} does not apply to this command")
+            if _option(canonical(name).removeprefix("no_")) in FIELDS.keys() - known:
+                fail(f"--{name} does not apply to this command")
+            raise unknown(name, "--")
     if extra:
         fail(f"unrecognized arguments: {' '.join(extra)}")
     for name in given:

@@ -113,6 +113,7 @@ def test_resolving_twice_changes_nothing():
         ("--n_layers 2", "Did you mean --n_layer"),
         ("--optim.learnin_rate 1", "Did you mean --optim.learning_rate"),
         ("--heads 2", "--model.heads"),
+        ("--no-n_layer", "Unknown option --no-n_layer"),
         ("dmeo", "Did you mean demo"),
         ("--n_layer", "--model.layers: expected one argument"),
         ("--n_layer 0", "--n_layer"),

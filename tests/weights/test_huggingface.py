@@ -21,10 +21,8 @@ from lmc.errors import RunError, UserError
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import read_config
-from lmc.weights.huggingface.rope_pairs import in_halves
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, MOE, assert_close, logits, random_batch
@@ -131,14 +129,17 @@ def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, 
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
     ],
 )
-def test_a_setting_that_is_not_implemented_is_refused_by_name(exports, family, changes, named):
-    with pytest.raises(UserError, match=named):
-        read_config(json.loads((exports / family / "config.json").read_text()) | changes, family)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(copy_of, family, changes, named):
+    folder = copy_of(family)
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(UserError, match=f"The config of {re.escape(str(folder))}.*{named}"):
+        open_model(folder)
 
 
-def test_a_settings_other_name_wins_as_in_transformers(exports):
-    settings = json.loads((exports / "gpt2/config.json").read_text())
-    assert (settings["n_head"], read_config(settings | {"num_attention_heads": 2}, "").model.heads) == (4, 2)
+def test_a_settings_other_name_wins_as_in_transformers(copy_of):
+    folder = copy_of("gpt2")
+    edit_json(folder / "config.json", n_head=4, num_attention_heads=2)
+    assert open_model(folder).model.heads == 2
 
 
 def test_every_token_that_ends_a_text_stops_replies_and_survives_an_export(copy_of, tmp_path):
@@ -337,7 +338,7 @@ def test_a_hub_models_weights_are_fetched_late_and_from_the_configs_revision(cop
     assert asked == [("someone/model", "model.safetensors", "abc123")]
 
 
-def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
+def test_the_flags_that_the_manual_gives_for_each_family_make_that_family(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/huggingface.md").read_text()
     rows = dict(re.findall(r"^\| ([\w-]+) \| (?:Llama's, and )?`(--[^`]+)` \|$", manual, re.MULTILINE))
     for title, family in {
@@ -346,11 +347,10 @@ def test_the_flags_that_the_manual_gives_for_each_family_make_that_family():
         "Mixtral": "mixtral",
         "DeepSeek-V3": "deepseek_v3",
     }.items():
-        flags = (
-            f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]} --model.vocab_size 9 --model.max_positions 256"
-        )
-        lacking, settings, *_ = find_counterpart(in_halves(load_config(flags.split()).model))
-        assert (settings["model_type"], lacking) == (family, [])
+        flags = f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]}"
+        options = load_config(flags.split()).flat(given=True)
+        assert export(in_memory(options)[0], tmp_path / family).lacking == []
+        assert json.loads((tmp_path / family / "config.json").read_text())["model_type"] == family
 
 
 def test_a_hub_name_without_the_extra_gives_only_the_command_that_installs_it(monkeypatch):
