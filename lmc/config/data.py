@@ -89,7 +89,7 @@ class DataConfig(OpenSection):
     )
     field_map: tuple[str, ...] = option((), "FIELD=SOURCE items, such as image=photo or caption=json[title]")
     caption_prompts: str | None = setting(None, "JSON file of requests, one of which comes before each caption")
-    question_system: str = option("Answer the questions.", "System message of question and multiple-choice samples")
+    question_system: str = option("Answer the questions.", "System message of questions and multiple choices")
     image_slots: int | None = option(None, "Most tiles in a row; default what the fullest row needs", gt=0)
     video_slots: int | None = option(None, "Most frames in a row; default what the fullest row needs", gt=0)
     audio_slots: int | None = option(None, "Most audio windows in a row; default what the fullest row needs", gt=0)

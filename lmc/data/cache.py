@@ -33,7 +33,7 @@ ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 PRIVATE = 0o700
 KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.
-# Yields pieces to append to named arrays, and leaves whatever else it learns, as JSON, in the dict that it is given.
+# Yields pieces to append to named arrays, and stores JSON metadata in the dict of facts that it is given.
 Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
 
 
@@ -182,7 +182,7 @@ def _mapped(path: Path, dtype: str) -> np.ndarray:
 
 
 def read(array: np.ndarray, index: np.ndarray | slice) -> np.ndarray:
-    """`array[index]`, without the process coming to hold all of a large mapped array as it reads on."""
+    """`array[index]`. A large mapped array's pages are released, so that resident memory does not grow."""
     values = array[index]
     if isinstance(array.base, mmap.mmap) and array.nbytes > KEPT_MAPPED:
         array.base.madvise(mmap.MADV_DONTNEED)

@@ -17,7 +17,7 @@ from lmc.errors import UserError, suggestion
 CHUNK = 2**20
 MAX_WORD = 2**16
 IGNORED = re.compile(r"^(\.|~\$|desktop\.ini$|thumbs\.db$)|(~|\.bak|\.orig)$", re.IGNORECASE)
-# Endings that people give in place of text. Some would pass for it: 16-bit token ids look like UTF-16.
+# Extensions of binary files, each with its advice. Some would decode: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
     "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
     "Give the text that it was made from": (".bin", ".npy", ".npz", ".pt", ".pkl"),
@@ -26,7 +26,7 @@ NOT_TEXT = {
 
 
 class BadFile(UserError):
-    """A file that cannot be read on. The message names it."""
+    """A fault that stops the reading of a file. The message names the file."""
 
 
 def existing(name: str, option: str = "data.path") -> Path:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from lmc.data.options import check_options, format_context, picked, slot_layout
 from lmc.data.records import Record
 from lmc.data.report import SKIPPED, TOO_LONG, TRUNCATED, Report
 from lmc.data.rows.collate import Collator
-from lmc.data.rows.order import Chain, Draws, Mixture, Undecoded
+from lmc.data.rows.order import Draws, Mixture, Undecoded, gather
 from lmc.data.rows.prefetch import TrainBatches
 from lmc.data.rows.split_rows import RowOptions, SplitRows
 from lmc.data.sampling import consecutive
@@ -159,8 +159,13 @@ class Data:
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
-        collate = partial(self._collator.collate, slots=self.slots("train"))
-        return TrainBatches(self._draws(), collate, self.config.batch_size, start_step, rows, state)
+        draws, slots, numbers = self._draws(), self.slots("train"), np.asarray(rows, np.int64)
+        draws.seek(state)
+
+        def make(step: int) -> Batch:
+            return self._collator.collate(draws.take(step * self.config.batch_size + numbers), slots)
+
+        return TrainBatches(draws, make, start_step)
 
     def eval_batches(
         self, split: str, batch_size: int, rows: Sequence[int], numbers: Sequence[int] | None = None
@@ -248,8 +253,11 @@ class Data:
             yield batch.targets[batch.weights > 0]
 
     def _scored(self, split: str, size: int, rows: Sequence[int], numbers: Sequence[int] | None) -> Iterator[Undecoded]:
-        scored = Chain([own.scored() for own in self._split(split)])
-        numbers = range(len(scored)) if numbers is None else numbers
+        scored = [own.scored() for own in self._split(split)]
+        starts = np.cumsum([0, *map(len, scored)])
+        numbers = range(starts[-1]) if numbers is None else numbers
         for first in range(0, len(numbers), size):
             chosen = np.asarray(numbers[first : first + size], np.int64)
-            yield scored.take(np.pad(chosen, (0, size - len(chosen)), constant_values=-1)[list(rows)])
+            chosen = np.pad(chosen, (0, size - len(chosen)), constant_values=-1)[list(rows)]
+            which = np.searchsorted(starts[1:], chosen, "right")
+            yield gather(scored, which, chosen - starts[which])

@@ -25,9 +25,10 @@ def picked(stage: Callable[..., T], config: DataConfig, **others: Any) -> T:
 
 
 def format_context(config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, asking: bool) -> FormatContext:
-    if config.format:  # A model answers a typed prompt even where its format's plug-in is missing.
-        plugins.load_installed() if asking else plugins.require("format", config.format)
-    options, kinds = config.format and config.options_of("format", config.format), list(model.slot_tokens)
+    """The format that is named is looked for only at its first use, so a typed prompt needs no plug-in."""
+    known = config.format and config.format in plugins.names("format")
+    options = config.options_of("format", str(config.format)) if known else None
+    kinds = list(model.slot_tokens)
     return picked(FormatContext, config, tokenizer=tokenizer, asking=asking, options=options, media_kinds=kinds)
 
 
@@ -39,6 +40,8 @@ def slot_layout(config: DataConfig, model: ModelConfig) -> SlotLayout:
 
 def check_options(config: DataConfig, sources: Sequence[DataSource], training: bool, media: Sequence[str]) -> None:
     """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
+    if config.format:
+        plugins.require("format", config.format)
     splits = [split for source in sources for split in source.splits.values()]
     kinds, records = {split.kind for split in splits}, [split for split in splits if split.kind != "text"]
     data_sets = {source.dataset for source in sources if not os.path.isfile(os.path.expanduser(source.path))}

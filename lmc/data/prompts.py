@@ -7,7 +7,7 @@ from lmc.batch import Batch
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.encode import ExampleEncoder
-from lmc.data.example import Example
+from lmc.data.example import Example, Span
 from lmc.data.formats import TYPED, Kind, kind_of
 from lmc.data.formats._media import listed_media
 from lmc.data.media.files import ANYWHERE, KINDS, MediaRoot, PlacedMedium
@@ -63,11 +63,12 @@ class Prompter:
         """The spans before the record's answer, which becomes the reference if there is no other."""
         example, _ = self._context.example(fields, kind)
         spans, answer = list(example.spans), ""
+        end = Span(self.tokenizer.template_tokens.get("eos_token", ""), trained=True)
         while any(span.trained for span in spans) and not spans[-1].trained:
             spans.pop()
         while spans and spans[-1].trained:
-            answer = spans.pop().text + answer
-        answer = answer.removesuffix(self.tokenizer.template_tokens.get("eos_token", ""))
+            span = spans.pop()
+            answer = ("" if span == end else span.text) + answer
         return example._replace(spans=spans, references=example.references or [answer] * bool(answer.strip()))
 
     def encode(self, example: Example, root: MediaRoot, where: str) -> Prompt:

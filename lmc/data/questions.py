@@ -74,7 +74,7 @@ def _from_textvqa(fields: Any, root: MediaRoot) -> Any:
 
 
 def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
-    """The sound records as questions. Every file is decoded once now, so that none fails after hours of training."""
+    """Every medium is decoded once now, so that none fails after hours of training."""
     tally = Tally({}, prompter.skip_bad)
     return [each for record, root in records for each in tally.converted([record], partial(_question, prompter, root))]
 

@@ -218,7 +218,7 @@ def test_a_loader_that_dies_raises_in_the_reader():
                 raise MemoryError
             return "batch"
 
-    batches = TrainBatches(Failing(), str, 1, 0, [0], None)
+    batches = TrainBatches(Failing(), lambda step: Failing().take([step]), 0)
     assert next(batches) == "batch"
     for _ in range(2):
         with pytest.raises(MemoryError):

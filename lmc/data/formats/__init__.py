@@ -24,7 +24,7 @@ F = TypeVar("F")
 
 @dataclass(frozen=True)
 class FormatContext:
-    """What a format may use besides the record."""
+    """What a format may use besides the record. The fields from `prompt_format` on are options of `data`."""
 
     tokenizer: Tokenizer
     asking: bool  # whether the example is for a prompt, so that its last answer may be missing
@@ -86,7 +86,7 @@ class FormatContext:
         spans = place_media(self.template.render(shown, prompt=self.asking), placed)
         question = next((text for role, text in reversed(shown) if role != "assistant"), "").translate(TAGS)
         if self.asking:
-            spans.append(Span(answer, trained=True))
+            spans.append(Span(answer, trained=True, literal=True))
         return Example(spans, references, question, self.template.start_ids, stop_ids(self.tokenizer, self.template))
 
     def example(self, fields: Fields, kind: Kind) -> tuple[Example, str]:

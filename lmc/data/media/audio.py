@@ -47,7 +47,8 @@ def decode_audio(stream: IO[bytes], limits: Limits) -> np.ndarray:
             count += add(frame)
             limits.check(count / SAMPLE_RATE - SLACK, "seconds")
         add(None)
-    if not np.isfinite(samples := np.concatenate(pieces)).all():
+    samples = np.concatenate(pieces)
+    if not np.isfinite(samples).all():
         raise BadRecord("some of its samples are not numbers")
     return samples
 

@@ -26,7 +26,8 @@ def timeline(stream: IO[bytes], limits: Limits) -> Timeline:
     stamps: list[tuple[Any, bool]] = []
     with track(stream, "video", limits) as video:
         # FFmpeg forgets the size of frames that are over the limit.
-        if not (pixels := video.codec_context.width * video.codec_context.height):
+        pixels = video.codec_context.width * video.codec_context.height
+        if not pixels:
             raise BadRecord(f"it is damaged, or its frames have more than data.max_pixels ({limits.max_pixels:,})")
         limits.check(pixels, "pixels")
         for packet in packets(video):
@@ -49,7 +50,8 @@ def decode_frames(stream: IO[bytes], wanted: int, limits: Limits) -> Iterator[An
     with track(stream, "video", limits) as video:
         frames, frame, at = video.container.decode(video), None, -1
         for number in (step * (count - 1) // max(1, wanted - 1) for step in range(wanted)):
-            if (before := bisect_right(keys, number)) and keys[before - 1] > at + WORTH_SEEKING:
+            before = bisect_right(keys, number)
+            if before and keys[before - 1] > at + WORTH_SEEKING:
                 video.container.seek(times[keys[before - 1]], stream=video)
                 frames = video.container.decode(video)
             while at < number and (following := next(frames, None)) is not None:

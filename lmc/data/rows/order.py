@@ -36,7 +36,7 @@ class Draws(ABC):
     def take(self, draws: np.ndarray) -> Undecoded: ...
 
     def bookmark(self) -> Any:
-        """JSON from which `seek` gets near the latest draw again. Only a stream needs one."""
+        """A stream's position, as JSON, from which `seek` resumes near the latest draw."""
         return None
 
     def seek(self, bookmark: Any) -> None:  # noqa: B027
@@ -121,18 +121,3 @@ class Mixture(Draws):
     def seek(self, bookmark: Any) -> None:
         for index, source in enumerate(self.sources):
             source.seek(bookmark and bookmark[index])
-
-
-class Chain:
-    """The rows of several sources, one source after another."""
-
-    def __init__(self, sources: Sequence[Rows]) -> None:
-        self.sources = sources
-        self.starts = np.cumsum([0, *map(len, sources)])
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def take(self, numbers: np.ndarray) -> Undecoded:
-        which = np.searchsorted(self.starts[1:], numbers, "right")
-        return gather(self.sources, which, numbers - self.starts[which])

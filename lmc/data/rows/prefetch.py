@@ -3,52 +3,33 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Self
-
-import numpy as np
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from lmc.batch import Batch
-from lmc.data.rows.order import Draws, Undecoded
+from lmc.data.rows.order import Draws
 
 DEPTH = 4
 
 
-class TrainBatches:
-    """The given rows of each step from `start` on, without end. An error in the thread is raised by `next`."""
+class TrainBatches(Iterator[Batch]):
+    """The batch that `make` takes from `draws` for each step from `start` on. `next` raises the thread's error."""
 
-    def __init__(
-        self,
-        draws: Draws,
-        collate: Callable[[Undecoded], Batch],
-        size: int,
-        start: int,
-        rows: Sequence[int],
-        state: Any,
-    ) -> None:
-        self._collate = collate
-        draws.seek(state)
-        self._state = draws.bookmark()
+    def __init__(self, draws: Draws, make: Callable[[int], Batch], start: int) -> None:
         self._ready: queue.Queue[Any] = queue.Queue(DEPTH)
-        self._closed = threading.Event()
+        self._state, self._closed = draws.bookmark(), threading.Event()
         self._error: BaseException | None = None
-        arguments = (draws, size, start, np.asarray(rows, np.int64))
-        self._thread = threading.Thread(target=self._produce, args=arguments, name="lmc-data", daemon=True)
+        self._thread = threading.Thread(target=self._produce, args=(draws, make, start), name="lmc-data", daemon=True)
         self._thread.start()
 
-    def _produce(self, draws: Draws, size: int, start: int, rows: np.ndarray) -> None:
+    def _produce(self, draws: Draws, make: Callable[[int], Batch], start: int) -> None:
         try:
-            for step in itertools.count(start):
-                if self._closed.is_set():
-                    return
+            for step in itertools.takewhile(lambda _: not self._closed.is_set(), itertools.count(start)):
                 # A stream's place before this batch: every host has reached it, and all later rows lie beyond it.
                 state = draws.bookmark()
-                self._ready.put((self._collate(draws.take(step * size + rows)), state))
+                self._ready.put((make(step), state))
         except BaseException as error:
             self._ready.put(error)
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Batch:
         if self._closed.is_set():

@@ -14,7 +14,7 @@ from lmc.errors import RunError
 class Stream(Draws):
     """Each buffer of records becomes rows, which are shuffled among themselves. At its end the feed starts again.
 
-    A draw's row does not depend on what was drawn before, so a bookmark only saves reading: it holds the place of a
+    A draw's row does not depend on earlier draws, so a bookmark only spares reading again: it holds the position of a
     buffer and the number of its first draw. Every host reads the same stream and takes its own rows from it.
     """
 

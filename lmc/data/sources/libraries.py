@@ -10,7 +10,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from lmc.config.data import DATA_SET
 from lmc.data.cache import DiskCache
 from lmc.data.files import extension, files_under
 from lmc.data.hub import is_hub_name
@@ -40,7 +39,7 @@ def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
 
 def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
     """With `origin` and `name` given, a `Reader` of an iterable data set."""
-    # A copy of our own object, as it keeps its place inside itself. `deepcopy` trips over a cache in it.
+    # Each reader needs a copy, since the data set holds its own position. `deepcopy` fails on a cache inside it.
     dataset = pickle.loads(pickle.dumps(origin))
 
     def records() -> Iterator[Record]:
@@ -49,7 +48,7 @@ def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterat
                 dataset.load_state_dict(state)
             rows = iter(dataset)
             first = list(islice(rows, 1))
-        with _reading(name, TransientError):  # What fails after it has begun, as a connection does, may work next time.
+        with _reading(name, TransientError):  # A failure in mid-stream, such as a lost connection, may pass.
             for number, row in enumerate(chain(first, rows), count + 1):
                 yield Record(f"{name}, record {number}", _plain(row, dataset.features))
 
@@ -57,12 +56,7 @@ def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterat
 
 
 def hugging_face_splits(
-    path: str,
-    subset: str | None,
-    chosen: Mapping[str, str],
-    revisions: Mapping[str, str],
-    stream: Any,
-    cache: DiskCache,
+    path: str, subset: str | None, chosen: Mapping[str, str], revision: str | None, stream: Any, cache: DiskCache
 ) -> dict[str, Split]:
     """A hub name, a folder that `datasets` knows, or an Arrow file. If given, `stream` makes splits of readers."""
     datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
@@ -70,7 +64,7 @@ def hugging_face_splits(
     options: dict[str, Any] = {"streaming": bool(stream)}
     if digest:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading local files would make a request
-        options["cache_dir"] = str(cache.private_folder(["datasets", digest]))  # The library's own is open to all.
+        options["cache_dir"] = str(cache.private_folder(["datasets", digest]))  # Others can read its default one.
     with _reading(path):
         if (place / "dataset_dict.json").exists() or (place / "state.json").exists():
             if subset:
@@ -83,7 +77,7 @@ def hugging_face_splits(
         elif digest:
             own = datasets.load_dataset(str(place), subset, **options)
         else:
-            own = _from_hub(datasets, path, subset, revisions.get(DATA_SET + path), bool(stream))
+            own = _from_hub(datasets, path, subset, revision, bool(stream))
     names = name_splits(list(map(str, own)), {} if place.is_file() else chosen, path)
     if stream:
         undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
@@ -110,10 +104,10 @@ def is_hub_data_set(path: str) -> bool:
 
 
 def data_set_commit(name: str, subset: str | None, revision: str | None) -> str:
-    """What a branch or tag stands for now. If the hub cannot be asked, the latest download stands in for none."""
+    """The commit of a branch or tag. With no revision and no hub, the latest download's commit."""
     datasets, hub = import_extra("datasets", "datasets"), import_extra("huggingface_hub", "datasets")
     with _reading(name):
-        with nullcontext() if revision else suppress(Exception):  # The library has its own words for the cause.
+        with nullcontext() if revision else suppress(Exception):  # If it fails too, `datasets` says why.
             return str(hub.HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha)
         return str(datasets.load_dataset_builder(name, subset).hash)
 

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from lmc.config.data import DATA_SET
 from lmc.data.cache import DiskCache
 from lmc.data.files import existing, extension, read_joined
 from lmc.data.fingerprint import hash_of
@@ -29,7 +30,10 @@ PYDOC = "builtin:pydoc"
 
 
 class SourceOpener(NamedTuple):
-    """Where no split validates, a tenth of the training data does, or with `whole_file` all of it."""
+    """Where no split validates, a tenth of the training data does, or with `whole_file` all of it.
+
+    The fields from `path_option` on are those of `DataConfig`.
+    """
 
     cache: DiskCache
     media_kinds: Sequence[str]  # those that the model reads
@@ -80,7 +84,8 @@ class SourceOpener(NamedTuple):
         if dataset == "tfds":
             splits = tfds_splits(path, self.split_names, self.cache)
         elif dataset == "hf" and self._needs_library(path):
-            splits = hugging_face_splits(path, self.subset, self.split_names, self.revision_of, stream, self.cache)
+            revision = self.revision_of.get(DATA_SET + path)
+            splits = hugging_face_splits(path, self.subset, self.split_names, revision, stream, self.cache)
         elif dataset == "text" and path == PYDOC:
             from pydoc_data.topics import topics
 
@@ -111,11 +116,12 @@ class SourceOpener(NamedTuple):
         return splits
 
     def _kind(self, records: Iterable[Record]) -> Kind:
-        """What the format that is named reads, or else what the first sound record is."""
+        """What the format that is named reads, or else what the first readable record is."""
         if self.format:
             return "documents" if self.format == "documents" else "tasks" if self.format == "tasks" else "chat"
         fields = _first(mapped(records, self.fields))
         kind = kind_of(fields, self.text_field)
+        # A table with a media column is held out as documents, and becomes chats only if the model reads media.
         return "documents" if kind == "chat" and not is_chat(fields) and _has_media(fields) else kind
 
     def _needs_library(self, path: str) -> bool:

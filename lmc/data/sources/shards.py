@@ -99,8 +99,8 @@ def _blend(place: Path, split: str, llava: bool, depth: int, skip_others: bool) 
             "and may give each a positive weight and a split_part of train, val or test"
         ) from None
     sets = []
-    for weight, (path, part, flavour) in zip(weights, wanted, strict=True):
-        if not (inner := _blend(path, part, flavour, depth + 1, skip_others)):
+    for weight, (path, part, is_llava) in zip(weights, wanted, strict=True):
+        if not (inner := _blend(path, part, is_llava, depth + 1, skip_others)):
             raise UserError(f"{place} names {path}, which has no {ENERGON_SPLITS[part]} shards")
         sets += [(share * weight / sum(weights), shards) for share, shards in inner]
     return sets

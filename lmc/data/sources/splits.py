@@ -34,7 +34,7 @@ class Split:
     read: Callable[[], Iterator[Any]]  # chunks of a text, or else records
     kind: Kind = "documents"
     stream: Any = None  # for a stream, the feed that training reads; `read` then gives only its start
-    held_out: Literal["hash", "tail"] | None = None  # how it was parted from the rest of one split, if it was
+    held_out: Literal["hash", "tail"] | None = None  # the method, if it was cut from the training split
     whole: bool = True  # False for the start of a stream that goes on
     media_folders: tuple[Path, ...] = ()  # where a library has put the files that the records name
 
@@ -42,7 +42,7 @@ class Split:
     def of_files(
         paths: Sequence[Path], how: Any, cache: DiskCache, read: Callable[[], Iterator[Any]], kind: Kind = "text"
     ) -> "Split":
-        """Files that are read in the manner named by `how`."""
+        """`how` names the reader, which is part of the key."""
         others = f"{len(paths) - 1:,} more" if paths[3:] else " and ".join(path.name for path in paths[1:])
         name = f"{paths[0]} and {others}" if others else str(paths[0])
         return Split(name, [cache.digest(paths), [extension(path) for path in paths], how], read, kind)

@@ -18,7 +18,7 @@ from lmc.data.sources.readers import read_lines, read_records
 from lmc.data.sources.splits import Split
 
 EVAL_RECORDS = 10_000
-# From a state and the count of records before it: the records that follow, and a function that tells the state.
+# (saved state, records read before it) -> (the records that follow, a function that returns the current state)
 Reader = Callable[[Any, int], tuple[Iterator[Record], Callable[[], Any]]]
 
 
@@ -39,7 +39,7 @@ def read_files(paths: Sequence[Path], state: Any, count: int) -> tuple[Iterator[
 
 @dataclass(frozen=True)
 class Feed:
-    """A streamed split that can be read on from any place that it has reached."""
+    """A streamed split that can resume from any place that it has reported."""
 
     reader: Reader
     name: str
@@ -51,11 +51,11 @@ class Feed:
     def buffers(self, size: int, place: Any = None) -> Iterator[tuple[list[Record], Any]]:
         """Lists of `size` records, each with the place after it, as JSON."""
         count, state = (place["records"], copy.deepcopy(place["state"])) if place else (0, None)
-        records, tell = self.reader(state, count)
+        records, current_state = self.reader(state, count)
         while group := list(islice(records, size)):
             kept = [record for number, record in enumerate(group, count) if self.trains(number, record)]
             count += len(group)
-            yield kept, {"records": count, "state": tell()}
+            yield kept, {"records": count, "state": current_state()}
 
 
 def stream_splits(

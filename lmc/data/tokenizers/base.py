@@ -21,40 +21,18 @@ class Tokenizer(ABC):
     """Text to ids and back. `encode` adds no marker: a text for a model starts with `start_ids`."""
 
     unit: Literal["word", "char", "byte", "subword"]
+    vocab_size: int
+    eos_id: int | None
+    start_ids: list[int]
+    specials: dict[str, int]  # the tokens that are recognised whole, wherever they stand in a text
+    template_tokens: dict[str, str]  # what a chat template knows as eos_token, bos_token and so on
+    unknown_id: int | None = None  # the token that appears only in place of text that the vocabulary cannot spell
     chat_template: str | None = None
-
-    @property
-    @abstractmethod
-    def vocab_size(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def eos_id(self) -> int | None: ...
-
-    @property
-    def unknown_id(self) -> int | None:
-        """The token that appears only in place of text that the vocabulary cannot spell."""
-        return None
-
-    @property
-    @abstractmethod
-    def start_ids(self) -> list[int]: ...
-
-    @property
-    @abstractmethod
-    def specials(self) -> dict[str, int]:
-        """The tokens that are recognised whole, wherever they stand in a text."""
 
     @property
     @abstractmethod
     def byte_lengths(self) -> np.ndarray:
         """The UTF-8 bytes of text for which each token stands. Markers stand for none."""
-
-    @cached_property
-    def template_tokens(self) -> dict[str, str]:
-        """What a chat template knows as eos_token, bos_token and so on."""
-        ends = [token for token, index in self.specials.items() if index == self.eos_id]
-        return {"eos_token": ends[0]} if ends else {}
 
     @property
     def end_token(self) -> str:
@@ -83,7 +61,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
-        """The ids of one long text, in bounded memory. Whatever is lost on the way is tallied in `counts`."""
+        """The ids of one long text, in bounded memory. Unknown words are counted in `counts`."""
 
     @abstractmethod
     def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:

@@ -41,37 +41,14 @@ class Pretrained(Tokenizer):
         self.backend.no_truncation()
         self.backend.no_padding()
         probe = self.backend.encode("a")
-        self._start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        self.start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
         self.backend.post_processor = None  # It adds the markers, and trims white space out of offsets.
-
-    @cached_property
-    def vocab_size(self) -> int:
-        return int(max(self.backend.get_vocab().values())) + 1
-
-    @cached_property
-    def eos_id(self) -> int | None:
-        return self.specials.get(self._end)
-
-    @property
-    def unknown_id(self) -> int | None:
-        token = self.named.get("unk_token", "")
-        return None if token in (self._end, END) else self.specials.get(token)  # GPT-2 names its end token so.
-
-    @property
-    def start_ids(self) -> list[int]:
-        return self._start_ids
-
-    @cached_property
-    def specials(self) -> dict[str, int]:
-        return {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
-
-    @cached_property
-    def template_tokens(self) -> dict[str, str]:
-        return ({"eos_token": self._end} if self._end in self.specials else {}) | self.named
-
-    @property
-    def _end(self) -> str:
-        return self.named.get("eos_token") or self.named.get("sep_token") or END
+        self.vocab_size = max(self.backend.get_vocab().values(), default=-1) + 1
+        self.specials = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
+        end, unknown = named.get("eos_token") or named.get("sep_token") or END, named.get("unk_token", "")
+        self.eos_id = self.specials.get(end)
+        self.unknown_id = None if unknown in (end, END) else self.specials.get(unknown)  # GPT-2 names its end token so.
+        self.template_tokens = ({"eos_token": end} if end in self.specials else {}) | named
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -212,7 +189,7 @@ def load_pretrained(place: Any, revision: str | None = None) -> Pretrained:
 
 
 def tokenizer_commit(name: str, revision: str | None) -> str:
-    """What a branch or tag on the hub stands for now."""
+    """The commit of a branch or tag on the hub."""
     with _loading(name):
         return _download(name, revision).name
 
@@ -256,10 +233,12 @@ def _read(folder: Any, complete: bool = False) -> Pretrained | None:
     template = template or config.get("chat_template")
     if isinstance(template, list):
         template = next((item["template"] for item in template if item["name"] == "default"), None)
-    tokenizer = Pretrained(read("tokenizer.json", str), named, template)
-    for role in ("bos_token", "eos_token") if "eos_token" not in named else ():
-        if isinstance(index := model.get(f"{role}_id"), int) and (token := tokenizer.backend.id_to_token(index)):
-            named[role] = token
+    definition = read("tokenizer.json", str)
+    if "eos_token" not in named:
+        backend = import_extra("tokenizers", "hf").Tokenizer.from_str(definition)
+        for role in ("bos_token", "eos_token"):
+            if isinstance(index := model.get(f"{role}_id"), int) and backend.id_to_token(index):
+                named[role] = backend.id_to_token(index)
     if not (complete or "eos_token" in named or config.get("tokenizer_class") == "PreTrainedTokenizerFast"):
         return None
-    return tokenizer.with_tokens(list(named.values()))
+    return Pretrained(definition, named, template).with_tokens(list(named.values()))

@@ -18,7 +18,7 @@ from lmc.errors import UserError
 VOCABULARY_FILE = "vocabulary.json"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Vocabulary(Tokenizer):
     """A list of symbols (words, or the numbers of characters or bytes), and after them any added tokens."""
 
@@ -30,30 +30,19 @@ class Vocabulary(Tokenizer):
     opening: bool = False  # Whether that word also starts a text.
     unknown: str | None = None  # The word that stands in for any other.
 
-    @cached_property
-    def vocab_size(self) -> int:
-        return len(self.symbols) + len(self.added)
-
-    @cached_property
-    def eos_id(self) -> int | None:
-        return self.specials.get(self.newline or END)
-
-    @cached_property
-    def start_ids(self) -> list[int]:
-        return [self._ids[self.newline]] if self.opening else []
-
-    @cached_property
-    def specials(self) -> dict[str, int]:
-        added = {token: len(self.symbols) + index for index, token in enumerate(self.added)}
-        return added | ({self.newline: self._ids[self.newline]} if self.newline else {})
+    def __post_init__(self) -> None:
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+        self.vocab_size, end = len(self.symbols) + len(self.added), self.newline or END
+        self.specials = {token: index for index, token in enumerate(self.added, len(self.symbols))}
+        if self.newline in self._ids:  # A corpus's rule has no symbols yet.
+            self.specials[end] = self._ids[end]
+        self.eos_id = self.specials.get(end)
+        self.start_ids = [self.eos_id] if self.opening and self.eos_id is not None else []
+        self.template_tokens = {"eos_token": end} if end in self.specials else {}
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
         return np.array([len(self._spelling(index)) for index in range(len(self.symbols))] + [0] * len(self.added))
-
-    @cached_property
-    def _ids(self) -> dict[Any, int]:
-        return {symbol: index for index, symbol in enumerate(self.symbols)}
 
     @cached_property
     def _table(self) -> np.ndarray:
