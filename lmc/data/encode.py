@@ -39,12 +39,11 @@ class ExampleEncoder:
         start = self.tokenizer.start_ids if example.start_ids is None else example.start_ids
         room, spans = np.inf if limit is None else limit, list(example.spans)
         for index, span in enumerate(spans):
-            if limit is not None and (span.expendable or not whole):
+            if limit is not None and len(span.text) > limit and (span.expendable or not whole):
                 spans[index] = span._replace(text=self.tokenizer.shortened(span.text, limit - len(start)))
         for media in self.layout.choices([span.medium for span in spans if span.medium], root, where):
             encoded = self._tokenise(start, spans, media)
-            used = slots_used(encoded.media)
-            if len(encoded.tokens) <= room and all(used[kind] <= slots[kind] for kind in slots):
+            if len(encoded.tokens) <= room and all(slots_used(encoded.media)[kind] <= slots[kind] for kind in slots):
                 break
         for index in [index for index, span in enumerate(spans) if span.expendable]:
             while len(encoded.tokens) > room and spans[index].text:
@@ -60,7 +59,7 @@ class ExampleEncoder:
         spans = [Span(next(placeholders)) if span.medium else span for span in spans]
         ids, trained = (self._with_slot if media else self.tokenizer).encode_spans(spans)
         ids = np.concatenate([start, ids]).astype(np.int64)
-        trained = np.concatenate([np.zeros(len(start), bool), trained])
+        trained = np.concatenate([np.zeros(len(start), bool), trained]).astype(bool)
         if not media:
             return Encoded(ids, trained)
         features = [self.layout.features(medium) for medium in media]

@@ -160,7 +160,7 @@ class SplitTokens:
             return []
         if last >= limit or encoded.cut:
             tally.note(report.TRUNCATED, where)
-        if not encoded.trained[1:limit].any():
+        if not _last_target(encoded.trained[:limit]):
             tally.note(report.NO_TARGETS, where)
             return []
         return [self._piece(encoded._replace(trained=encoded.trained[:limit]), slots)]
@@ -181,7 +181,8 @@ class SplitTokens:
 
 
 def _last_target(trained: np.ndarray) -> int:
-    return int(np.flatnonzero(trained).max(initial=0))
+    """Or 0 if there is none. For a short array, searching its bytes is far quicker than NumPy."""
+    return max(0, trained.tobytes().rfind(1))
 
 
 def _windows(encoded: Encoded, length: int) -> Iterator[Encoded]:

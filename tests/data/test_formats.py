@@ -105,6 +105,7 @@ def test_a_prompt_is_a_formats_example_up_to_its_answer(tmp_path):
         assert (data.tokenizer.decode(prompt.ids), prompt.stop_ids) == ("Q: 0 + 1\nA:", [data.tokenizer.eos_id])
 
 
+@pytest.mark.slow
 def test_a_run_scores_its_formats_answers_and_takes_a_plain_prompt(train_tiny, command, tmp_path):
     flags = [f"--data-path={both(tmp_path, CARDS[:2])}", "--data.format=flashcards", "--answers.scores=exact_match"]
     assert (

@@ -66,6 +66,7 @@ def test_a_snapshot_in_the_hubs_cache_follows_its_links(tmp_path):
     assert valid_batch(opened(data)).media["image"].slots[0].mean() == 5
 
 
+@pytest.mark.slow
 def test_files_of_prompts_and_questions_are_confined_and_the_users_own_words_are_not(command, tmp_path):
     file = write(tempted(tmp_path, "image") / "a.jsonl", json.dumps(chat("Q", "A", image="../private/me")))
     model = [FIXTURES / "media-run", "--mesh.data=1"]

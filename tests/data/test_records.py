@@ -53,10 +53,8 @@ def values(path):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_records_read_the_same_however_they_are_saved_or_chunked(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(csv, "field_size_limit", lambda _: None)
     for chunk in (5, 23, 2**20):
         monkeypatch.setattr(files, "CHUNK", chunk)
-        monkeypatch.setattr(readers, "MAX_RECORD", 100)  # which is how far a list is read ahead
         for how, save in SAVED.items():
             assert values(write(tmp_path / (name + ".gz" * (how == "gzip")), save(FORMS[name]))) == RECORDS, how
 
@@ -119,6 +117,14 @@ def test_deep_nesting_is_read_and_the_last_of_a_repeated_key_counts(tmp_path):
     assert sorted(int(record.fields["text"]) for name in data.splits for record in data.parts(name)[0].read()) == [
         *range(20)
     ]
+
+
+def test_a_list_is_read_in_chunks_whatever_the_size_of_its_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK", 1000)
+    listed = [{"text": "a" * size} for size in [99] * 2000 + [300_000, 5]]
+    read = list(read_records(write(tmp_path / "a.json", json.dumps(listed, indent=1))))
+    assert [record.fields for record in read] == listed
+    assert all(record.where.endswith(f"line {3 * n + 2} (record {n + 1})") for n, record in enumerate(read))
 
 
 def test_a_list_may_hold_what_python_writes_and_names_the_line_of_each_record(tmp_path):

@@ -81,6 +81,7 @@ def test_a_revision_that_cannot_serve_is_refused(hub):
             pinned(revisions=[item])
 
 
+@pytest.mark.slow
 def test_a_branch_means_what_it_did_and_another_revision_is_another_run(hub, train_tiny, tmp_path):
     def train(*revisions):
         flags = ["--dataset=hf", f"--data-path={NAME}", f"--model-save-dir={tmp_path}/runs", "--max_step=2"]
@@ -106,6 +107,7 @@ def test_a_stream_is_not_resumed_in_another_commit_that_starts_alike(hub, train_
 
 @pytest.mark.parametrize("named", [False, True], ids=["default folder", "named folder"])
 @pytest.mark.parametrize("flags", [[], ["--data.streaming", "--data.stream_buffer=10"]], ids=["whole", "streamed"])
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_commit_after_the_hub_has_moved(
     hub, train_tiny, command, tmp_path, monkeypatch, named, flags
 ):

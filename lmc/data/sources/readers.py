@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
 from pathlib import Path
+from typing import Any
 
 from lmc.data.files import BadFile, extension, open_text, read_text
 from lmc.data.records import MAX_RECORD, BadRecord, Record, json_fault, parse_json
@@ -51,31 +51,36 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 
 def _json_values(path: Path) -> Iterator[Record]:
-    """The items of a JSON list, or objects that each span lines. Only the longest record's worth is read ahead."""
+    """The items of a JSON list, or objects that each span lines, without holding the whole file."""
     chunks, decode = read_text(path), json.JSONDecoder().raw_decode
     text = next(chunks)
     listed = text.lstrip().startswith("[")
-    start, end, line = 0, text.index("[") + 1 if listed else 0, 1
-    for number in count(1):
-        while len(text) - end <= MAX_RECORD and (chunk := next(chunks, "")):
-            text, start, end = text[start:] + chunk, 0, end - start
-        gap = BETWEEN.match(text, end)
-        assert gap
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
+    last, end = 0, text.index("[") + 1 if listed else 0  # where the last record starts and ends
+    number, line, ahead = 1, 1, MAX_RECORD // 256
+    while True:
+        while len(text) - end <= ahead and (chunk := next(chunks, "")):
+            text, last, end = text[last:] + chunk, 0, end - last
+        gap: Any = BETWEEN.match(text, end)
+        start = gap.end()
+        first_line = line + text.count("\n", last, start)
         if text[start : start + 1] == "]" * listed and not text[start + 1 :].strip():
             return
         if listed and (start == len(text) or bool(gap[1]) != (number > 1) or text[start] == "]"):
-            raise BadFile(f"{path}, line {line}: the list is cut short, lacks a comma, or has more after its end")
+            raise BadFile(f"{path}, line {first_line}: the list is cut short, lacks a comma, or has more after its end")
         try:
             value, end = decode(text, start)
         except (ValueError, RecursionError) as error:
-            if len(text) - start < MAX_RECORD or "Unterminated" not in str(error):
-                line += text.count("\n", start, getattr(error, "pos", start))
-                raise BadFile(f"{path}, line {line}: {json_fault(error)}") from None
-            raise _too_long(path, line) from None
+            if ahead < MAX_RECORD:  # The record may go on beyond what has been read.
+                ahead = MAX_RECORD
+                continue
+            if len(text) - end > MAX_RECORD and "Unterminated" in str(error):
+                raise _too_long(path, first_line) from None
+            line = first_line + text.count("\n", start, getattr(error, "pos", start))
+            raise BadFile(f"{path}, line {line}: {json_fault(error)}") from None
         if end - start > MAX_RECORD:
-            raise _too_long(path, line)
-        yield Record(f"{path}, line {line} (record {number})", value)
+            raise _too_long(path, first_line)
+        yield Record(f"{path}, line {first_line} (record {number})", value)
+        number, line, last = number + 1, first_line, start
 
 
 def _table(path: Path) -> Iterator[Record]:

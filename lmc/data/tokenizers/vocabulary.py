@@ -104,7 +104,7 @@ class Vocabulary(Tokenizer):
         yield self._encode(rest, counts)
 
     def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
-        reserved = self.reserved(spans)
+        reserved, spans = self.reserved(spans), [span for span in spans if span.text] or spans
         parts = [self._encode(span.text, Counter(), reserved if span.literal else ()) for span in spans]
         return np.concatenate(parts), np.repeat([span.trained for span in spans], list(map(len, parts)))
 
