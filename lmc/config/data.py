@@ -121,8 +121,9 @@ class DataConfig(OpenSection):
 
     @property
     def chats(self) -> bool:
-        """Whether prompts are turns of a chat. A run on chats from a data set library records its prompt format."""
-        return bool(self.prompt_format) or any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
+        """Whether prompts are turns of a chat. Where the kind of data does not say, a run records its prompt format."""
+        by_kind = not self.format and any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
+        return bool(self.prompt_format) or by_kind
 
     @property
     def fits_length(self) -> bool:

@@ -98,6 +98,14 @@ def test_a_formats_options_reach_it_and_make_another_run(tmp_path):
     assert "data.format" not in identity(load_config([]))
 
 
+def test_a_run_answers_chats_only_if_its_format_made_them(tmp_path):
+    words = ["--dataset=chat", f"--data-path={both(tmp_path, [CARDS[0] | chat('a', 'b')])}", "--batch-size=8"]
+    assert [prepared([*words, f"--data.format={name}"])[0].data.chats for name in ("flashcards", "chat")] == [
+        False,
+        True,
+    ]
+
+
 def test_a_prompt_is_a_formats_example_up_to_its_answer(tmp_path):
     data = opened(both(tmp_path, CARDS), length=32, format="flashcards")
     for card in (CARDS[0], {"front": "0 + 1"}):
