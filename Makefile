@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 EQUIVALENCES := tests/model tests/training/test_step.py tests/parallel/test_equivalence.py
 
-.PHONY: demo test test-parity test-full test-core test-compiled lint docs
+.PHONY: demo test test-slow test-example test-parity test-full test-core test-compiled lint docs
 
 demo: $(VENV)/.core
 	$(BIN)/lmc train demo
@@ -14,12 +14,21 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	$(PYTEST)
 
+# The slow equivalences, and the jobs of several processes.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m 'slow and not parity'
+
+# The package goes in a folder of its own, so that other tests do not see its plug-ins.
+test-example: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --upgrade --target $(VENV)/example ./examples/plugin
+	PYTHONPATH=$(VENV)/example $(PYTEST) --dist load -m example tests/plugins
+
 # Against transformers, PEFT and published models. Downloads PyTorch and those models.
 test-parity: $(VENV)/.parity
 	$(PYTEST) -m parity
 
 test-full: $(VENV)/.parity
-	$(PYTEST) -m 'not compiled'
+	$(PYTEST) -m 'not compiled and not example'
 
 # The core equivalences alone. For the newest JAX: make test-core PYTHON=python3.13 VENV=.venv-newest
 test-core: $(VENV)/.core

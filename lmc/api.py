@@ -10,6 +10,7 @@ from lmc.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from lmc.data.tokenizers import Tokenizer
+    from lmc.inference.activations import Forward
     from lmc.inference.replies import Completion
     from lmc.inference.serving import Served
     from lmc.model.parameters import Params
@@ -98,7 +99,9 @@ def evaluate(model: Model, options: Options | None = None, *, split: str | None 
     from lmc.inference.evaluation import score_model
 
     flat = _flat(options)
-    if foreign := [name for name in flat if not name.startswith(("data.", "answers.", "mesh.", "compute."))]:
+    if foreign := [
+        name for name in flat if not name.startswith(("data.", "objective.", "answers.", "mesh.", "compute."))
+    ]:
         raise UserError(f"{foreign[0]} does not apply to evaluation.")
     if split not in (None, "valid", "test"):
         raise UserError(f"The split is valid or test; got {split}.")
@@ -131,6 +134,18 @@ def generate(
         for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1)
     )
     return list(served.generate([served.prompt(record) for record in records], decoding))
+
+
+def forward(
+    model: Model, prompt: str | Mapping[str, Any], *, chat: bool | None = None, activations: Iterable[str] = ()
+) -> "Forward":
+    """Logits, hidden states, attention weights and routing for one prompt, with any `activations` that match."""
+    from lmc.data.records import Record
+    from lmc.inference.activations import forward as run
+
+    served, patterns = model._served, (activations,) if isinstance(activations, str) else tuple(activations)
+    fields = dict(prompt) if isinstance(prompt, Mapping) else served.text_record(prompt, chat)
+    return run(*served.loaded, served.mesh, served.prompt(Record("The prompt", fields)), patterns)
 
 
 def export(

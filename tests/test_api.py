@@ -88,3 +88,22 @@ def test_an_adapter_s_export_loses_no_edit_to_its_base(tmp_path):
         lmc.export(model, tmp_path / "out")
     merged = lmc.load_model(lmc.export(model, tmp_path / "out", merge=True).folder, {"mesh.data": 1})
     assert not merged.params["embed.table"].any()
+
+
+def test_a_notebook_looks_inside_a_model_changes_it_and_saves_it(command, train_tiny, tiny_text, tmp_path):
+    assert train_tiny(tmp_path / "run", "--n_layer=2", "--model.moe.experts=4", "--model.moe.layers=1").status == 0
+    model = lmc.load_model(tmp_path / "run", {"mesh.data": 2})
+    seen = lmc.forward(model, "the cat", activations="ffn.output")
+    assert model.tokenizer.decode(seen.tokens) == "the cat"
+    assert seen.logits[-1].argmax() == lmc.generate(model, "the cat", max_new_tokens=1)[0].tokens[0]
+    assert [x.shape for x in seen.hidden_states] == [(7, 16)] * 3 and seen.attention[1].shape == (2, 7, 7)
+    np.testing.assert_allclose(np.tril(seen.attention[0]).sum(-1), 1, rtol=1e-5)
+    assert list(seen.routing) == [1] and seen.routing[1].experts.shape == seen.routing[1].gates.shape == (7, 2)
+    assert seen.activations["layers.0.ffn.output"].any()
+
+    for name in ("kernel", "bias"):
+        model.params[f"layers.0.ffn.down.{name}"] *= 0
+    assert not lmc.forward(model, "the cat", activations="ffn.output").activations["layers.0.ffn.output"].any()
+    lmc.export(model, tmp_path / "edited")
+    scored = command("eval", tmp_path / "edited", f"--data-path={tiny_text}", "--split=valid", "--json")
+    assert json.loads(scored.out)["loss"] == pytest.approx(lmc.evaluate(model)["loss"], rel=1e-5)

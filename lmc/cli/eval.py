@@ -17,7 +17,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--split", choices=["valid", "test"], help="default valid, or all of a new file")
     parser.add_argument("--no-adapter", action="store_true", help="score an adapter's base alone")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    sections = ("data", "answers", "mesh", "compute", "hosts", "online_evaluation_config")
+    sections = ("data", "objective", "answers", "mesh", "compute", "hosts", "online_evaluation_config")
     args, overrides = parse_with_options(parser, argv, sections)
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
     tune()

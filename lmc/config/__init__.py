@@ -2,7 +2,8 @@
 
 from lmc.config.adapter import AdapterConfig
 from lmc.config.data import DataConfig
-from lmc.config.model import MlaConfig, ModelConfig, MoeConfig, RopeConfig
+from lmc.config.model import MlaConfig, ModelConfig, MoeConfig
+from lmc.config.rope import RopeConfig
 from lmc.config.schema import ComputeConfig, Config, HostsConfig, InitConfig, MeshConfig, OptimConfig, RunConfig
 
 __all__ = [

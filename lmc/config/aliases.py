@@ -14,6 +14,7 @@ COMMON = {
     "tokenizer": "data.tokenizer",
     "dropout": "model.dropout",
     "adapter": "adapter.kind",
+    "objective": "objective.name",
     "epochs": "optim.epochs",
     "distributed": "hosts.distributed",
     "coordinator": "hosts.coordinator",

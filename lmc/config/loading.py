@@ -24,22 +24,21 @@ NAMES = {canonical(name): name for name in (*FIELDS, *REFUSED)} | {canonical(k):
 NAMES |= {f"model.{name}": option for name, option in NAMES.items() if name.startswith(NEMO_KEYS)}
 GROUPS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
-# Option -> (the values that trigger it, or None for any; the prefixes of the earlier layers' options that it resets).
-SUPERSEDES: dict[str, tuple[tuple[str, ...] | None, tuple[str, ...]]] = {
-    "model.moe.experts": (("0",), ("model.moe.",)),
-    "model.attention": (("ordinary",), ("model.mla.",)),
-    "model.positions": (("sinusoidal", "learned"), ("model.rope.dim",)),
-    "optim.name": (("adamw",), ("optim.muon_",)),
-    "optim.schedule": (("cosine",), ("optim.decay_fraction",)),
-    "optim.steps": (None, ("optim.epochs",)),
-    "optim.epochs": (None, ("optim.steps",)),
-    "optim.accumulate": (None, ("optim.rows_per_device",)),
-    "optim.rows_per_device": (None, ("optim.accumulate",)),
-    "data.path": (None, ("data.mixture",)),
-    "data.mixture": (None, ("data.path",)),
-    "data.length": (None, ("data.fit_length",)),
-    "run.save_dir": (None, ("run.dir",)),
-    **{f"wandb.{name}": (None, ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
+# Option -> (the values that do not trigger it; the prefixes of the earlier layers' options that it resets).
+SUPERSEDES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "model.attention": (("mla",), ("model.mla.",)),
+    "model.positions": (("rope",), ("model.rope.dim",)),
+    "optim.name": (("muon",), ("optim.muon_",)),
+    "optim.schedule": (("wsd",), ("optim.decay_fraction",)),
+    "optim.steps": ((), ("optim.epochs",)),
+    "optim.epochs": ((), ("optim.steps",)),
+    "optim.accumulate": ((), ("optim.rows_per_device",)),
+    "optim.rows_per_device": ((), ("optim.accumulate",)),
+    "data.path": ((), ("data.mixture",)),
+    "data.mixture": ((), ("data.path",)),
+    "data.length": ((), ("data.fit_length",)),
+    "run.save_dir": ((), ("run.dir",)),
+    **{f"wandb.{name}": ((), ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
 }
 
 
@@ -226,9 +225,10 @@ def merge(layers: Sequence[Mapping[str, Any]]) -> Config:
 
 
 def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[str, ...]:
-    gone: list[str] = []
-    for option, (triggers, prefixes) in SUPERSEDES.items():
-        if (str(layer.get(option)) in triggers) if triggers else layer.get(option):
+    dense = str(layer.get("model.moe.experts")) == "0" or layer.get("model.ffn") == "mlp"
+    gone = ["model.moe."] if dense else []
+    for option, (exceptions, prefixes) in SUPERSEDES.items():
+        if layer.get(option) and layer[option] not in exceptions:
             gone += prefixes
     if "model.rope.dim" in gone and not _latent({**earlier, **layer}):  # latent attention always rotates
         gone.append("model.rope.")

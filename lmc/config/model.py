@@ -1,11 +1,12 @@
 """The architecture. Together with the adapter, it alone fixes the parameter tree."""
 
-import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from lmc.config.layers import LayerSpec, NormPlacement
 from lmc.config.media import Activation, AudioConfig, ImageConfig, VideoConfig
+from lmc.config.rope import RopeConfig
 from lmc.config.section import OpenSection, Section, option
 
 MAX_LAYERS = 1024
@@ -22,42 +23,6 @@ def check_layers(name: str, chosen: tuple[int, ...] | None, layers: int) -> None
             raise ValueError(f"{name} names layer {index}, but the model's layers are numbered 0 to {layers - 1}")
     if chosen and len(set(chosen)) < len(chosen):
         raise ValueError(f"{name} names a layer twice")
-
-
-class RopeConfig(Section):
-    dim: int = option(0, "Values of each ordinary head that rotate; 0 is the whole head", ge=0)
-    base: float = option(10000.0, "Base of the rotary frequencies", gt=1)
-    pairing: Literal["adjacent", "halves"] = option("adjacent", "Pair values (2j, 2j+1) or (j, j + half)")
-    scaling: Literal["none", "linear", "llama3", "yarn"] = option("none", "How frequencies stretch to a longer context")
-    factor: float = option(1.0, "How many times longer the stretched context is", ge=1)
-    original_length: int | None = option(None, "Context length before stretching (llama3, yarn)", gt=0)
-    slow_turns: float | None = option(None, "Pairs with fewer turns in that length stretch fully; default 1", gt=0)
-    fast_turns: float | None = option(None, "Pairs with more turns do not stretch; default 4 (llama3), 32 (yarn)", gt=0)
-    amplitude: float | None = option(None, "Multiplies the rotated values; yarn's default is 1 + ln(factor)/10", gt=0)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.dim % 2:
-            raise ValueError(f"model.rope.dim must be even, as values rotate in pairs; got {self.dim}")
-        if self.scaling == "none" and self.factor != 1:
-            raise ValueError("model.rope.factor needs model.rope.scaling")
-        if self.scaling in ("llama3", "yarn"):
-            if self.original_length is None:
-                raise ValueError(f"model.rope.scaling {self.scaling} needs model.rope.original_length")
-            if self.turns[0] >= self.turns[1]:
-                raise ValueError("model.rope.slow_turns must be below model.rope.fast_turns")
-        elif self.original_length or self.slow_turns or self.fast_turns:
-            raise ValueError("model.rope.original_length, slow_turns and fast_turns need llama3 or yarn scaling")
-        return self
-
-    @property
-    def turns(self) -> tuple[float, float]:
-        return self.slow_turns or 1.0, self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
-
-    @property
-    def scale(self) -> float:
-        """What the rotated values are multiplied by."""
-        return self.amplitude or (1 + math.log(self.factor) / 10 if self.scaling == "yarn" else 1.0)
 
 
 class MlaConfig(Section):
@@ -126,10 +91,17 @@ class ModelConfig(OpenSection):
     positions: Literal["sinusoidal", "learned", "rope"] = option(
         "sinusoidal", "How the model knows the order of tokens"
     )
-    attention: Literal["ordinary", "mla"] | None = option(None, "Default mla if a model.mla option is given")
+    rope_layers: tuple[int, ...] | None = option(None, "Layers whose queries and keys rotate; default all")
+    attention: str | None = option(
+        None, "Kind of attention; default mla if a model.mla option is given", kind="attention"
+    )
+    ffn: str | None = option(None, "Kind of feed-forward layer; default moe if there are experts", kind="ffn")
     window: int | None = option(None, "Attend only to this many latest tokens", gt=0)
+    window_layers: tuple[int, ...] | None = option(None, "Layers that have that window; default all")
+    window_rope_base: float | None = option(None, "Rotary base of those layers, which then do not stretch", gt=1)
     qk_norm: bool = option(False, "RMS-normalise each ordinary query and key head")
     norm: Literal["layer", "rms"] = option("layer", "LayerNorm or RMSNorm")
+    norm_placement: NormPlacement = option("pre", "Normalise each sublayer's input, its output, or both")
     norm_eps: float = option(1e-5, "Added to the variance in norms", gt=0)
     activation: Activation = option("gelu_tanh", "Activation in MLPs and experts; relu2 is squared ReLU")
     gated_mlp: bool = option(False, "Multiply the activation by a second projection, as in SwiGLU")
@@ -180,14 +152,48 @@ class ModelConfig(OpenSection):
     def _or_all(self, chosen: tuple[int, ...] | None) -> tuple[int, ...]:
         return tuple(range(self.layers)) if chosen is None else chosen
 
+    def attention_biases(self, default: bool) -> tuple[bool, bool]:
+        """Whether attention's input projections have a bias, and whether its output has."""
+        bias = default if self.attention_bias is None else self.attention_bias
+        return bias, bias if self.attention_out_bias is None else self.attention_out_bias
+
+    def layer_specs(self) -> list[LayerSpec]:
+        """With `mla.layers` or `moe.layers`, the layers that they leave out are ordinary and dense."""
+        specs = []
+        for layer in range(self.layers):
+            latent = layer in self.mla_layers
+            attention = "mla" if latent else "ordinary" if self.mla_layers else self.attention or "ordinary"
+            ffn = "moe" if layer in self.moe_layers else "mlp"
+            if self.ffn and (layer in self.moe_layers or not self.moe.experts):
+                ffn = self.ffn
+            window = self.window if layer in self._or_all(self.window_layers) else None
+            rope = None
+            if (latent or self.positions == "rope") and layer in self._or_all(self.rope_layers):
+                rope = self.rope
+            if rope and window and self.window_rope_base:
+                rope = RopeConfig(dim=rope.dim, base=self.window_rope_base, pairing=rope.pairing)
+            specs.append(
+                LayerSpec(attention, ffn, window, rope, self.norm_placement, "each head" if self.qk_norm else None)
+            )
+        return specs
+
+    def implied(self) -> dict[str, Any]:
+        """What follows from the options that were given or left out, spelt the one way in which it is saved."""
+        attention = "mla" if self.mla_layers else "ordinary" if self.attention in (None, "mla") else self.attention
+        return {"attention": attention, "ffn": None if self.ffn in ("mlp", "moe") else self.ffn} | self.plugin_values()
+
     def explicit(self) -> Self:
-        """The same model with `attention` spelt out, as it must be before every option is written to a file."""
-        return self.replace({"attention": "mla" if self.mla_layers else "ordinary"})
+        """The same model, as it must be before every option is written to a file."""
+        return self.replace(self.implied())
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_layers("model.mla.layers", self.mla.layers, self.layers)
         check_layers("model.moe.layers", self.moe.layers, self.layers)
+        check_layers("model.window_layers", self.window_layers, self.layers)
+        check_layers("model.rope_layers", self.rope_layers, self.layers)
+        if self.ffn == ("mlp" if self.moe.experts else "moe"):
+            raise ValueError(f"model.ffn {self.ffn} needs model.moe.experts {'0' if self.moe.experts else 'above 0'}")
         if self.head_bias and self.tie_embeddings:
             raise ValueError("model.head_bias needs an untied head: set model.tie_embeddings to false")
         if self.rope.dim and self.positions != "rope":
@@ -225,7 +231,9 @@ class ModelConfig(OpenSection):
         if not self.mla_layers:
             needs["mla."] = "model.attention mla"
             if self.positions != "rope":
-                needs["rope."] = "model.positions rope"
+                needs |= dict.fromkeys(("rope.", "rope_layers", "window_rope_base"), "model.positions rope")
+        if not self.window:
+            needs["window_"] = "model.window"
         if len(self.mla_layers) == self.layers:
             needs |= dict.fromkeys(("kv_heads", "head_size", "qk_norm", "rope.dim"), "a layer with ordinary attention")
         defaults = ModelConfig().flat()
@@ -233,5 +241,5 @@ class ModelConfig(OpenSection):
             f"model.{name}": need
             for name, value in self.flat().items()
             for prefix, need in needs.items()
-            if name.startswith(prefix) and value != defaults[name]
+            if name.startswith(prefix) and name in defaults and value != defaults[name]
         }

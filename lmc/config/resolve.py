@@ -29,7 +29,7 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
             log.info("The default warm-up is too long for %d steps: warming up for %d.", steps, warmup)
 
     changes: dict[str, Any] = {
-        "model.attention": model.explicit().attention,
+        **{f"model.{name}": value for name, value in model.implied().items()},
         "model.max_positions": model.max_positions or config.data.row_length,
         "model.moe.top_k": model.moe.chosen,
         "data.length": config.data.length,

@@ -33,16 +33,21 @@ AttentionKernel = Literal[
 ]
 
 
+class ObjectiveConfig(OpenSection):
+    section = "objective"
+    name: str = option("next_token", "What is minimised", kind="objective")
+
+
 class OptimConfig(OpenSection):
     section = "optim"
-    name: Literal["adamw", "muon"] = option("adamw", "With muon, AdamW still trains all but the blocks' matrices")
-    learning_rate: float | None = option(None, "AdamW's peak rate; default 2.5e-4, or the adapter's own", gt=0)
+    name: str = option("adamw", "Optimiser; muon leaves all but the layers' matrices to AdamW", kind="optimizer")
+    learning_rate: float | None = option(None, "Peak rate; default 2.5e-4, or the adapter's own", gt=0)
     muon_learning_rate: float = option(0.015, "Muon's peak rate", gt=0)
     muon_momentum: float = option(0.95, "Muon's momentum", ge=0, lt=1)
     rate_scales: tuple[str, ...] = option((), "PATTERN=FACTOR items that multiply the rate of matching parameters")
     weight_decay: float = option(0.01, "Decay of matrices and embeddings; gains and biases never decay", ge=0)
-    beta1: float = option(0.9, "Decay of AdamW's first moment", ge=0, lt=1)
-    beta2: float = option(0.999, "Decay of AdamW's second moment", ge=0, lt=1)
+    beta1: float = option(0.9, "Decay of the first moment", ge=0, lt=1)
+    beta2: float = option(0.999, "Decay of the second moment", ge=0, lt=1)
     eps: float = option(1e-8, "Added to AdamW's denominator", gt=0)
     clip_norm: float = option(1.0, "Largest global gradient norm; 0 turns clipping off", ge=0)
     train: tuple[str, ...] = option((), "Patterns of parameters that train along with an adapter or redrawn layers")
@@ -51,7 +56,7 @@ class OptimConfig(OpenSection):
     epochs: float | None = setting(None, "Length of the run in passes over the data", gt=0, le=MAX_STEPS)
     schedule: Literal["cosine", "wsd"] = setting("cosine", "After warm-up: cosine decay, or stable then linear decay")
     warmup_steps: int | None = setting(None, "Steps of warm-up; default 2,000, or a tenth of a shorter run", ge=0)
-    min_learning_rate: float = setting(1e-8, "AdamW's rate at the end; other rates fall in proportion", ge=0)
+    min_learning_rate: float = setting(1e-8, "The rate at the end; other rates fall in proportion", ge=0)
     decay_fraction: float = setting(0.2, "Share of the run over which wsd decays", ge=0, le=1)
     accumulate: int = setting(1, "Microbatches into which a step's batch is cut", gt=0)
     rows_per_device: int | None = setting(
@@ -159,12 +164,16 @@ class RunConfig(OpenSection):
     watchdog_minutes: float = setting(30.0, "Exit with status 75 when training stalls for this long; 0 never", ge=0)
     keep_every: int | None = setting(None, "Besides best and last, keep a checkpoint every so many steps", gt=0)
     eval_batches: int | None = setting(None, "Cap on the batches of an evaluation during training", gt=0)
+    probes: tuple[str, ...] = setting((), "Probes, which log numbers about the model as it trains", kind="probe")
+    probe_every: int | None = setting(None, "Steps between probes; default run.log_every", gt=0)
     profile: tuple[int, ...] = setting((), "First and last step of a profiler trace")
     tensorboard: bool = setting(False, "Also write TensorBoard events")
     sample_prompt: str | None = setting(None, "At the end, print the best checkpoint's continuation of this text")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.probe_every and not self.probes:
+            raise ValueError("run.probe_every needs run.probes")
         if self.profile and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
             raise ValueError("run.profile takes a first and a last step, counted from 1")
         return self
@@ -188,6 +197,7 @@ class Config(Section):
     adapter: AdapterConfig = AdapterConfig()
     init: InitConfig = InitConfig()
     data: DataConfig = DataConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     optim: OptimConfig = OptimConfig()
     compute: ComputeConfig = ComputeConfig()
     mesh: MeshConfig = MeshConfig()
@@ -229,7 +239,8 @@ class Config(Section):
 
     def implied(self) -> dict[str, Any]:
         """Values that follow from the options that were given or left out, as a file of all options must state them."""
-        values = {"model.attention": self.model.explicit().attention, "wandb.enabled": self.wandb.on}
+        values = {f"model.{name}": value for name, value in self.model.implied().items()}
+        values["wandb.enabled"] = self.wandb.on
         for name, section in self:
             if isinstance(section, OpenSection):
                 values |= {f"{name}.{key}": value for key, value in section.plugin_values().items()}

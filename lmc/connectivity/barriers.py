@@ -15,9 +15,9 @@ from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.measurement import mean_loss
 from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
+from lmc.symmetry.slots import Weights
 
 log = logging.getLogger(__name__)
 

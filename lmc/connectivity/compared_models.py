@@ -10,14 +10,14 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.config.model import TRAINING_ONLY
-from lmc.connectivity.alignment.plan import decoder
-from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.data.loader import open_data
 from lmc.data.sampling import sample
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 from lmc.inference.evaluation import scoring_config
+from lmc.model.decoder import shared_decoder
 from lmc.model.parameters import specs
+from lmc.symmetry.slots import Weights
 from lmc.weights.loading import load_model, open_model
 from lmc.weights.source import Source
 
@@ -41,7 +41,7 @@ class ComparedModels:
         for ref, source in zip(refs[1:], self.sources[1:], strict=True):
             if found := differences(first, source):
                 raise UserError(f"{refs[0]} and {ref} cannot be compared weight by weight: {'; '.join(found)}.")
-        self.model = decoder(first.model.explicit(), first.adapter)
+        self.model = shared_decoder(first.model, first.adapter)
         self.config = scoring_config(first, overrides)
 
         rows = self.config.data.eval_batch_size or self.config.data.batch_size
@@ -79,11 +79,15 @@ class ComparedModels:
 def differences(a: Source, b: Source) -> list[str]:
     """Why two models' weights do not correspond, if they do not."""
     ours, theirs = _options(a), _options(b)
-    names = [name for name in ours if ours[name] != theirs.get(name) and name.rpartition(".")[2] not in IMMATERIAL]
-    shapes = [{name: spec.shape for name, spec in specs(decoder(s.model, s.adapter)).items()} for s in (a, b)]
+    names = [
+        name
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name) and name.rpartition(".")[2] not in IMMATERIAL
+    ]
+    shapes = [{name: spec.shape for name, spec in specs(shared_decoder(s.model, s.adapter)).items()} for s in (a, b)]
     if shapes[0] == shapes[1]:
         names = [name for name in names if name not in SHAPING]
-    found = [f"{name} is {ours[name]} and {theirs.get(name)}" for name in names]
+    found = [f"{name} is {ours.get(name)} and {theirs.get(name)}" for name in names]
     if shapes[0] != shapes[1] and not found:
         found = [f"only one has {min(shapes[0].keys() ^ shapes[1].keys())}"]
     if a.adapter.kind != b.adapter.kind:

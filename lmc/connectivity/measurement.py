@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.connectivity.symmetries.symmetry import Symmetry, Weights, is_activation
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.ops.loss import token_losses
+from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 TOLERANCE = 5e-3  # nats, for one token
 

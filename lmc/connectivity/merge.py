@@ -14,9 +14,9 @@ from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.measurement import mean_loss
 from lmc.connectivity.options import Alignment, Merge
-from lmc.connectivity.symmetries.symmetry import Weights
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
+from lmc.symmetry.slots import Weights
 from lmc.weights.run_folder import write_run
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lmc.connectivity.symmetries.groups import Array
-from lmc.connectivity.symmetries.symmetry import Weights
+from lmc.symmetry.groups import Array
+from lmc.symmetry.slots import Weights
 
 PARALLEL = 0.9995  # above this cosine an arc is a line, and its formula divides by almost nothing
 

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 LEAST_NEW_TOKENS = 32
 
 
-class Exam:
+class AnswerEvaluator:
     """The questions that `config.answers` names, or else those of a split. Every fault in them is raised here."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, data: Data | None, split: str = "valid") -> None:

@@ -12,12 +12,13 @@ from etils import epath
 from lmc.config import Config
 from lmc.data.loader import Data
 from lmc.errors import UserError
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.devices import dtype_for
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.inference.scored_data import open_scored
+from lmc.model.kernels import choose_kernels
+from lmc.objectives import chosen_objective
 from lmc.ops.kernel_cases import Usage
-from lmc.ops.kernels import choose_kernels
 from lmc.parallel.hosts import leader_first
 from lmc.parallel.mesh import build_mesh, check_mesh
 from lmc.weights.loading import load_model
@@ -34,9 +35,9 @@ POINTLESS = {
 
 
 def score_model(source: Source, overrides: Mapping[str, Any], split: str | None = None) -> dict[str, Any]:
-    """The model's scores. `overrides` are data, answers, mesh and compute options. All hosts call this."""
+    """The model's scores. `overrides` are data, objective, answers, mesh and compute options. All hosts call this."""
     config = scoring_config(source, overrides)
-    mesh = build_mesh(config.mesh)
+    objective, mesh = chosen_objective(config.objective), build_mesh(config.mesh)
     rows, dtype = eval_batch_size(config, mesh), dtype_for(mesh, config.compute)
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
@@ -46,7 +47,7 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     )
     scored = "valid" if part == "all" else part
     asked = any(name.startswith("answers.") for name in overrides) or (data and data.records(scored))
-    exam = Exam(config, source.tokenizer, data, scored) if config.answers.on and asked else None
+    answers = AnswerEvaluator(config, source.tokenizer, data, scored) if config.answers.on and asked else None
 
     usage = Usage(rows, config.data.row_length, training=False)
     if data:
@@ -54,15 +55,16 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     model, params = load_model(source, mesh, choose_kernels(config, mesh, usage))
     result: dict[str, Any] = {"step": source.step}
     if data:
-        score = evaluate(model, params, data, scored, mesh, rows)
+        score = evaluate(model, params, data, scored, mesh, rows, objective)
         if not score.tokens:
             raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
         numbers = {name: value for name, value in score._asdict().items() if name != "capped"}
-        result |= {"split": part, "held_out": held_out, **numbers, "vocab_size": source.model.vocab_size}
-    if exam:
+        result |= {"split": part, "held_out": held_out, "objective": config.objective.name, **numbers}
+        result["vocab_size"] = source.model.vocab_size
+    if answers:
         folder = config.answers.dir
         file = epath.Path(folder).expanduser() / f"eval-step-{source.step or 0}.jsonl" if folder else None
-        result |= exam.run(model, params, mesh, file)
+        result |= answers.run(model, params, mesh, file)
     return result
 
 
@@ -93,6 +95,8 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         own |= {"data.length": run.data.eval_length or run.data.length, "data.eval_length": None}
         own |= {"data.batch_size": run.data.eval_batch_size or run.microbatch_rows()}
         own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
+        if overrides.get("objective.name", run.objective.name) == run.objective.name:
+            own |= {f"objective.{name}": value for name, value in run.objective.flat().items()}
         own |= _run_answers(run, overrides) | ({"data.path": ""} if overrides.get("data.mixture") else {})
     else:
         if not overrides.keys() & (DATA | QUESTIONS):

@@ -11,16 +11,15 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from lmc.batch import Batch
-from lmc.config import AdapterConfig, ComputeConfig, MeshConfig, ModelConfig
+from lmc.config import MeshConfig, ModelConfig
 from lmc.data.prompts import Prompt, with_equal_slots, with_media
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.inference.devices import rows_for
 from lmc.inference.replies import Completion, Reply
 from lmc.inference.sampling import NOT_FINITE, Sampling, choose
-from lmc.model.decoder import Cache, Decoder
+from lmc.model.decoder import Cache, Decoder, shared_decoder
 from lmc.model.parameters import Params, bind
-from lmc.ops.fences import worth_steering
 from lmc.parallel.axes import constrain, free_axes
 from lmc.parallel.mesh import build_mesh
 
@@ -87,7 +86,9 @@ def generate(
     prompts = [checked(prompt, model.config, tokenizer, f"Prompt {n}") for n, prompt in enumerate(prompts, 1)]
     prompts = with_equal_slots(prompts)
     mesh = mesh or build_mesh(MeshConfig(), jax.local_devices()[:1])
-    model = _for_decoding(model.config.explicit(), model.adapter, model.compute)
+    # Scanning would copy the weights for each token.
+    plain = {"scan_layers": False, "remat": "none", "remat_keep": (), "remat_offload": ()}
+    model = shared_decoder(model.config, model.adapter, model.compute.replace(plain))
     rows, context = rows_for(mesh, min(decoding.batch_size, len(prompts)) or 1), _context(model)
     for first in range(0, len(prompts), rows):
         batch = prompts[first : first + rows]
@@ -189,24 +190,8 @@ def _forward(model: Decoder, params: Params, batch: Batch, cache: Cache) -> tupl
     assert filled is not None
     layers = jax.tree.map(lambda kept: constrain(kept, "batch", None, "kv_heads", None), filled.layers)
     filled = filled._replace(layers=layers, segments=constrain(filled.segments, "batch", None))
-    logits = _logits(bound, hidden[:, -1])
+    logits = bound.logits(hidden[:, -1])
     return jax.lax.with_sharding_constraint(logits, PartitionSpec()) if free_axes() else logits, filled
-
-
-def _logits(bound: Decoder, hidden: Float[Array, "B D"]) -> Float[Array, "B V"]:
-    """The CPU's kernel repacks its right operand at each call, so for a few rows the table goes on the left."""
-    table, bias = bound.head_weights()
-    if len(hidden) == 1 or not worth_steering(table):
-        return bound.logits(hidden)
-    apart = jax.lax.optimization_barrier
-    logits = apart(jnp.matmul(table.astype(hidden.dtype), apart(hidden.T), preferred_element_type=jnp.float32)).T
-    return logits if bias is None else logits + bias
-
-
-@functools.lru_cache(maxsize=16)
-def _for_decoding(config: ModelConfig, adapter: AdapterConfig, compute: ComputeConfig) -> Decoder:
-    """One object for equal models, so that they share compilations. Scanning would copy the weights for each token."""
-    return Decoder(config, adapter, compute.replace({"scan_layers": False, "remat": "none"}))
 
 
 def _context(model: Decoder) -> int:

@@ -4,11 +4,12 @@ import functools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from lmc.batch import Batch
@@ -19,18 +20,20 @@ from lmc.errors import UserError
 from lmc.inference.devices import rows_for
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
-from lmc.ops.sharded_loss import cross_entropy
+from lmc.objectives import Metrics, Objective
+from lmc.objectives.next_token import NextToken
 from lmc.parallel.mesh import local_rows, row_multiple, to_devices
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 60
+NEXT_TOKEN = "next token"  # the name of its sums
 UNDECODED = "targets skipped for damaged media"
 
 
 class Score(NamedTuple):
-    loss: float  # nats per target; NaN if there are no targets
-    ppl: float
+    loss: float  # the objective, by default in nats per target; NaN if there are no targets
+    ppl: float  # this and the bits are of the next token, whatever the objective
     bpc: float | None  # None unless tokens are characters or bytes
     bits_per_byte: float | None  # None for a sample, or if the bytes are unknown
     tokens: int  # targets scored
@@ -39,6 +42,7 @@ class Score(NamedTuple):
     covers: str  # the files, or the parts of them, that the split is made of
     left_out: dict[str, int]  # what could not be scored, counted by cause
     source_losses: dict[str, float]  # of each source, if there are several
+    metrics: dict[str, float]  # the objective's own
 
 
 def loss_units(loss: float, token_unit: str) -> dict[str, float]:
@@ -59,11 +63,13 @@ def eval_batch_size(config: Config, mesh: Mesh) -> int:
     return rows_for(mesh, config.data.eval_batch_size or config.microbatch_rows(row_multiple(mesh)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _batch_loss(model: Decoder, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _batch_sums(model: Decoder, objective: Objective, params: Params, batch: Batch) -> Metrics:
     bound = bind(model, params)
     hidden = bound(batch)[0]
-    return cross_entropy(hidden, *bound.head_weights(), batch.targets, batch.weights), (batch.weights > 0).sum()
+    total, metrics = objective.loss(bound, hidden, batch)
+    nats = total if type(objective) is NextToken else NextToken().loss(bound, hidden, batch)[0]
+    return metrics | {"loss": (total, objective.counts(batch).sum()), NEXT_TOKEN: (nats, (batch.weights > 0).sum())}
 
 
 def evaluate(
@@ -73,6 +79,7 @@ def evaluate(
     split: str,
     mesh: Mesh,
     batch_size: int,
+    objective: Objective,
     max_batches: int | None = None,
     stop: Callable[[], object] = lambda: False,
 ) -> Score:
@@ -88,56 +95,67 @@ def evaluate(
     chosen = {name: spread(every[name], count * batch_size) for name, count in zip(every, counts, strict=True)}
     local = local_rows(mesh, batch_size)
     batches = ((name, batch) for name in chosen for batch in data.eval_batches(split, batch_size, local, chosen[name]))
-    losses, targets, finished = _sums(model, params, batches, mesh, stop)
+    sums, finished = _sums(model, objective, params, batches, mesh, stop)
 
-    stands_for = {name: len(every[name]) / len(chosen[name]) for name in every}
-    total, count = (sum(sums[name] * stands_for[name] for name in every) for sums in (losses, targets))
-    units = loss_units(total / count if count else math.nan, data.tokenizer.unit)
-    tokens, capped, left_out = targets.total(), chosen != every or not finished, data.left_out(split)
+    stands_for = {source: len(every[source]) / len(chosen[source]) for source in every}
+    means = {name: _mean(sum(x * stands_for[source] for source, x in sums[name].items())) for name in sums}
+    nats, targets = sum(sums[NEXT_TOKEN].values(), np.zeros(2))
+    units = loss_units(means.pop(NEXT_TOKEN, math.nan), data.tokenizer.unit)
+    tokens, capped, left_out = int(targets), chosen != every or not finished, data.left_out(split)
     if data.slots(split) and finished:
         expected = sum(data.target_count(split, numbers) for numbers in chosen.values())
         left_out |= {UNDECODED: expected - tokens} if expected > tokens else {}
     size = None if capped or UNDECODED in left_out else data.target_bytes(split)
     parts = data.parts(split)
     return Score(
-        loss=units["loss"],
+        loss=means.pop("loss", math.nan),
         ppl=units["ppl"],
         bpc=units.get("bpc"),
-        bits_per_byte=total / math.log(2) / size if size else None,
+        bits_per_byte=float(nats) / math.log(2) / size if size else None,
         tokens=tokens,
         whole=not (capped or left_out) and all(part.whole for part in parts),
         capped=capped,
         covers="; ".join(part.name for part in parts),
         left_out=left_out,
-        source_losses={name: losses[name] / targets[name] for name in every if len(every) > 1 and targets[name]},
+        source_losses={source: _mean(x) for source, x in sums["loss"].items() if len(every) > 1 and x[1]},
+        metrics=means,
     )
 
 
+def _mean(pair: Any) -> float:
+    return float(pair[0] / pair[1]) if pair[1] else math.nan
+
+
 def _sums(
-    model: Decoder, params: Params, batches: Iterable[tuple[str, Batch]], mesh: Mesh, stop: Callable[[], object]
-) -> tuple[dict[str, float], Counter[str], bool]:
-    """The loss and the targets of each source's batches, and whether all were reached."""
-    losses, targets = defaultdict[str, float](float), Counter[str]()
+    model: Decoder,
+    objective: Objective,
+    params: Params,
+    batches: Iterable[tuple[str, Batch]],
+    mesh: Mesh,
+    stop: Callable[[], object],
+) -> tuple[dict[str, dict[str, np.ndarray]], bool]:
+    """Each metric's sum and count by source, and whether all batches were reached."""
+    sums: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
 
-    def add(name: str, loss: jax.Array, count: jax.Array) -> None:
-        losses[name] += float(loss)
-        targets[name] += int(count)
+    def add(source: str, metrics: Metrics) -> None:
+        for name, pair in jax.device_get(metrics).items():
+            sums[name][source] = sums[name].get(source, 0) + np.array(pair, np.float64)
 
-    previous: tuple[str, jax.Array, jax.Array] | None = None
+    previous: tuple[str, Metrics] | None = None
     finished, spoke = True, time.monotonic()
-    for name, batch in batches:
+    for source, batch in batches:
         if stop():
             finished = False
             break
         with jax.set_mesh(mesh):
-            loss, count = _batch_loss(model, params, to_devices(batch, mesh))
+            metrics = _batch_sums(model, objective, params, to_devices(batch, mesh))
         if previous:  # each batch is read while the next one runs
             add(*previous)
-        previous = name, loss, count
-        if targets.total() and time.monotonic() - spoke > QUIET_SECONDS:
-            mean = sum(losses.values()) / targets.total()
-            log.info("Scored %s targets so far: loss %.4f", f"{targets.total():,}", mean)
+        previous = source, metrics
+        if sums and time.monotonic() - spoke > QUIET_SECONDS:
+            targets = int(sum(pair[1] for pair in sums[NEXT_TOKEN].values()))
+            log.info("Scored %s targets so far: loss %.4f", f"{targets:,}", _mean(sum(sums["loss"].values())))
             spoke = time.monotonic()
     if previous:
         add(*previous)
-    return losses, targets, finished
+    return sums, finished

@@ -15,9 +15,9 @@ from lmc.inference.devices import dtype_for
 from lmc.inference.generation import Decoding, Show, checked, generate, padded_width
 from lmc.inference.replies import Completion
 from lmc.model.decoder import Decoder
+from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import Params
 from lmc.ops.kernel_cases import Usage
-from lmc.ops.kernels import choose_kernels
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
 from lmc.weights.edits import Edits, find_edits, placed
 from lmc.weights.loading import load_model

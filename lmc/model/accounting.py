@@ -1,6 +1,7 @@
 """Sizes and costs of a model, worked out from its shapes alone."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from lmc.config import ModelConfig
@@ -11,8 +12,9 @@ from lmc.model.parameters import Spec, specs
 
 def count_parameters(model: Decoder) -> tuple[int, int]:
     """All parameters, and those that one token uses."""
-    weights = [spec for spec in specs(model).values() if spec.role != "buffer"]
-    return sum(math.prod(spec.shape) for spec in weights), sum(_active(spec, model.config) for spec in weights)
+    weights = {name: spec for name, spec in specs(model).items() if spec.role != "buffer"}
+    total = sum(math.prod(spec.shape) for spec in weights.values())
+    return total, sum(_active(model, name, spec) for name, spec in weights.items())
 
 
 def flops_per_token(
@@ -26,17 +28,12 @@ def flops_per_token(
     config = model.config
     head = "embed.table" if config.tie_embeddings else "head.table"
     flops = sum(
-        (6 if trainable is None or name in trainable else 4) * _active(spec, config)
+        (6 if trainable is None or name in trainable else 4) * _active(model, name, spec)
         for name, spec in specs(model).items()
         if (spec.role in ("kernel", "router") and matches("decoder", name)) or name == head
     )
     flops += sum(count * flops_per_slot(model, name, trainable) for name, count in (slots or {}).items()) // length
-    reach = min(config.window or length, length)
-    keys = reach - reach * (reach - 1) / (2 * length)  # that a query sees, on average
-    latent, mla = len(config.mla_layers), config.mla
-    head_sizes = latent * (mla.nope_size + mla.rope_size + mla.value_size)
-    head_sizes += (config.layers - latent) * 2 * config.ordinary_head_size
-    return flops + round(6 * config.heads * head_sizes * keys)
+    return flops + round(sum(block.attention.flops(length) + block.ffn.flops(length) for block in model.layers))
 
 
 def flops_per_slot(model: Decoder, modality: str, trainable: set[str] | None = None) -> int:
@@ -48,50 +45,37 @@ def flops_per_slot(model: Decoder, modality: str, trainable: set[str] | None = N
         own = [name for name in sizes if name.startswith(prefix)]
         return tokens * sum(sizes[n] * (2 + 2 * backward + 2 * (trainable is None or n in trainable)) for n in own)
 
-    flops, config = 0, model.config
-    for number, encoder in enumerate(getattr(config, part).encoders):
-        prefix = f"{part}.encoders.{number}."
+    flops = 0
+    for prefix, encoder in model.encoders(modality).items():
         learns = trainable is None or any(name.startswith(prefix) for name in trainable)
-        if part == "image":
-            patches = math.prod(config.image.patches(encoder))
-            tokens, stem = patches + encoder.class_tokens, cost(f"{prefix}patches.", patches, False)
-        else:
-            tokens = config.audio.window_tokens
-            stem = cost(f"{prefix}first_conv.", 2 * tokens, False) + cost(f"{prefix}second_conv.", tokens, learns)
-        flops += stem + sum(cost(f"{prefix}blocks.{layer}.", tokens, learns) for layer in range(encoder.depth))
-        flops += (12 if learns else 4) * encoder.depth * encoder.width * tokens**2
-    return flops + cost(f"{part}.projector.", config.slot_tokens[modality], True)
+        for number, (name, rows) in enumerate(encoder.stem):  # nothing needs the gradient of the first one's input
+            flops += cost(f"{prefix}{name}.", rows, learns and number > 0)
+        for layer, block in enumerate(encoder.running_blocks):
+            mixing = round(encoder.tokens * block.attention.flops(encoder.tokens))
+            flops += cost(f"{prefix}blocks.{layer}.", encoder.tokens, learns) + (mixing if learns else mixing // 3)
+    return flops + cost(f"{part}.projector.", model.config.slot_tokens[modality], True)
 
 
-def _active(spec: Spec, config: ModelConfig) -> int:
-    size = math.prod(spec.shape)
-    return size * config.moe.chosen // config.moe.experts if "experts" in spec.axes else size
+def uses(model: Decoder, name: str, spec: Spec) -> tuple[int, int]:
+    """How many of the matrices in a parameter one token passes through, and how many it holds."""
+    shape = model.layers[int(name.split(".")[1])].ffn.kernel_shape if "experts" in spec.axes else None
+    return (shape.chosen, shape.experts) if shape else (1, 1)
 
 
-def describe(config: ModelConfig) -> str:
+def _active(model: Decoder, name: str, spec: Spec) -> int:
+    used, held = uses(model, name, spec)
+    return math.prod(spec.shape) * used // held
+
+
+def describe(model: Decoder) -> str:
     """The architecture in one sentence."""
-    mla, moe, parts = config.mla, config.moe, []
-
-    def add(layers: set[int], text: str) -> None:
-        if layers:
-            where = "" if len(layers) == config.layers else f" in layers {', '.join(map(str, sorted(layers)))}"
-            parts.append(text + where)
-
-    every, latent, routed = set(range(config.layers)), set(config.mla_layers), set(config.moe_layers)
-    grouped = f" sharing {config.kv_heads} key/value heads" if config.kv_heads not in (None, config.heads) else ""
-    mlp = f"{'gated ' * config.gated_mlp}{config.activation}"
-    add(every - latent, f"ordinary attention ({config.heads} heads of {config.ordinary_head_size}{grouped})")
-    add(
-        latent,
-        f"MLA ({config.heads} heads of {mla.nope_size}+{mla.rope_size}/{mla.value_size}, "
-        f"ranks {mla.q_rank or 'none'} and {mla.kv_rank})",
-    )
-    add(every - routed, f"dense {mlp} MLP of {config.ffn_width}")
-    add(
-        routed,
-        f"MoE (top {moe.chosen} of {moe.experts} by {moe.router}, {moe.shared_experts} shared, "
-        f"{mlp} experts of {moe.expert_width or config.ffn_width})",
-    )
+    config, parts = model.config, []
+    for sublayer in ("attention", "ffn"):
+        kinds = defaultdict(list)
+        for layer, block in enumerate(model.layers):
+            kinds[getattr(block, sublayer).describe() or f"{getattr(block.spec, sublayer)} {sublayer}"].append(layer)
+        for text, layers in kinds.items():
+            parts.append(text if len(kinds) == 1 else f"{text} in layers {', '.join(map(str, layers))}")
     return (
         f"{config.layers} layers of width {config.width}; {'; '.join(parts)}; {config.positions} positions; "
         f"{config.norm} norm; vocabulary of {config.vocab_size or 0:,}{''.join(_modalities(config))}"

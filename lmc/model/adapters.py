@@ -85,7 +85,7 @@ def attach(blocks: Sequence[Block], width: int, config: AdapterConfig) -> None:
             attention = fused[name]
             names |= {f"{name.rpartition('.')[0]}.{member}" for member in attention.fused}
             if config.kind == "lora":
-                attention.lora_a = _lora_a(attention.key, config)
+                attention.lora_a = _lora_a(getattr(attention, attention.fused[0]), config)
     for name in names:
         if config.kind == "ia3":
             _add_ia3(linears[name], scales_input=name.endswith(".down"))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lmc.config import ComputeConfig
+from lmc.config.layers import LayerSpec
 from lmc.model.encoder import Encoder, block_config, projection
 from lmc.model.layers import Key
 from lmc.model.parameters import parameter
@@ -15,16 +16,16 @@ from lmc.ops.activations import ACTIVATIONS
 class WhisperEncoder(Encoder):
     """`config` is a filled `WhisperConfig`. As in Whisper, the silence that pads a clip is attended to."""
 
-    def __init__(self, config: Any, mels: int, compute: ComputeConfig) -> None:
+    def __init__(self, config: Any, mels: int, compute: ComputeConfig, tokens: int | None = None) -> None:
         blocks = block_config(config, activation="gelu")
-        super().__init__(config, blocks, compute, final_norm=True)
+        super().__init__(config, blocks, LayerSpec(key_bias=False), compute, final_norm=True)
+        self.tokens = tokens or config.positions
+        self.stem = (("first_conv", 2 * self.tokens), ("second_conv", self.tokens))
         self.dtype = jnp.dtype(compute.dtype or "float32")
         self.first_conv = projection(3 * mels, blocks.width, bias=True)
         self.second_conv = projection(3 * blocks.width, blocks.width, bias=True)
         # Fixed, but stored: the published tables were rounded to float16, and the blocks learned from those.
         self.position_table = parameter((config.positions, blocks.width), (None, "embed"), "buffer", ("waves", 10000.0))
-        for block in self.blocks:
-            block.attention.key.bias = None
 
     def __call__(self, spectrogram: Float[Array, "N F M"], key: Key = None) -> Float[Array, "N T D"]:
         """One token for every two frames."""

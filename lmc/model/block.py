@@ -1,63 +1,77 @@
-"""The one pre-norm transformer block."""
+"""The one transformer block, built from a `LayerSpec`."""
+
+from dataclasses import replace
+from typing import Any
 
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from lmc import plugins
 from lmc.config import ComputeConfig, ModelConfig
-from lmc.model.attention import Attention, Context, LatentAttention, LayerCache
-from lmc.model.layers import Key, Mlp, residual_norm
-from lmc.model.moe import Moe, RouterStats
-from lmc.ops.dropout import dropout, fold
-from lmc.ops.fences import fence
+from lmc.config.layers import LayerSpec
+from lmc.errors import UserError
+from lmc.model.context import Context, Notes
+from lmc.model.layers import Identity, residual_norm
+from lmc.model.parameters import ONES, parameter
+from lmc.model.sublayers import Attention, FeedForward, LayerArgs, LayerCache
+from lmc.ops.dropout import add_with_dropout, fold
 from lmc.parallel.axes import constrain
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, layer: int, compute: ComputeConfig, causal: bool = True) -> None:
-        attention = LatentAttention if layer in config.mla_layers else Attention
-        self.dropout = config.dropout
-        self.attention_norm = residual_norm(config)
-        self.attention = attention(config, compute.attention, causal)
-        self.ffn_norm = residual_norm(config)
-        routed = layer in config.moe_layers
-        self.ffn = (
-            Moe(config, compute.experts, compute.exchange) if routed else Mlp(config, config.ffn_width, config.bias)
-        )
+    def __init__(self, config: ModelConfig, spec: LayerSpec, compute: ComputeConfig) -> None:
+        def build(kind: str, name: str) -> Any:
+            return plugins.find(kind, name)(LayerArgs(config, spec, compute, config.options_of(kind, name)))
+
+        def gain() -> nnx.Param | None:
+            return parameter((config.width,), (None,), "gain", ONES) if spec.layer_scale else None
+
+        self.spec, self.dropout = spec, config.dropout
+        self.attention: Attention = build("attention", spec.attention)
+        self.ffn: FeedForward = build("ffn", spec.ffn)
+        before, after = spec.norm_placement != "post", spec.norm_placement != "pre"
+        self.attention_norm = residual_norm(config) if before else Identity()
+        self.ffn_norm = residual_norm(config) if before else Identity()
+        self.attention_post_norm = residual_norm(config) if after else Identity()
+        self.ffn_post_norm = residual_norm(config) if after else Identity()
+        self.attention_gain, self.ffn_gain = nnx.data(gain()), nnx.data(gain())
         self.attention_adapter: nnx.Module | None = nnx.data(None)
         self.ffn_adapter: nnx.Module | None = nnx.data(None)
-        self.attention_gain: nnx.Param | None = nnx.data(None)  # some vision towers scale each branch
-        self.ffn_gain: nnx.Param | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "B T D"], context: Context, cache: LayerCache, layer: int | Int[Array, ""]
-    ) -> tuple[Float[Array, "B T D"], LayerCache, RouterStats | None]:
-        key, stats, bias = fold(context.key, layer), None, None
+    ) -> tuple[Float[Array, "B T D"], LayerCache, Notes]:
+        context = replace(context, key=fold(context.key, layer), layer=layer, notes={})
         x = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
-            y, cache = self.attention(_gathered(self.attention_norm(x)), context, cache, fold(key, 0))
-            x = self._add(x, y, self.attention.out.offset(), self.attention_adapter, self.attention_gain, fold(key, 1))
+            y, filled = self.attention(_gathered(self.attention_norm(x)), context.at(0), cache)
+            if cache is not None and (filled is cache or filled is None):
+                raise UserError(
+                    f"The attention {self.spec.attention} adds nothing to its cache, so it cannot generate."
+                )
+            x = self._add(x, y, "attention", context.at(1))
         with jax.named_scope("ffn"):
-            y = _gathered(self.ffn_norm(x))
-            if isinstance(self.ffn, Moe):
-                y, stats = self.ffn(y, context.segments > 0, fold(key, 2))
-            else:
-                y, bias = self.ffn(y, fold(key, 2)), self.ffn.down.offset()
-            return self._add(x, y, bias, self.ffn_adapter, self.ffn_gain, fold(key, 3)), cache, stats
+            y = self.ffn(_gathered(self.ffn_norm(x)), context.at(2))
+            x = self._add(x, y, "ffn", context.at(3))
+        context.observe("stream", lambda: x)
+        return x, filled, context.notes
 
-    def _add(
-        self, x: Array, branch: Array, bias: Array | None, adapter: nnx.Module | None, gain: nnx.Param | None, key: Key
-    ) -> Array:
+    def _add(self, x: Array, branch: Array, sublayer: str, context: Context) -> Array:
         """Add a sublayer's output to the stream. As in NeMo, a Houlsby adapter sees it before the bias."""
+        adapter, norm, gain = (getattr(self, f"{sublayer}_{part}") for part in ("adapter", "post_norm", "gain"))
+        bias = getattr(self, sublayer).output_bias()
         branch = constrain(branch, "batch", "sequence", None)
-        if callable(adapter):
-            branch = branch + adapter(branch, fold(key, 0))
+        if adapter is not None:
+            branch = branch + adapter(branch, context.dropout_key(0))
         if bias is not None:
             branch = branch + bias.astype(x.dtype)
+        branch = norm(branch)
         if gain is not None:
             branch = branch * gain[...].astype(x.dtype)
-        return fence(x + dropout(branch, self.dropout, fold(key, 1)))
+        context.observe(f"{sublayer}.output", lambda: branch)
+        return add_with_dropout(x, branch.astype(x.dtype), self.dropout, context.dropout_key(1))
 
 
 def _gathered(x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:

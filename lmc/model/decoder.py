@@ -1,24 +1,32 @@
 """The language model, and the modalities that feed it. Training, prefill and decoding share its one forward pass."""
 
+import functools
 import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from lmc import plugins
 from lmc.batch import Batch
 from lmc.config import AdapterConfig, ComputeConfig, ModelConfig
+from lmc.errors import UserError
 from lmc.model.adapters import attach
-from lmc.model.attention import Context, LayerCache
 from lmc.model.block import Block
+from lmc.model.context import Context, Notes
+from lmc.model.encoder import Encoder
 from lmc.model.layers import Key, Table, input_init, residual_norm
-from lmc.model.media import Encode, Hearing, Projector, Sight, fill
-from lmc.model.moe import RouterStats
+from lmc.model.media import AudioEncoder, Encode, ImageEncoder, Projector, fill
 from lmc.model.parameters import ZEROS, parameter
-from lmc.model.positions import rotation, sinusoids
+from lmc.model.routing import RouterStats
+from lmc.model.sublayers import LayerCache
+from lmc.ops import sharded_loss
+from lmc.ops.cpu import table_product
 from lmc.ops.dropout import dropout, fold
+from lmc.ops.positions import rotation, sinusoids
 from lmc.ops.precision import full_precision
 from lmc.ops.stack import run_layers
 from lmc.parallel.axes import constrain
@@ -54,11 +62,13 @@ class Decoder(nnx.Module):
 
         self.embed = Table(rows, width, init)
         self.positions = nnx.data(Table(config.max_positions, width, init, axis=None) if learned else None)
-        self.layers = nnx.List([Block(config, layer, compute) for layer in range(config.layers)])
+        self.layers = nnx.List([Block(config, spec, compute) for spec in config.layer_specs()])
+        if not all(self.layers[layer].ffn.kernel_shape for layer in config.moe_layers):
+            raise UserError(f"model.moe.experts would change nothing: the ffn {config.ffn} has no experts.")
         self.final_norm = residual_norm(config)
         self.head = nnx.data(None if config.tie_embeddings else head)
-        self.image = nnx.data(Sight(config, compute) if config.image.on else None)
-        self.audio = nnx.data(Hearing(config, compute) if config.audio.on else None)
+        self.image = nnx.data(ImageEncoder(config, compute) if config.image.on else None)
+        self.audio = nnx.data(AudioEncoder(config, compute) if config.audio.on else None)
         if adapter.kind:
             attach(list(self.layers), width, adapter)
         if adapter.new_tokens:
@@ -70,24 +80,35 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "B T D"], Cache | None, dict[int, RouterStats]]:
         """Hidden states, the cache with these tokens added, and each MoE layer's routing. No key means no dropout."""
         with full_precision(self.dtype):
-            return self._forward(batch, cache, key)
+            hidden, cache, notes = self._forward(batch, cache, key)
+        routing: Any = {layer: noted["routing"] for layer, noted in enumerate(notes) if "routing" in noted}
+        return hidden, cache, routing
+
+    def activations(self, batch: Batch) -> dict[str, Any]:
+        """All that the layers offer to `Context.observe`, by name, with no dropout. Unread ones compile away."""
+        with full_precision(self.dtype):
+            hidden, _, notes = self._forward(batch, None, None, observed=True)
+            found = {"embed.output": self._embed(batch, None)}
+        for layer, noted in enumerate(notes):
+            found |= {f"layers.{layer}.{name}": x for name, x in noted.items() if isinstance(x, jax.Array)}
+        return found | {"final_norm.output": hidden, "logits": self.logits(hidden)}
 
     def _forward(
-        self, batch: Batch, cache: Cache | None, key: Key
-    ) -> tuple[Array, Cache | None, dict[int, RouterStats]]:
+        self, batch: Batch, cache: Cache | None, key: Key, observed: bool = False
+    ) -> tuple[Array, Cache | None, list[Notes]]:
         config = self.config
         rate = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         x = constrain(dropout(self._embed(batch, fold(key, 2)), rate, fold(key, 0)), "batch", "sequence", None)
 
-        rotated = {block.attention.rotated for block in self.layers} - {0}
-        rotations = {size: rotation(batch.positions, config.rope, size) for size in rotated}
-        context = Context(batch.segments, rotations, fold(key, 1))
+        ropes = dict.fromkeys(block.attention.rope for block in self.layers if block.attention.rope)
+        rotations = {rope.name: rotation(batch.positions, rope.config, rope.size) for rope in ropes}
+        context = Context(batch.segments, rotations, fold(key, 1), observed=observed)
         if cache is not None:
             filled = jnp.zeros((), jnp.int32) if cache.filled is None else cache.filled
             segments = jax.lax.dynamic_update_slice_in_dim(cache.segments, batch.segments, filled, axis=1)
-            context = context._replace(cached_segments=segments, cache_index=cache.filled)
+            context = replace(context, cached_segments=segments, cache_index=cache.filled)
 
-        x, layers, stats = run_layers(
+        x, layers, notes = run_layers(
             list(self.layers),
             x,
             context,
@@ -100,7 +121,7 @@ class Decoder(nnx.Module):
         )
         if cache is not None:
             cache = Cache(layers, segments, filled + x.shape[1])
-        return self.final_norm(x), cache, {layer: stats[layer] for layer in config.moe_layers}
+        return self.final_norm(x), cache, notes
 
     def _embed(self, batch: Batch, key: Key) -> Float[Array, "B T D"]:
         """Features of media take the place of their tokens' embeddings, and get positions as those do."""
@@ -129,6 +150,11 @@ class Decoder(nnx.Module):
             readers["audio"] = (audio.windows, audio.projector)
         return readers
 
+    def encoders(self, modality: str) -> dict[str, Encoder]:
+        """Those that read a modality, by the start of their parameters' names."""
+        part = "audio" if modality == "audio" else "image"
+        return {f"{part}.encoders.{number}.": encoder for number, encoder in enumerate(getattr(self, part).encoders)}
+
     def head_weights(self) -> tuple[Float[Array, "V D"], Float[Array, " V"] | None]:
         """The output table and its bias, for losses that never hold all the logits."""
         head = self.embed if self.head is None else self.head
@@ -137,9 +163,25 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         table, bias = self.head_weights()
         with full_precision(hidden.dtype):
-            logits = jnp.einsum("...d,vd->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
+            logits = table_product(hidden, table.astype(hidden.dtype))
         return logits if bias is None else logits + bias
+
+    def token_losses(self, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+        """Each target's negative log-probability. Neither this nor its gradient holds all the logits at once."""
+        return sharded_loss.token_losses(hidden, *self.head_weights(), targets)
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         layers = [block.attention.empty_cache(rows, length, self.dtype) for block in self.layers]
         return Cache(layers, jnp.zeros((rows, length), jnp.int32), None)
+
+
+def shared_decoder(config: ModelConfig, adapter: AdapterConfig, compute: ComputeConfig = DEFAULT_COMPUTE) -> Decoder:
+    """One object for equal arguments, so that whatever is compiled for it is compiled once."""
+    config = config.explicit()
+    return _shared(config, adapter, compute, *(plugins.find(*chosen) for chosen in config.chosen_plugins()))
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(config: ModelConfig, adapter: AdapterConfig, compute: ComputeConfig, *classes: type) -> Decoder:
+    """`classes` are part of the key, since a notebook may define a layer again."""
+    return Decoder(config, adapter, compute)

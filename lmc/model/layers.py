@@ -1,21 +1,18 @@
-"""Projections, norms, embeddings and the MLP. Each computes in the type of its input."""
+"""Projections, norms and embeddings. Each computes in the type of its input."""
 
 import math
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from lmc.config import ModelConfig
 from lmc.model.parameters import ONES, ZEROS, Axes, Init, parameter
-from lmc.ops.activations import activate_leanly
-from lmc.ops.dropout import dropout, fold
+from lmc.ops.cpu import project
+from lmc.ops.dropout import dropout
 from lmc.ops.embedding import look_up
-from lmc.ops.linear import project
 from lmc.ops.norms import layer_norm, rms_norm
-from lmc.parallel.axes import constrain
 
 Key = UInt32[Array, "B 2"] | None  # each row's dropout key; None means no dropout
 Dims = tuple[tuple[str | None, int], ...]  # (logical axis, size) pairs
@@ -114,6 +111,11 @@ class Norm(nnx.Module):
         return layer_norm(x, self.scale[...], None if self.bias is None else self.bias[...], self.eps)
 
 
+class Identity(nnx.Module):
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
 def residual_norm(config: ModelConfig) -> Norm:
     return Norm(config.width, config.norm, config.norm_eps, config.bias)
 
@@ -136,22 +138,3 @@ class Table(nnx.Module):
         if self.bias is None:
             return None
         return jnp.pad(self.bias[...], (0, 0 if self.added is None else self.added.shape[0]))
-
-
-class Mlp(nnx.Module):
-    """A plain or gated MLP; with `stack`, the weights of that many experts."""
-
-    def __init__(self, config: ModelConfig, width: int, bias: bool, stack: Dims = ()) -> None:
-        stream: Dims = (("embed", config.width),)
-        hidden: Dims = (("mlp", width),)
-        self.activation = config.activation
-        self.up = Linear(stream, hidden, input_init(config), bias, stack)
-        self.gate = nnx.data(Linear(stream, hidden, input_init(config), bias, stack) if config.gated_mlp else None)
-        self.down = Linear(hidden, stream, output_init(config), bias, stack)
-
-    def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
-        """The output without `down`'s bias, which the block adds after any Houlsby adapter."""
-        up = checkpoint_name(self.up(x, fold(key, 0)), "mlp")
-        gate = None if self.gate is None else checkpoint_name(self.gate(x, fold(key, 1)), "mlp")
-        hidden = activate_leanly(self.activation, up, gate)
-        return self.down.project(constrain(hidden, "batch", "length", "mlp"), fold(key, 2))

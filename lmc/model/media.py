@@ -60,7 +60,7 @@ def _pick(features: Float[Array, "B F D"], index: Int[Array, "B T"]) -> Float[Ar
     return jnp.take_along_axis(features, index[..., None], axis=1, mode="fill")
 
 
-class Sight(nnx.Module):
+class ImageEncoder(nnx.Module):
     """Tiles of pictures and frames of videos."""
 
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
@@ -88,10 +88,12 @@ class Sight(nnx.Module):
         return jnp.concatenate(parts, axis=1)
 
 
-class Hearing(nnx.Module):
+class AudioEncoder(nnx.Module):
     def __init__(self, config: ModelConfig, compute: ComputeConfig) -> None:
         audio, encoders = config.audio, compute.replace({"remat": compute.remat_audio})
-        self.encoders = nnx.List([WhisperEncoder(encoder, audio.mels, encoders) for encoder in audio.encoders])
+        self.encoders = nnx.List(
+            [WhisperEncoder(encoder, audio.mels, encoders, audio.window_tokens) for encoder in audio.encoders]
+        )
         self.projector = Projector(audio.projector, audio.encoders[0].width, config.width, compute.remat_projectors)
 
     def windows(self, slots: Array, key: Key) -> Float[Array, "N P C"]:

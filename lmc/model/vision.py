@@ -9,23 +9,13 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
 from lmc.config import ComputeConfig
+from lmc.config.layers import LayerSpec
 from lmc.model.encoder import Encoder, block_config, projection
 from lmc.model.layers import Key, input_init, residual_norm
-from lmc.model.parameters import ONES, parameter
+from lmc.model.parameters import parameter
 from lmc.ops.dropout import fold
-from lmc.ops.norms import rms_norm
 
 CUBIC = -0.75  # PyTorch's bicubic kernel, with which the published towers resize their positions
-
-
-class HeadsNorm(nnx.Module):
-    """InternViT's RMSNorm of queries or keys, over all heads at once."""
-
-    def __init__(self, heads: int, size: int) -> None:
-        self.scale = parameter((heads, size), ("heads", None), "gain", ONES)
-
-    def __call__(self, x: Float[Array, "N T H K"]) -> Float[Array, "N T H K"]:
-        return rms_norm(x.reshape(*x.shape[:2], -1), self.scale[...].reshape(-1), 1e-6).reshape(x.shape)
 
 
 class VisionTower(Encoder):
@@ -39,7 +29,9 @@ class VisionTower(Encoder):
             norm_eps=config.norm_eps,
             attention_bias=config.qkv_bias,
         )
-        super().__init__(config, blocks, compute, config.final_norm)
+        spec = LayerSpec(qk_norm="all heads" if config.qk_norm else None, layer_scale=config.layer_scale)
+        super().__init__(config, blocks, spec, compute, config.final_norm)
+        self.tokens, self.stem = math.prod(patches) + config.class_tokens, (("patches", math.prod(patches)),)
         width, init, count = config.width, input_init(blocks), config.class_tokens
         self.config, self.grid, self.dtype = config, patches, jnp.dtype(compute.dtype or "float32")
         self.table_grid = (config.position_grid,) * 2 if config.position_grid else patches
@@ -49,12 +41,6 @@ class VisionTower(Encoder):
         rows = self.placed_tokens + math.prod(self.table_grid)
         self.position_table = parameter((rows, width), (None, "embed"), "embedding", init)
         self.first_norm = nnx.data(residual_norm(blocks) if config.first_norm else None)
-        for block in self.blocks:
-            if config.qk_norm:
-                for name in ("query_norm", "key_norm"):
-                    setattr(block.attention, name, HeadsNorm(config.heads, width // config.heads))
-            if config.layer_scale:
-                block.attention_gain, block.ffn_gain = (parameter((width,), (None,), "gain", ONES) for _ in range(2))
 
     def __call__(self, pixels: UInt8[Array, "N Y X 3"], key: Key = None) -> Float[Array, "N T D"]:
         """The class tokens, then the patches row by row."""

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from lmc.ops.cpu import fence
+
 Keys = UInt32[Array, "B 2"]
 _GOLDEN = 0x9E3779B9
 
@@ -59,3 +61,8 @@ def dropout(x: Float[Array, "B ..."], rate: float, key: Keys | None) -> Float[Ar
         return x
     indices = jnp.indices((1, *x.shape[1:]), jnp.uint32, sparse=True)[1:]
     return jnp.where(keep_mask(key, rate, *indices), x * (1 / (1 - rate)), 0)
+
+
+def add_with_dropout(x: Float[Array, "B ..."], branch: Float[Array, "B ..."], rate: float, key: Keys | None) -> Array:
+    """A residual connection."""
+    return fence(x + dropout(branch, rate, key))

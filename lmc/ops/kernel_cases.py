@@ -1,7 +1,5 @@
 """The calls that a model makes of each op, at a run's shapes and on random values, for kernels to be tried on."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from lmc.config import ModelConfig
 from lmc.ops import attention
 from lmc.ops.cudnn_attention import MAX_SEGMENTS
 from lmc.ops.expert_weights import ExpertWeights
@@ -36,8 +33,8 @@ class Usage:
 
 
 class Heads(NamedTuple):
-    rows: int
-    length: int
+    """The shape of a layer's attention."""
+
     heads: int
     kv_heads: int
     key_size: int
@@ -45,6 +42,16 @@ class Heads(NamedTuple):
     causal: bool = True
     window: int | None = None
     dropout: float = 0.0
+
+
+class Experts(NamedTuple):
+    """The shape of a layer's routed experts."""
+
+    experts: int
+    chosen: int  # by each token
+    width: int
+    hidden: int
+    gated: bool
 
 
 class Case(NamedTuple):
@@ -57,33 +64,8 @@ class Case(NamedTuple):
     hard: np.ndarray  # one that reaches the kernels' rare paths
 
 
-def decoder_heads(model: ModelConfig, usage: Usage) -> Counter[Heads]:
-    """How many of the decoder's layers have each shape."""
-    size, mla = model.ordinary_head_size, model.mla
-    dropout = model.attention_dropout_rate if usage.training else 0.0
-    ordinary = Heads(usage.rows, usage.length, model.heads, model.kv_heads or model.heads, size, size)
-    ordinary = ordinary._replace(window=model.window, dropout=dropout)
-    latent = ordinary._replace(kv_heads=model.heads, key_size=mla.nope_size + mla.rope_size, value_size=mla.value_size)
-    return Counter(latent if layer in model.mla_layers else ordinary for layer in range(model.layers))
-
-
-def encoder_heads(model: ModelConfig, usage: Usage) -> Counter[Heads]:
-    shapes: Counter[Heads] = Counter()
-    for modality, slots in usage.slots.items():
-        for encoder in (model.audio if modality == "audio" else model.image).encoders if slots else ():
-            if modality == "audio":
-                tokens = model.audio.window_tokens
-            else:
-                tokens = math.prod(model.image.patches(encoder)) + encoder.class_tokens
-            size, dropout = encoder.width // encoder.heads, encoder.dropout if usage.training else 0.0
-            heads = Heads(usage.rows * slots, tokens, encoder.heads, encoder.heads, size, size, False, None, dropout)
-            shapes[heads] += encoder.depth
-    return +shapes
-
-
-def attention_case(shape: Heads, layers: int, dtype: str, typical: np.ndarray | None) -> Case:
+def attention_case(shape: Heads, rows: int, length: int, layers: int, dtype: str, typical: np.ndarray | None) -> Case:
     """An encoder's rows are one segment each. A decoder's are those of `typical`, over and over."""
-    rows, length = shape.rows, shape.length
 
     def inputs() -> Any:
         sizes = (shape.heads, shape.key_size), (shape.kv_heads, shape.key_size), (shape.kv_heads, shape.value_size)
@@ -106,20 +88,17 @@ def attention_case(shape: Heads, layers: int, dtype: str, typical: np.ndarray | 
     return Case(layers, inputs, call, usual, np.resize(hard, (rows, length)))
 
 
-def experts_case(model: ModelConfig, usage: Usage, dtype: str, kernel: str | None = None) -> Case:
+def experts_case(moe: Experts, usage: Usage, layers: int, dtype: str, kernel: str | None = None) -> Case:
     """What varies is the kernel, or the exchange if `kernel` is given."""
-    moe, tokens = model.moe, (usage.rows, usage.length)
-    inward = (moe.experts, model.width, moe.expert_width or model.ffn_width)
+    tokens, inward = (usage.rows, usage.length), (moe.experts, moe.width, moe.hidden)
 
     def inputs() -> Any:
         outward = (inward[0], inward[2], inward[1])
-        x, gates, up, gate, down = _normal(
-            dtype, (*tokens, model.width), (*tokens, moe.chosen), inward, inward, outward
-        )
+        x, gates, up, gate, down = _normal(dtype, (*tokens, moe.width), (*tokens, moe.chosen), inward, inward, outward)
         up, gate = (constrain(w * inward[1] ** -0.5, "experts", None, "mlp") for w in (up, gate))
         down = constrain(down * inward[2] ** -0.5, "experts", "mlp", None)
         x, gates = (constrain(part, "batch", "sequence", None) for part in (x, gates.astype(jnp.float32)))
-        return x, gates, ExpertWeights(up, gate if model.gated_mlp else None, down)
+        return x, gates, ExpertWeights(up, gate if moe.gated else None, down)
 
     def call(name: str, inputs: Any, bias: jax.Array) -> jax.Array:
         x, gates, weights = inputs
@@ -130,7 +109,7 @@ def experts_case(model: ModelConfig, usage: Usage, dtype: str, kernel: str | Non
         return run_experts(x, choices, gates, weights, "silu", *options)
 
     bias = np.random.default_rng(0).standard_normal(moe.experts, np.float32)
-    return Case(len(model.moe_layers), inputs, call, USUAL_BIAS * bias, HARD_BIAS * bias)
+    return Case(layers, inputs, call, USUAL_BIAS * bias, HARD_BIAS * bias)
 
 
 def on_devices(pattern: np.ndarray) -> jax.Array:

@@ -15,8 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from lmc.ops.cpu import fence, transposed
 from lmc.ops.dropout import Keys, keep_mask
-from lmc.ops.fences import fence, transposed
 from lmc.parallel.axes import on_cpu
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
@@ -57,6 +57,14 @@ class Mask:
         return seen
 
 
+def attention_weights(
+    q: Float[Array, "B T H K"], k: Float[Array, "B S G K"], mask: Mask, scale: float
+) -> Float[Array, "B H T S"]:
+    (rows, length, heads, size), groups = q.shape, k.shape[2]
+    scores = _product("btgrk,bsgk->bgrts", q.reshape(rows, length, groups, heads // groups, size), k) * scale
+    return jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _HIDDEN)).reshape(rows, heads, length, -1)
+
+
 def plain(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B S G K"],
@@ -72,10 +80,8 @@ def plain(
 
     Dropout depends on the row's key, `first_head` + the head, and the indices of query and key, and on nothing else.
     """
-    (rows, length, heads, size), (keys, groups) = q.shape, k.shape[1:3]
-    q = q.reshape(rows, length, groups, heads // groups, size)
-    scores = _product("btgrk,bsgk->bgrts", q, k) * scale
-    weights = jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _HIDDEN))
+    (rows, length, heads), (keys, groups) = q.shape[:3], k.shape[1:3]
+    weights = attention_weights(q, k, mask, scale).reshape(rows, groups, -1, length, keys)
     if key is not None and dropout:
         kept = _kept(key, dropout, first_head + jnp.arange(heads).reshape(groups, -1), mask.queries, jnp.arange(keys))
         weights = jnp.where(kept, weights / (1 - dropout), 0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from lmc.ops.fences import stored, transposed, worth_steering
+from lmc.ops.cpu import stored, transposed, worth_steering
 from lmc.parallel.axes import free_axes, on_cpu
 
 # A chunk holds about this many logits, but enough tokens to repay reading the table, on a CPU and elsewhere.
@@ -24,9 +24,10 @@ def token_losses(
     bias: Float[Array, " V"] | None,
     targets: Int[Array, "B T"],
 ) -> Float[Array, "B T"]:
-    """Each target's loss in nats, for scoring. Train with `cross_entropy`, whose gradient needs far less memory."""
+    """Each target's loss in nats. Its gradient computes each chunk's logits again, which `cross_entropy` avoids."""
     table = table.astype(hidden.dtype)
-    losses = lax.map(lambda chunk: _softmax(table, bias, *chunk)[0], _chunks(len(table), hidden, targets))
+    score = jax.checkpoint(lambda chunk: _softmax(table, bias, *chunk)[0], prevent_cse=False)
+    losses = lax.map(score, _chunks(len(table), hidden, targets))
     return _unchunk(losses, targets.shape)
 
 

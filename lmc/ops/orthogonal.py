@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lmc.ops.fences import stored, transposed
+from lmc.ops.cpu import stored, transposed
 
 STEPS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 

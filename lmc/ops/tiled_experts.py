@@ -16,8 +16,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.activations import activate
+from lmc.ops.cpu import transposed
 from lmc.ops.expert_weights import ExpertWeights
-from lmc.ops.fences import transposed
 
 # With fewer choices per expert than this, a second length of tile is not worth compiling.
 BUSY = 64

@@ -15,8 +15,8 @@ from lmc.config import Config
 from lmc.config.resolve import resolve
 from lmc.model.accounting import describe, flops_per_token
 from lmc.model.decoder import Decoder
+from lmc.model.kernels import compare_kernels, training_usage
 from lmc.ops.kernel_trials import Trial, summary
-from lmc.ops.kernels import compare_kernels, training_usage
 from lmc.parallel.mesh import build_mesh, describe_mesh, local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training import memory
@@ -94,7 +94,7 @@ def check_devices() -> list[Workload]:
 def _check(name: str, config: Config) -> Workload:
     mesh = build_mesh(config.mesh)
     choice = compare_kernels(config, mesh, training_usage(config, mesh), "survey")
-    known = name, describe(config.model), describe_mesh(mesh), choice.trials
+    known = name, describe(Decoder(config.model)), describe_mesh(mesh), choice.trials
     log.info("Training the %s model.", name)
     try:
         trainer = Trainer(config, Decoder(config.model, compute=config.compute.replace(choice.names)), mesh)

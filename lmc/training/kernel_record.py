@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from lmc.config import ComputeConfig, Config
 from lmc.data.loader import Data
-from lmc.ops import kernels
+from lmc.model import kernels
 from lmc.parallel import hosts
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref

@@ -11,22 +11,26 @@ from typing import Any
 import jax
 from etils import epath
 
+from lmc.batch import Batch
 from lmc.config import migration
 from lmc.data.loader import Data
 from lmc.errors import RunError, TransientError, UserError
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.grading import as_error
 from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_measure, loss_units
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import Params
+from lmc.objectives import Metrics
+from lmc.ops.cpu import wait_for_scratch
 from lmc.parallel import hosts
 from lmc.parallel.mesh import local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training.interrupts import Interrupts
 from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile
+from lmc.training.probing import Probes
 from lmc.training.resume import saved_arrays
-from lmc.training.state import Metrics, TrainState
+from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Progress, Trackers
 from lmc.training.watchdog import Watchdog
@@ -35,7 +39,6 @@ from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-SHORT_STEP_SECONDS = 0.2
 Running = tuple[int, Metrics, float]  # a step on the devices: its number, its metrics, and its wait for data
 
 
@@ -53,7 +56,8 @@ class Loop:
     trackers: Trackers
     interrupts: Interrupts
     watchdog: Watchdog
-    exam: Exam | None = None
+    probes: Probes
+    answers: AnswerEvaluator | None = None
     step: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -101,10 +105,10 @@ class Loop:
                 kind = TransientError if isinstance(error, OSError) else RunError
                 raise kind(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
-            if self.mesh.devices.flat[0].platform == "cpu":
-                self._wait_for_scratch()
             with jax.set_mesh(self.mesh):
-                self.state, metrics = self.trainer.step(self.state, to_devices(batch, self.mesh))
+                wait_for_scratch(self.state.step, self._meter.step_seconds)
+                batch = to_devices(batch, self.mesh)
+                self.state, metrics = self.trainer.step(self.state, batch)
             self.step += 1
             if running:
                 self._finish_step(*running)
@@ -115,24 +119,24 @@ class Loop:
                 running = None
             self.checkpoints.check()
             self.interrupts.poll(wait=running is None)
-            evaluate, save = self._due(self.config.run.eval_every), self._save_due()
-            if evaluate or save:
+            probe, evaluate, save = self.probes.due(self.step), self._due(self.config.run.eval_every), self._save_due()
+            if probe or evaluate or save:
                 if running:
                     self._finish_step(*running)
                     running = None
                 with self.watchdog.paused():
+                    if probe:
+                        self._probe(batch)
                     self._evaluate_and_save(evaluate, save)
                 self._meter.skip_pause()
 
-    def _wait_for_scratch(self) -> None:
-        """On a CPU, a queued step already holds its scratch memory. Only short steps, with little, gain by queueing.
-
-        XLA frees that memory a moment after the results are ready. Without the pause, the next step would sometimes
-        ask first, and the heap would come to hold several copies.
-        """
-        if (self._meter.step_seconds or math.inf) > SHORT_STEP_SECONDS:
-            jax.block_until_ready(self.state.step)
-            time.sleep(0.002)
+    def _probe(self, batch: Batch) -> None:
+        try:
+            values = self.probes.run(self.step, self.state, batch)
+        except Exception:
+            self._save_before_failing(eval_owed=self._due(self.config.run.eval_every))
+            raise
+        self.record(self.step, values)
 
     def _save_before_failing(self, running: Running | None = None, eval_owed: bool = False) -> None:
         """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""
@@ -184,7 +188,9 @@ class Loop:
         self.trackers.send("advance", progress)
         diverged = meter.bad_steps >= self.config.optim.max_bad_steps
         if step % self.config.run.log_every == 0 or step == self._steps or diverged:
-            line = meter.take() | loss_units(progress.loss, self.data.tokenizer.unit)
+            line = meter.take()
+            if self.config.objective.name == "next_token":
+                line |= loss_units(progress.loss, self.data.tokenizer.unit)
             line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": step * data.batch_size * data.length}
             self.record(
                 step, line | {n: getattr(progress, n) for n in ("epoch", "tokens_per_second", "data_wait", "mfu")}
@@ -227,8 +233,8 @@ class Loop:
         capped = {"eval_capped_batches": self.config.run.eval_batches} if score.capped else {}
         self.record(self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
         loss, measure = score.loss, loss_measure(score, self.data, "valid")
-        if self.exam and (name := self.config.answers.best):
-            loss, measure = as_error(name, answers.get(name, math.nan)), self.exam.measure(name)
+        if self.answers and (name := self.config.answers.best):
+            loss, measure = as_error(name, answers.get(name, math.nan)), self.answers.measure(name)
         best = self.checkpoints.best
         measure = migration.continuing_measure(measure, best.measure if best else None)
         if best and best.measure != measure:
@@ -238,7 +244,7 @@ class Loop:
     def _answers(self) -> dict[str, Any]:
         folder = epath.Path(self.config.answers.dir or self.folder.path / "answers")
         file, model = folder / f"step-{self.step}.jsonl", self.trainer.model
-        return self.exam.run(model, self.state.params, self.mesh, file, self.interrupts.poll) if self.exam else {}
+        return self.answers.run(model, self.state.params, self.mesh, file, self.interrupts.poll) if self.answers else {}
 
     def _save(self, score: float | None, measure: str | None, eval_owed: bool = False) -> None:
         self._save_owed = False
@@ -256,7 +262,7 @@ class Loop:
         self.interrupts.saved()
 
     def score(self, params: Params, split: str, max_batches: int | None = None) -> Score:
-        rows, batches = eval_batch_size(self.config, self.mesh), itertools.count()
+        rows, objective, batches = eval_batch_size(self.config, self.mesh), self.trainer.objective, itertools.count()
 
         def stop() -> int:
             if next(batches) >= 2:  # the first batch, which compiles, has been read by now
@@ -264,10 +270,10 @@ class Loop:
             return self.interrupts.poll()
 
         with self.watchdog.paused():
-            return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, max_batches, stop)
+            return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, objective, max_batches, stop)
 
     def named(self, prefix: str, score: Score) -> dict[str, Any]:
-        values = loss_units(score.loss, self.data.tokenizer.unit) | {"tokens": score.tokens}
+        values = score.metrics | {"loss": score.loss, "ppl": score.ppl, "bpc": score.bpc, "tokens": score.tokens}
         values |= {f"loss/{source}": loss for source, loss in score.source_losses.items()}
         values |= {f"left_out/{cause.replace(' ', '_')}": count for cause, count in score.left_out.items()}
         return {f"{prefix}_{name}": value for name, value in values.items()}

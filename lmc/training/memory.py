@@ -10,6 +10,7 @@ import jax
 
 from lmc.config import Config
 from lmc.errors import UserError
+from lmc.model.accounting import uses
 from lmc.model.parameters import specs
 from lmc.parallel.axes import RULES
 from lmc.parallel.mesh import row_multiple
@@ -48,10 +49,10 @@ def _activation_bytes(trainer: Trainer) -> int:
     outputs: Counter[str] = Counter()
     for name, spec in specs(trainer.model).items():
         if spec.role == "kernel" and name.startswith("layers."):
-            layer, uses = name.split(".")[1], config.model.moe.chosen if "experts" in spec.axes else 1
+            layer, used = name.split(".")[1], uses(trainer.model, name, spec)[0]
             for values, dims in ((inputs, spec.inputs), (outputs, range(spec.inputs[-1] + 1, len(spec.shape)))):
                 devices = math.prod(sizes[axis] for dim in dims for axis in RULES[spec.axes[dim]])
-                size = uses * math.prod(spec.shape[dim] for dim in dims) // devices
+                size = used * math.prod(spec.shape[dim] for dim in dims) // devices
                 values[layer] += size
                 named += size * (_remat_name(name, values is outputs) in config.compute.remat_keep)
     # Recomputing keeps each layer's input, and rebuilds one layer at a time.
@@ -78,16 +79,14 @@ def _encoder_bytes(trainer: Trainer) -> int:
     config, sizes, values = trainer.config, trainer.mesh.shape, 0
     for name, slots in planned_slots(config).items():
         part = "audio" if name == "audio" else "image"
-        for number, encoder in enumerate(getattr(config.model, part).encoders):
-            if part == "image":
-                tokens = math.prod(config.model.image.patches(encoder)) + encoder.class_tokens
-            else:
-                tokens = config.model.audio.window_tokens
+        built = trainer.model.encoders(name).items()
+        for (prefix, module), encoder in zip(built, getattr(config.model, part).encoders, strict=True):
             inner = (4 * encoder.width + 2 * encoder.ffn_width) // sizes["tensor"]
             layer = 6 * encoder.width + inner
             kept = {"none": layer, "matmuls": 3 * encoder.width + inner // 2, "full": encoder.width}
-            learns = any(key.startswith(f"{part}.encoders.{number}.") for key in trainer.abstract_state.trainable)
-            values += slots * tokens * (layer + learns * encoder.depth * kept[getattr(config.compute, f"remat_{part}")])
+            learns = any(key.startswith(prefix) for key in trainer.abstract_state.trainable)
+            per_token = layer + learns * encoder.depth * kept[getattr(config.compute, f"remat_{part}")]
+            values += slots * module.tokens * per_token
     return _rows_per_device(trainer) * values // sizes["context"] * trainer.model.dtype.itemsize
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lmc.training.state import Metrics
+from lmc.objectives import Metrics
 
 MAX_LISTED_EXPERTS = 256  # in all layers together; a list of 26 x 64 loads makes a line of 38 KB
 

@@ -16,7 +16,7 @@ from lmc.data.tokenizers import BYTES, Tokenizer, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
-from lmc.ops.kernels import choose_kernels, training_usage
+from lmc.model.kernels import choose_kernels, training_usage
 from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
 from lmc.parallel.topologies import MAX_DEVICES, answering_for, card_of, described_devices
@@ -70,7 +70,7 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
     if slots := memory.planned_slots(config):
         log.info("Planning for rows of %s.", ", ".join(f"data.{name}_slots {count}" for name, count in slots.items()))
     return Plan(
-        model=describe(config.model),
+        model=describe(model),
         parameters=total,
         active_parameters=active,
         trainable_parameters=sum(leaf.size for leaf in state.trainable.values()),

@@ -10,7 +10,7 @@ import jax
 from lmc.config import Config
 from lmc.data.loader import Data
 from lmc.errors import TransientError, UserError
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.perplexity import Score
 from lmc.model.accounting import count_parameters, describe
 from lmc.model.decoder import Decoder
@@ -22,6 +22,7 @@ from lmc.training.interrupts import Interrupts
 from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.prepare import prepare
+from lmc.training.probing import Probes
 from lmc.training.resume import Origin, find_origin, state_from
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
@@ -72,9 +73,10 @@ def train(
     model = Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
     _check_what_trains(trainer)
+    probes = Probes(trainer)
     _announce(trainer, data)
     hosts.together(lambda: memory.check_room(trainer))
-    exam = hosts.together(lambda: Exam(config, data.tokenizer, data) if config.answers.on else None)
+    answers = hosts.together(lambda: AnswerEvaluator(config, data.tokenizer, data) if config.answers.on else None)
 
     with RunFolder(str(config.run.dir)) as folder, ExitStack() as cleanup:
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
@@ -99,7 +101,9 @@ def train(
         if metrics:
             cleanup.callback(metrics.flush)
 
-        loop = Loop(trainer, data, state, inputs, folder, checkpoints, metrics, watchers, interrupts, watchdog, exam)
+        loop = Loop(
+            trainer, data, state, inputs, folder, checkpoints, metrics, watchers, interrupts, watchdog, probes, answers
+        )
         del state, origin
         loop.run(resumed)
         scores, sample = ({}, None) if interrupts.signal else finish.examine_best(loop)
@@ -113,13 +117,9 @@ def train(
 
 def _check_what_trains(trainer: Trainer) -> None:
     """Some options would do harm, or nothing, given the parameters that train."""
-    config, state, optimizer = trainer.config, trainer.abstract_state, trainer.optimizer
+    config, state = trainer.config, trainer.abstract_state
     if config.compute.frozen_dtype != "float32" and all(leaf.dtype == "float32" for leaf in state.frozen.values()):
         raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
-    if config.optim.name == "muon" and not optimizer.muon_names:
-        raise UserError("optim.name muon would change nothing, as no matrix of a layer trains: use adamw.")
-    if not optimizer.adam_names:
-        log.warning("Muon trains everything here, at optim.muon_learning_rate. AdamW's rate and betas have no effect.")
 
 
 def _announce(trainer: Trainer, data: Data) -> None:
@@ -128,10 +128,10 @@ def _announce(trainer: Trainer, data: Data) -> None:
     trained = sum(leaf.size for leaf in trainer.abstract_state.trainable.values())
     parts = [f"{total:,}", active < total and f"{active:,} active", trained < total and f"{trained:,} trainable"]
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    log.info("Model: %s", describe(config.model))
+    log.info("Model: %s", describe(trainer.model))
     log.info("Parameters: %s", ", ".join(part for part in parts if part))
     if config.init.base and config.init.layers:
-        ffn = "the MoE" if set(config.init.layers) <= set(config.model.moe_layers) else "the MLP"
+        ffn = "the MoE" if all(trainer.model.layers[i].ffn.kernel_shape for i in config.init.layers) else "the MLP"
         part = {"attention": "the attention", "ffn": ffn}.get(str(config.init.redraw), f"the attention and {ffn}")
         log.info("Redrawn: %s of layer %s", part, ", ".join(map(str, config.init.layers)))
     for line in data.describe():

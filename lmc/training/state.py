@@ -11,17 +11,15 @@ from lmc.model.adapters import is_adapter
 from lmc.model.parameters import Params, Spec
 from lmc.weights.init_base import redrawn
 
-Metrics = dict[str, tuple[jax.Array, jax.Array]]  # name -> (sum, count)
-
 
 class TrainState(NamedTuple):
-    """Arrays only, in plain dicts. The step donates it."""
+    """Arrays only. The step donates it."""
 
     step: jax.Array
     trainable: Params
     frozen: Params
     buffers: Params
-    opt_state: dict[str, Any]
+    opt_state: Any
     loss_scale: jax.Array  # read only in float16
     bad_steps: jax.Array  # non-finite gradients in a row
 

@@ -9,17 +9,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.batch import Batch
 from lmc.config import Config
+from lmc.model import routing
 from lmc.model.decoder import Decoder
-from lmc.model.moe import rebalanced
 from lmc.model.parameters import Params, bind, full, specs
+from lmc.objectives import Metrics, chosen_objective
 from lmc.ops.dropout import row_keys
 from lmc.ops.precision import full_precision
-from lmc.ops.sharded_loss import cross_entropy
 from lmc.parallel.axes import free_axes
 from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import row_multiple
-from lmc.training.optimizers import Optimizer, learning_rate
-from lmc.training.state import Metrics, TrainState, trainable_names
+from lmc.training.state import TrainState, trainable_names
+from lmc.training.update import Optimizer, learning_rate
 from lmc.training.working_copy import Stacked, WorkingCopy
 from lmc.weights.loading import abstract_params
 
@@ -35,9 +35,8 @@ class Trainer:
         all_specs = specs(model)
         names = trainable_names(config, all_specs)
         self.optimizer = Optimizer(config.optim, {name: spec for name, spec in all_specs.items() if name in names})
-        # A frozen router keeps its balancing bias too.
-        buffers = {name for name in all_specs if name.endswith(".balance_bias")}
-        buffers = {name for name in buffers if name.replace("balance_bias", "kernel") in names}
+        self.objective = chosen_objective(config.objective)
+        buffers = routing.moving_biases(all_specs, names)
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
         replicated = NamedSharding(mesh, PartitionSpec())
@@ -47,7 +46,7 @@ class Trainer:
             trainable={name: value for name, value in params.items() if name in names},
             frozen={name: value for name, value in params.items() if name not in names | buffers},
             buffers={name: params[name] for name in buffers},
-            opt_state=self.optimizer.state(counter, params.__getitem__),
+            opt_state=self.optimizer.abstract_state(params, replicated),
             loss_scale=counter.update(dtype=jnp.float32),
             bad_steps=counter,
         )
@@ -60,10 +59,15 @@ class Trainer:
     def initial_state(self, params: Params) -> TrainState:
         """Step 0. `params` must match `abstract_state.params`, and are the state's from now on."""
         abstract = self.abstract_state
-        rest = abstract._replace(trainable={}, frozen={}, buffers={})
-        zeros = jax.tree.map(lambda leaf: full(leaf.shape, leaf.dtype.type(0), leaf.sharding), rest)
         parts = {part: {n: params[n] for n in getattr(abstract, part)} for part in ("trainable", "frozen", "buffers")}
-        return zeros._replace(loss_scale=full((), np.float32(INITIAL_LOSS_SCALE), rest.loss_scale.sharding), **parts)
+        whole = abstract.step.sharding
+        return TrainState(
+            step=full((), np.int32(0), whole),
+            opt_state=self.optimizer.initial_state(parts["trainable"], abstract.opt_state),
+            loss_scale=full((), np.float32(INITIAL_LOSS_SCALE), whole),
+            bad_steps=full((), np.int32(0), whole),
+            **parts,
+        )
 
     def schedule(self, step: int) -> float:
         return float(learning_rate(self.config.optim, step))
@@ -80,11 +84,7 @@ class Trainer:
             grads = {name: grad * shrink for name, grad in grads.items()}
 
         trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step)
-        rate = self.config.model.moe.bias_rate
-        buffers = {
-            name: rebalanced(bias, metrics[f"expert_load/{name.split('.')[1]}"][0], rate)
-            for name, bias in state.buffers.items()
-        }
+        buffers = routing.rebalanced(state.buffers, metrics, self.config.model.moe.bias_rate)
         trainable, buffers, opt_state = jax.tree.map(
             lambda new, old: jnp.where(finite, new, old),
             (trainable, buffers, opt_state),
@@ -103,10 +103,10 @@ class Trainer:
         return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
-        """Gradients of the loss per target of the whole batch, however it is cut among devices and microbatches."""
+        """Gradients of the mean objective of the whole batch, however it is cut among devices and microbatches."""
         replicas = self.mesh.shape["data"]
         scale = state.loss_scale if self.model.dtype == jnp.float16 else 1.0
-        count = batch.weights.sum()
+        count = self.objective.counts(batch).sum()
         unit = scale * replicas / jnp.where(count > 0, count, 1.0)  # one target's weight in its replica's objective
         keys = row_keys(self.config.seed, state.step, jnp.arange(len(batch.tokens)))
 
@@ -158,17 +158,13 @@ class Trainer:
 
     def _objective(self, params: Params, unit: jax.Array, batch: Batch, keys: jax.Array) -> tuple[jax.Array, Metrics]:
         model = bind(self.model, params)
-        hidden, _, routing = model(batch, key=keys)
-        # The scale goes into the weights, because the chunked loss makes its float16 gradients on the way forwards.
-        objective = cross_entropy(hidden, *model.head_weights(), batch.targets, batch.weights * unit)
-        targets, tokens = batch.weights.sum(1), (batch.segments > 0).sum(dtype=jnp.float32)
-        metrics = {"loss": (objective / unit, targets.sum())}
-        if routing:
-            balance = sum((stats.balance * targets).sum() for stats in routing.values())
+        hidden, _, routed = model(batch, key=keys)
+        total, metrics = self.objective.scaled_loss(model, hidden, batch, unit)
+        counts = self.objective.counts(batch)
+        metrics = metrics | {"loss": (total / unit, counts.sum())}
+        if routed:
+            balance = routing.balance(routed, counts)
             if weight := self.config.model.moe.balance_loss:
-                objective += weight * unit * balance
-            metrics["balance_loss"] = (jnp.asarray(balance / len(routing)), targets.sum())
-        for layer, stats in routing.items():
-            metrics[f"expert_load/{layer}"] = (stats.load.sum(0), stats.load.sum())
-            metrics[f"router_entropy/{layer}"] = (stats.entropy.sum(), tokens)
-        return objective, metrics
+                total += weight * unit * balance
+            metrics["balance_loss"] = (balance / len(routed), counts.sum())
+        return total, metrics | routing.routing_metrics(routed, (batch.segments > 0).sum(dtype=jnp.float32))

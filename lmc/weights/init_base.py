@@ -75,7 +75,7 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
     media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.init_media`
-    model = {name: value for name, value in base.flat().items() if not name.startswith(media)} | base.plugin_values()
+    model = {name: value for name, value in base.flat().items() if not name.startswith(media)}
     given = {name: value for name, value in given.items() if not name.startswith(media)}
     try:
         check_layers("init.layers", studied, base.layers)
@@ -103,6 +103,8 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
             model |= _swap(source, model, mla, "mla", base.mla_layers, studied, latent)
             model["attention"] = "mla" if latent or model["mla.layers"] else "ordinary"
             given.pop("attention", None)
+    if given.get("ffn") == ("moe" if model["moe.experts"] else "mlp") and not model["ffn"]:
+        del given["ffn"]  # the default, spelt out
     _refuse_contradictions("model", given, model, source)
     return model, redraw
 

@@ -5,9 +5,11 @@ import functools
 import jax
 import numpy as np
 
-from lmc.connectivity.alignment.plan import decoder, make_plan
+from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.options import Alignment
+from lmc.model.decoder import shared_decoder
 from lmc.model.parameters import bind
+from lmc.symmetry.groups import General, Order, Orthogonal, Rotary, Scales, Signs
 from tests.support import LLAMA, MLA, MOE, random_batch, randomized, tiny_config
 
 ONE = {"model.layers": 1}
@@ -25,6 +27,8 @@ CASES = {
     | {"model.mla.nope_size": 12, "model.mla.value_size": 10, "model.attention_bias": True, "model.positions": "rope"}
     | {"model.gated_mlp": True, "model.moe.router": "sigmoid", "model.moe.shared_experts": 2},
     "mla_direct": ONE | MLA | {"model.mla.q_rank": 0, "model.rope.pairing": "halves", "model.norm": "rms"},
+    "sandwich": ONE | {"model.norm_placement": "both", "model.positions": "learned"},
+    "post": LLAMA | {"model.norm_placement": "post", "model.rope_layers": (1,)},
     "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 6},
     "lora": ADAPTED | MOE | {"adapter.kind": "lora", "adapter.rank": 3, "adapter.targets": ("qkv", "out", "up")},
 }
@@ -34,7 +38,7 @@ BATCH = random_batch()
 @functools.cache
 def model_of(case):
     config = tiny_config(CASES[case])
-    return decoder(config.model, config.adapter)
+    return shared_decoder(config.model, config.adapter)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -63,10 +67,29 @@ def planned(case, **options):
     return plan, plan.fold(runs[0])
 
 
+def random_element(group, rng, count, size):
+    match group:
+        case Order():
+            return group.best(rng.random((count, size, size)))
+        case Signs():
+            votes = rng.standard_normal((count, 1, size))
+            return group.fit((votes, votes), (np.ones_like(votes),) * 2)
+        case Scales():
+            signs = rng.choice([-1.0, 1.0] if group.signed else [1.0], (count, size))
+            return signs * np.exp(rng.uniform(-0.5, 0.5, (count, size)))
+        case Rotary():
+            return group.near_identity(rng.uniform(-1, 1, (count, 2, size // 2)) * [[0.5], [np.pi]])
+        case Orthogonal():
+            return group.nearest(rng.standard_normal((count, size, size)))
+        case General():
+            left, right = (random_element(Orthogonal(), rng, count, size) for _ in range(2))
+            return left * random_element(Scales(), rng, count, size)[:, None] @ right
+
+
 def scrambled(symmetries, weights, seed=0):
     rng = np.random.default_rng(seed)
     for symmetry in symmetries:
-        weights = symmetry.apply(weights, symmetry.random(rng))
+        weights = symmetry.apply(weights, random_element(symmetry.group, rng, symmetry.count, symmetry.size))
     return weights
 
 

@@ -15,9 +15,20 @@ from lmc.connectivity.barriers import barrier
 from lmc.connectivity.measurement import capture, mean_loss
 from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import EXPERT_COSTS, Alignment
-from lmc.connectivity.symmetries.groups import General, Order, Orthogonal, Rotary, Scales, Signs
 from lmc.errors import RunError, UserError
-from tests.connectivity.cases import ADAPTED, BATCH, CASES, gap, logits, model_of, planned, scrambled, two_runs
+from lmc.symmetry.groups import General, Order, Orthogonal, Rotary, Scales, Signs
+from tests.connectivity.cases import (
+    ADAPTED,
+    BATCH,
+    CASES,
+    gap,
+    logits,
+    model_of,
+    planned,
+    random_element,
+    scrambled,
+    two_runs,
+)
 from tests.support import random_batch, randomized, tiny_config
 
 SAMPLE = [random_batch(seed=seed) for seed in range(4)]
@@ -91,7 +102,7 @@ def test_matching_brings_unrelated_models_closer_and_leaves_a_model_on_itself(ca
 )
 def test_each_group_fits_the_inverse_of_a_random_element(group):
     rng = np.random.default_rng(0)
-    a, element = tuple(rng.standard_normal((2, 3, 40, 6))), group.random(rng, 3, 6)
+    a, element = tuple(rng.standard_normal((2, 3, 40, 6))), random_element(group, rng, 3, 6)
     b = group.act(a[0], element, 1), group.act(a[1], element, -1)
     assert gap(b[0], a[0]) > 0.1
     assert gap(group.act(b[0], group.fit(a, b), 1), a[0]) < 1e-4

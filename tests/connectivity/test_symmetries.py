@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lmc.connectivity.alignment.catalogue import symmetries
+from lmc.connectivity.alignment.folding import fold
 from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.options import KINDS, Alignment
-from lmc.connectivity.symmetries.catalogue import symmetries
-from lmc.connectivity.symmetries.folding import fold
-from lmc.connectivity.symmetries.groups import Continuous, General, Order, Orthogonal, Rotary, Scales, Signs
-from lmc.connectivity.symmetries.symmetry import Slot, Symmetry
 from lmc.errors import UserError
-from tests.connectivity.cases import CASES, gap, logits, model_of, planned, scrambled, two_runs
+from lmc.symmetry.groups import Continuous, General, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.symmetry.slots import Slot, Symmetry
+from tests.connectivity.cases import CASES, gap, logits, model_of, planned, random_element, scrambled, two_runs
 
 SAME, DIFFERENT = 2e-5, 2e-3
 PART, FFN = "layers.0.attention", "layers.0.ffn"
@@ -120,7 +120,7 @@ def move_query_head(weights):
 def turn_each_head_apart(weights):
     """The key follows the first head, and cannot follow the others."""
     true, rng = find("mla", "head-maps", Rotary), np.random.default_rng(0)
-    elements = true.group.random(rng, 4, true.size)
+    elements = random_element(true.group, rng, 4, true.size)
     queries, key = ([slot for slot in true.slots if slot.power == power] for power in (1, -1))
     weights = replace(true, slots=tuple(queries), count=4).apply(weights, elements)
     return replace(true, slots=tuple(key)).apply(weights, elements[:1])
@@ -203,4 +203,4 @@ def test_shifts_that_need_no_alignment_keep_the_logits(case, name, shift):
 def test_a_zero_gain_under_a_bias_is_refused():
     weights = planned("dense")[1] | {"final_norm.scale": np.arange(16, dtype="f4")}
     with pytest.raises(UserError, match=r"final_norm has a gain of 0.*--without residual-rotation"):
-        fold(weights, ["final_norm"])
+        fold(weights, planned("dense")[0].norms)

@@ -17,7 +17,7 @@ from lmc.data.media.audio import wav_bytes
 from lmc.data.questions import BRIEFLY
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from tests.data.media.making import SENSES, chat, folder, grey, opened, tone
 from tests.runs import metrics
 
@@ -162,7 +162,7 @@ def exam(tmp_path, data, file=None, **options):
         (tmp_path / "eval.yaml").write_text(yaml.safe_dump(file))
     online = flatten({"online-evaluation-config": file and tmp_path / "eval.yaml"})
     config = Config().replace(SENSES | online | {f"answers.{name}": value for name, value in options.items()})
-    return Exam(config, BYTES.with_tokens([END]), None if file else opened(data))
+    return AnswerEvaluator(config, BYTES.with_tokens([END]), None if file else opened(data))
 
 
 def test_megatrons_file_gives_textvqa_questions_in_its_layout(tmp_path, data):

@@ -8,7 +8,7 @@ import pytest
 import lmc
 from lmc.config import Config
 from lmc.data.tokenizers import BYTES, END
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from lmc.weights.checkpoints import Checkpoint
 from tests.data.samples import chat, opened, write
 from tests.runs import metrics, write_text
@@ -78,7 +78,7 @@ def test_only_scores_of_the_same_questions_compete_to_be_best(tmp_path):
     def measure(name, records, **options):
         answers = {"path": str(write(tmp_path / name, records)), "scores": ["wer"]} | options
         config = Config().replace({f"answers.{key}": value for key, value in answers.items()})
-        return Exam(config, BYTES.with_tokens([END]), None).measure("wer")
+        return AnswerEvaluator(config, BYTES.with_tokens([END]), None).measure("wer")
 
     first = measure("a.jsonl", CHATS[:4])
     assert measure("moved.jsonl", CHATS[:4]) == first
@@ -139,5 +139,5 @@ def test_a_limit_on_questions_takes_some_of_every_source(tmp_path):
     for name, records in (("many", CHATS), ("few", [chat("?", "rare")])):
         write(tmp_path / name / "train.jsonl", records), write(tmp_path / name / "valid.jsonl", records)
     data = opened("", "chat", length=64, mixture=[f"{tmp_path}/many=1", f"{tmp_path}/few=1"])
-    exam = Exam(Config().replace({"answers.scores": ["wer"], "answers.limit": 3}), data.tokenizer, data)
+    exam = AnswerEvaluator(Config().replace({"answers.scores": ["wer"], "answers.limit": 3}), data.tokenizer, data)
     assert exam.questions[-1].references == ["rare"] and exam.counts == {"questions": 3, "questions_unsampled": 28}

@@ -4,7 +4,7 @@ import pytest
 
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
-from lmc.model.layers import Linear, Mlp
+from lmc.model.layers import Linear
 from lmc.model.parameters import ONES, ZEROS, bind, initialize, parameter, specs
 from lmc.ops.dropout import row_keys
 from tests.support import LLAMA, MLA, MOE, assert_close, build, logits, random_batch, randomized, tiny_config
@@ -106,7 +106,6 @@ def test_lora_is_scaled_by_alpha_over_rank():
     model = adapted({"kind": "lora", "rank": 2, "alpha": 3, "targets": ["up"]}, {})
     p = {name.removeprefix("layers.0.ffn.up."): value for name, value in randomized(model).items()}
     mlp, x = bind(model, randomized(model)).layers[0].ffn, np.eye(16, dtype="f4")
-    assert isinstance(mlp, Mlp)
     assert_close([mlp.up.project(x), mlp.up.matrix()], [p["kernel"] + 1.5 * p["lora_a"] @ p["lora_b"]] * 2)
 
 

@@ -7,14 +7,16 @@ from lmc.config import Config, RopeConfig
 from lmc.config.resolve import resolve
 from lmc.model.accounting import count_parameters, flops_per_token
 from lmc.model.parameters import bind, initialize, specs
-from lmc.model.positions import rotate, rotation, sinusoids
 from lmc.ops.dropout import row_keys
+from lmc.ops.positions import rotate, rotation, sinusoids
 from tests.support import LLAMA, MLA, MOE, as_batch, assert_close, build, logits, randomized, tiny_config
 
 ROUTED_V3 = {"model.moe.router": "sigmoid", "model.moe.groups": 2, "model.moe.top_groups": 1, "model.moe.layers": [1]}
+UNEVEN = {"model.window": 2, "model.window_layers": [0], "model.window_rope_base": 9, "model.norm_placement": "both"}
 MODELS = {
     "gpt2": {"model.positions": "learned", "compute.attention": "plain"},
     "llama": LLAMA | {"model.qk_norm": True, "model.window": 3, "compute.attention": "blockwise"},
+    "uneven": LLAMA | UNEVEN | {"compute.scan_layers": True},
     "latent": MLA | MOE | {"model.attention_bias": True, "compute.attention": "blockwise"},
     "mixed": MLA | MOE | ROUTED_V3 | {"model.mla.q_rank": 0, "model.mla.layers": [0], "compute.attention": "plain"},
 }
@@ -88,6 +90,21 @@ def test_a_block_equals_its_definition():
     x = x + linear(np.maximum(linear(h, "ffn.gate"), 0) ** 2 * linear(h, "ffn.up"), "ffn.down")
     expected = norm(x, "final_norm") @ p["head.table"].T + p["head.bias"]
     assert_close(logits(model, params, as_batch([tokens]))[0], expected)
+
+
+@pytest.mark.parametrize("placement", ["post", "both"])
+def test_a_norm_after_a_sublayer_acts_on_its_output_with_the_bias(placement):
+    model = build(tiny_config({"model.layers": 1, "model.norm": "rms", "model.norm_placement": placement}))
+    p = randomized(model)
+    seen = jax.jit(lambda p: bind(model, p).activations(as_batch([[3, 1, 4]])))(p)
+
+    def rms(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * p[f"layers.0.{name}.scale"]
+
+    x = seen["embed.output"] + seen["layers.0.attention.output"]
+    up = (rms(x, "ffn_norm") if placement == "both" else x) @ p["layers.0.ffn.up.kernel"] + p["layers.0.ffn.up.bias"]
+    down = jax.nn.gelu(up) @ p["layers.0.ffn.down.kernel"] + p["layers.0.ffn.down.bias"]
+    assert_close(seen["layers.0.stream"], x + rms(down, "ffn_post_norm"))
 
 
 @pytest.mark.parametrize("site", ["dropout", "attention_dropout", "embedding_dropout"])

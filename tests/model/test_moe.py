@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.model.moe import Moe, Router, rebalanced
+from lmc.model.context import Context
 from lmc.model.parameters import bind
-from tests.support import assert_close, randomized, tiny_config
+from lmc.model.routing import Router, rebalanced
+from tests.support import assert_close, build, randomized, tiny_config
 
 
 def route(logits, real=None, bias=None, **options):
@@ -22,10 +23,15 @@ def route(logits, real=None, bias=None, **options):
 @pytest.mark.parametrize("router", ["softmax", "sigmoid"])
 def test_the_layer_equals_its_definition_and_drops_no_token(router):
     options = {"model.moe.experts": 4, "model.moe.shared_experts": 2, "model.moe.scaling_factor": 2.5}
-    layer = Moe(tiny_config(options, {"model.moe.router": router, "model.activation": "relu"}).model)
+    layer = build(tiny_config(options, {"model.moe.router": router, "model.activation": "relu"})).layers[0].ffn
     p, x = randomized(layer), np.random.default_rng(0).normal(size=(1, 40, 16)).astype("f4")
     x[..., 0], p["router.kernel"][0, 3] = 1, 4  # nearly every token wants expert 3
-    y, stats = jax.jit(lambda p: bind(layer, p)(x, np.ones((1, 40), bool)))(p)
+
+    def run(p):
+        context = Context(np.ones((1, 40), np.int32), {})
+        return bind(layer, p)(x, context), context.notes["routing"]
+
+    y, stats = jax.jit(run)(p)
 
     raw = np.exp(x[0] @ p["router.kernel"])
     scores = raw / raw.sum(-1, keepdims=True) if router == "softmax" else raw / (1 + raw)
@@ -47,10 +53,10 @@ def test_groups_rank_by_their_best_score_or_their_best_two():
 def test_the_balancing_bias_changes_the_choice_but_not_the_weight():
     choices, gates, _ = route([[1, 0]], bias=[0, 0.5], top_k=1, router="sigmoid")
     assert (choices.item(), gates.item()) == (1, 0.5)
-    bias = np.float32([1, 1])
+    biases = {"layers.3.ffn.router.balance_bias": np.float32([1, 1])}
     for _ in range(100):
-        bias = rebalanced(bias, np.float32([0, 8]), 0.001)
-    np.testing.assert_allclose(bias, [1.1, 0.9], atol=1e-5)
+        biases = rebalanced(biases, {"expert_load/3": (np.float32([0, 8]), 8)}, 0.001)
+    np.testing.assert_allclose(*biases.values(), [1.1, 0.9], atol=1e-5)
 
 
 def test_close_scores_do_not_tie_in_bfloat16():

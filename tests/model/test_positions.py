@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lmc.config import RopeConfig
-from lmc.model.positions import rotate, rotation
+from lmc.ops.positions import rotate, rotation
 
 
 @pytest.mark.parametrize("size", [4, 6], ids=["partial", "whole"])

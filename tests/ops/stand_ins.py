@@ -5,7 +5,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from lmc.ops import attention, cudnn_attention, experts, grouped_experts, kernels
+from lmc.model import kernels
+from lmc.ops import attention, cudnn_attention, experts, grouped_experts
 from lmc.ops.splash_attention import splash
 
 MaskType = cudnn_attention.library.MaskType

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from lmc.config import MeshConfig
+from lmc.model.kernels import compare_kernels, training_usage
 from lmc.ops import attention, experts
 from lmc.ops.cudnn_attention import MAX_SEGMENTS
 from lmc.ops.expert_weights import ExpertWeights
-from lmc.ops.kernels import compare_kernels, training_usage
 from lmc.ops.local_attention import Mask, plain
 from lmc.parallel.mesh import build_mesh
 from tests.ops import stand_ins

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.ops import attention, cudnn_attention, experts, kernel_trials, kernels, local_attention
+from lmc.model import kernels
+from lmc.ops import attention, cudnn_attention, experts, kernel_trials, local_attention
 from lmc.ops.kernel_cases import Usage
 from lmc.ops.local_attention import Mask
 from lmc.parallel.compiler_flags import compiler_flags

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from lmc.ops import fences, loss
+from lmc.ops import cpu, loss
 from lmc.ops.loss import cross_entropy, token_losses
 
 
@@ -39,7 +39,7 @@ def value_and_gradients(function, arguments, factor=0.3):
 
 @pytest.mark.parametrize(("biased", "steered"), [(False, False), (True, False), (True, True)])
 def test_chunked_equals_whole(small_chunks, monkeypatch, biased, steered):
-    monkeypatch.setattr(fences, "SMALL", 0 if steered else fences.SMALL)
+    monkeypatch.setattr(cpu, "SMALL", 0 if steered else cpu.SMALL)
     arguments = inputs(biased)
     for a, b in zip(value_and_gradients(cross_entropy, arguments), value_and_gradients(whole, arguments), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.model import adapters, attention, block, decoder, layers
+from lmc.model import adapters, decoder, layers, sublayers
+from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import bind, specs
 from lmc.ops import attention as attention_ops
-from lmc.ops import experts
+from lmc.ops import dropout, experts
 from lmc.ops.activations import ACTIVATIONS
-from lmc.ops.kernels import choose_kernels
 from lmc.parallel.mesh import build_mesh, check_mesh
 from tests.modalities import media_batch
 from tests.options.cases import resolved
@@ -45,9 +45,11 @@ def watching():
 
     with pytest.MonkeyPatch.context() as patch:
         watch(vars(decoder), "dropout", lambda x, rate, key: {"embedded": x, "embedding dropout": rate})
-        for module, site in ((block, "branch"), (layers, "lora"), (adapters, "houlsby")):
+        for module, site in ((dropout, "branch"), (layers, "lora"), (adapters, "houlsby")):
             watch(vars(module), "dropout", lambda x, rate, key, site=site: {f"{site} dropout": rate})
-        watch(vars(attention), "attend", attending)
+        watch(vars(sublayers), "attend", attending)
+        watch(vars(sublayers), "rotate", lambda x, by, pairing: {"rotated": by.cos.shape[-1]})
+        watch(vars(decoder), "rotation", lambda positions, rope, size: {"rope bases": rope.base})
         for kind in ("layer", "rms"):
             watch(vars(layers), f"{kind}_norm", lambda *args, kind=kind: {"norm": kind, "eps": args[-1]})
         for name in ACTIVATIONS:

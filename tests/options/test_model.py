@@ -18,6 +18,7 @@ shown_by(
     "test_the_balance_loss_reaches_a_top_1_router_in_proportion_and_is_taken_layer_by_layer", "model.moe.balance_loss"
 )
 shown_by("test_a_step_clips_balances_donates_and_compiles_once", "model.moe.bias_rate")
+shown_by("test_a_file_of_plug_ins_brings_its_options", "model.ffn")
 shown_by("test_lora_is_scaled_by_alpha_over_rank", "adapter.alpha")
 shown_by("test_houlsby_equals_its_definition", "adapter.norm_position")
 shown_by("test_houlsby_starts_as_in_nemo", "adapter.type", "adapter.column_init", "adapter.row_init")
@@ -25,6 +26,7 @@ shown_by("test_two_hosts_export_the_best_adapter_at_the_end", "adapter.output")
 
 A, F = "layers.0.attention.", "layers.0.ffn."
 MLA, MOE = "--model.attention mla", "--model.moe.experts 4"
+ROPE = "--model.layers 2 --model.positions rope"
 LORA, HOULSBY = (f"--init.base base --adapter.kind {kind}" for kind in ("lora", "houlsby"))
 
 
@@ -39,6 +41,7 @@ LORA, HOULSBY = (f"--init.base base --adapter.kind {kind}" for kind in ("lora", 
         "--model.vocab_size 50": {"embed.table": (50, 16)},
         "--model.positions learned --model.max_positions 20": {"positions.table": (20, 16)},
         "--model.qk_norm": {A + "query_norm.scale": (4,), A + "key_norm.scale": (4,)},
+        "--model.norm_placement post": {"layers.0.ffn_norm.scale": None, "layers.0.ffn_post_norm.scale": (16,)},
         "--model.gated_mlp": {F + "gate.kernel": (16, 24)},
         "--model.bias false": {A + "query.bias": None, F + "up.bias": None, "final_norm.bias": None},
         "--model.attention_bias false": {A + "query.bias": None, A + "out.bias": None, F + "up.bias": (24,)},
@@ -84,6 +87,9 @@ def test_parameters(case):
 @cases(
     {
         "--model.window 3": {"window": [3]},
+        "--model.layers 2 --model.window 3 --model.window_layers 1": {"window": [None, 3]},
+        f"{ROPE} --model.rope_layers 1": {"rotated": [4] * 2},
+        f"{ROPE} --model.window 3 --model.window_layers 1 --model.window_rope_base 9": {"rope bases": [10000, 9]},
         f"{MLA} --model.window 3": {"window": [3]},
         f"{MLA} --model.mla.scale_factor 3": {"scale": [approx(3 / (64 + 64) ** 0.5)]},
         "--model.norm rms": {"norm": ["rms"] * 3},

@@ -7,8 +7,8 @@ import numpy as np
 from pytest import approx
 
 from lmc.model.parameters import ZEROS, Spec, specs
-from lmc.training.optimizers import Optimizer, learning_rate
 from lmc.training.state import trainable_names
+from lmc.training.update import Optimizer, learning_rate
 from tests.options.cases import TINY, cases, resolved, shown_by
 from tests.support import build
 
@@ -16,6 +16,8 @@ shown_by("test_adamw_equals_optax", "optim.beta1", "optim.beta2", "optim.eps")
 shown_by("test_decay_spares_gains_biases_and_ia3_vectors", "optim.weight_decay")
 shown_by("test_a_step_clips_balances_donates_and_compiles_once", "optim.clip_norm")
 shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "optim.max_bad_steps")
+shown_by("test_probes_log_numbers_and_change_no_bit_of_training", "run.probes", "run.probe_every")
+shown_by("test_an_objective_serves_the_step_and_evaluation", "objective.name")
 
 RATE = "--optim.learning_rate 1 --optim.min_learning_rate 0 --optim.warmup_steps 0"
 
@@ -47,7 +49,7 @@ def first_update(*words):
     roles = {"matrix": "kernel", "table": "embedding"}
     wanted = {name: Spec((4, 4), (None, None), role, ZEROS, (0,)) for name, role in roles.items()}
     optimizer, zeros = Optimizer(resolved(*words).optim, wanted), dict.fromkeys(roles, np.zeros((4, 4), np.float32))
-    grads, state = jax.tree.map(np.ones_like, zeros), optimizer.state(np.int32(0), zeros.get)
+    grads, state = jax.tree.map(np.ones_like, zeros), optimizer.init(zeros)
     after, state = jax.device_get(jax.jit(optimizer.update)(zeros, grads, state, 0))
     return {name: -float(after[name].mean()) for name in roles} | {"momentum": float(state["mu"]["matrix"].mean())}
 

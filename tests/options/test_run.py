@@ -11,7 +11,7 @@ import pytest
 from lmc.config.loading import load_config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, END
-from lmc.inference.answers import Exam
+from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.sampling import Sampling
 from lmc.model.parameters import initialize, specs
 from lmc.parallel.mesh import build_mesh
@@ -133,7 +133,7 @@ def test_how_questions_are_asked(case, monkeypatch):
             Mock(side_effect=lambda *args: [SimpleNamespace(text="A")] * len(args[3])),
         )
         monkeypatch.setattr("lmc.inference.answers.generate", generate)
-        exam = Exam(config, BYTES.with_tokens([END]), None)
+        exam = AnswerEvaluator(config, BYTES.with_tokens([END]), None)
         scores = exam.run(None, {}, build_mesh(config.mesh), None)
         return scores | vars(generate.call_args.args[4]) | {"asked": "".join(each.text for each in exam.questions)}
 

@@ -25,7 +25,7 @@ def test_eleven_rows_of_unequal_length_score_alike_on_any_mesh_and_in_any_batche
     def score(layout, rows):
         trainer = trainer_on(layout, run)
         data = open_data(trainer.config.data, 0, splits=["valid"], whole_file=True)
-        return evaluate(trainer.model, placed(trainer), data, "valid", trainer.mesh, rows)
+        return evaluate(trainer.model, placed(trainer), data, "valid", trainer.mesh, rows, trainer.objective)
 
     wanted = score("", 2)
     assert wanted.tokens >= 11 * 12

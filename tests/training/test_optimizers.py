@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from lmc.model.parameters import specs
-from lmc.training.optimizers import Optimizer, learning_rate
+from lmc.training.update import Optimizer, learning_rate
 from tests.support import MLA, MOE, assert_close, build, randomized, tiny_config
 
 RATE = {"optim.learning_rate": 0.1, "optim.weight_decay": 0.1, "model.layers": 1}
@@ -14,7 +14,7 @@ def updated(config, grads_of, steps=1):
     """Parameters before and after some steps with the same gradients."""
     model = build(config)
     params, optimizer = randomized(model), Optimizer(config.optim, specs(model))
-    after, state = params, optimizer.state(np.int32(0), lambda name: np.zeros_like(params[name]))
+    after, state = params, optimizer.init(params)
     update = jax.jit(optimizer.update)
     for _ in range(steps):
         after, state = update(after, grads_of(model), state, 0)

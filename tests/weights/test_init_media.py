@@ -13,8 +13,8 @@ from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES
 from lmc.errors import UserError
 from lmc.model.parameters import specs
-from lmc.training.optimizers import Optimizer
 from lmc.training.state import trainable_names
+from lmc.training.update import Optimizer
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_base import apply_base, initial_params
 from lmc.weights.init_media import find_parts, usable
@@ -130,7 +130,7 @@ def test_each_part_is_frozen_and_given_its_rate_by_name():
     options = {"optim.freeze": ["image.encoders"], "optim.rate_scales": ["decoder=0.1", "audio.projector=3"]}
     config = tiny_config(MODELS["other"], options)
     every = specs(build(config))
-    factors = Optimizer(config.optim, {name: every[name] for name in trainable_names(config, every)}).factor
+    factors = Optimizer(config.optim, {name: every[name] for name in trainable_names(config, every)}).rates
     by_part = {("decoder" if matches("decoder", name) else name[:15], factor) for name, factor in factors.items()}
     assert by_part == {("decoder", 0.1), ("image.projector", 1), ("audio.encoders.", 1), ("audio.projector", 3)}
     assert "audio.encoders.0.position_table" not in factors

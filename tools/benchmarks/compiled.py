@@ -49,9 +49,12 @@ def compile_layer(gpus: int, exchange: str | None) -> Any:
     import jax
     import jax.numpy as jnp
 
-    from lmc.model.layers import Mlp
-    from lmc.model.moe import Moe
+    from lmc.config.layers import LayerSpec
+    from lmc.model.context import Context
+    from lmc.model.ffn.mlp import Mlp
+    from lmc.model.ffn.moe import Moe
     from lmc.model.parameters import bind, specs
+    from lmc.model.sublayers import LayerArgs
     from lmc.parallel.axes import batch_sharding, param_sharding
     from lmc.parallel.compiler_flags import compiler_flags
     from lmc.training.plan import UNTUNED, pod_mesh
@@ -59,15 +62,15 @@ def compile_layer(gpus: int, exchange: str | None) -> Any:
     config = lmc.load_config("moe-16b", {"mesh.fsdp": 1, "mesh.expert": gpus})
     model, moe, mesh = config.model, config.model.moe, pod_mesh(config, f"h100:{gpus}")
     active_width = (moe.chosen + moe.shared_experts) * (moe.expert_width or 0)
-    layer: Any = Moe(model, "batched", exchange) if exchange else Mlp(model, active_width, bias=False)
+    args = LayerArgs(model, LayerSpec(), config.compute.replace({"experts": "batched", "exchange": exchange or "auto"}))
+    layer: Any = Moe(args) if exchange else Mlp(args, active_width, bias=False)
 
     def placed(spec: Any) -> Any:
         dtype = jnp.bfloat16 if spec.role == "kernel" else jnp.float32
         return jax.ShapeDtypeStruct(spec.shape, dtype, sharding=param_sharding(mesh, spec.axes, spec.shape))
 
     def forward(params: Any, x: jax.Array) -> jax.Array:
-        bound = bind(layer, params)
-        return bound(x, jnp.ones(x.shape[:2], bool))[0] if exchange else bound(x)
+        return bind(layer, params)(x, Context(jnp.ones(x.shape[:2], jnp.int32), {}))
 
     def with_gradients(params: Any, x: jax.Array, grad: jax.Array) -> Any:
         y, pull_back = jax.vjp(forward, params, x)

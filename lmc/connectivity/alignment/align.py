@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from lmc.batch import Batch
 from lmc.connectivity.alignment.matching import match
-from lmc.connectivity.alignment.plan import Plan
+from lmc.connectivity.alignment.plan import AlignmentPlan
 from lmc.connectivity.alignment.refinement import refine
 from lmc.connectivity.measurement import capture, check_unchanged
 from lmc.connectivity.merge_methods import weighted_sum
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetries.symmetry import Weights
+from lmc.symmetry.slots import Weights
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Aligned(NamedTuple):
 
 
 def align(
-    plan: Plan,
+    plan: AlignmentPlan,
     runs: Sequence[Weights],
     options: Alignment,
     training: Callable[[int], AbstractContextManager[Iterator[Batch]]],
@@ -74,7 +74,7 @@ def _sample(batches: Iterator[Batch]) -> list[Batch]:
     return sample
 
 
-def _match(plan: Plan, a: Weights, b: Weights, sample: Sequence[Batch]) -> Weights:
+def _match(plan: AlignmentPlan, a: Weights, b: Weights, sample: Sequence[Batch]) -> Weights:
     names = list(b)
     if sample:
         a, b = (weights | capture(plan.model, weights, plan.symmetries, sample) for weights in (a, b))

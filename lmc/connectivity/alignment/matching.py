@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmc.connectivity.symmetries.groups import Array, Order, Orthogonal, Signs
-from lmc.connectivity.symmetries.symmetry import Symmetry, Weights, is_activation
+from lmc.symmetry.groups import Array, Order, Orthogonal, Signs
+from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 log = logging.getLogger(__name__)
 

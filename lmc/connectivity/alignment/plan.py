@@ -2,34 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
-from lmc.config import AdapterConfig, ModelConfig
+from lmc.connectivity.alignment.catalogue import DECODER, symmetries
+from lmc.connectivity.alignment.folding import fold, loosen, loosened
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetries.catalogue import DECODER, residual_norms, symmetries
-from lmc.connectivity.symmetries.folding import fold, loosen, loosened
-from lmc.connectivity.symmetries.groups import Continuous
-from lmc.connectivity.symmetries.symmetry import Symmetry, Weights
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
-from lmc.model.decoder import Decoder
-
-
-@cache
-def decoder(config: ModelConfig, adapter: AdapterConfig) -> Decoder:
-    """One object for each architecture, so that whatever is compiled for it is compiled once."""
-    return Decoder(config, adapter)
+from lmc.model.decoder import Decoder, shared_decoder
+from lmc.model.parameters import specs
+from lmc.symmetry.groups import Continuous
+from lmc.symmetry.slots import Slot, Symmetry, Weights
 
 
 @dataclass(frozen=True)
-class Plan:
+class AlignmentPlan:
     stored: Decoder
     model: Decoder  # holds the weights once they are loosened
     symmetries: list[Symmetry]
-    norms: list[str]  # to be folded
     unaligned: list[str]  # parts that differ but cannot be aligned, each with the reason
+
+    @property
+    def norms(self) -> dict[str, tuple[Slot, ...]]:
+        """Those to be folded, with their readers."""
+        return {norm: readers for symmetry in self.symmetries for norm, readers in symmetry.folds.items()}
 
     @property
     def kinds(self) -> list[str]:
@@ -47,7 +44,7 @@ class Plan:
         return fold(self.loosen(weights), self.norms)
 
 
-def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, length: int = 0) -> Plan:
+def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, length: int = 0) -> AlignmentPlan:
     """Every allowed symmetry whose matrices all differ among `runs`: one that they share has fixed its basis.
 
     `length` is that of the longest row that will be scored.
@@ -57,9 +54,8 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         if not 0 <= layer < config.layers:
             raise UserError(f"--layers names layer {layer}, but the layers are numbered 0 to {config.layers - 1}.")
     differing = {name for name in first if not all(np.array_equal(first[name], run[name]) for run in runs[1:])}
-    normed = set(range(config.layers)) - set(config.mla_layers) if config.qk_norm else ()
-    gains = [f"layers.{layer}.attention.{side}_norm.scale" for layer in normed for side in ("query", "key")]
-    even_gains = all(np.ptp(run[name]) == 0 for run in runs for name in gains)
+    gains = [name for name, spec in specs(model).items() if spec.role == "gain"]
+    even_gains = frozenset(name for name in gains if all(np.ptp(run[name]) == 0 for run in runs))
     outside = sorted({name.partition(".")[0] for name in first if not name.startswith(DECODER)})
     unaligned = [f"{part}: not a part of the language model" for part in outside if _touches(differing, part)]
 
@@ -83,14 +79,12 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         raise UserError(f"--align learned cannot refine {' or '.join(sorted(kinds))}. Give --align weights.")
     rotates, loose = "residual-rotation" in kinds, model
     if rotates or "residual-order" in kinds:
-        loose = decoder(loosened(config, rotates, length), model.adapter)
+        loose = shared_decoder(loosened(config, rotates, length), model.adapter)
         stream = symmetries(loose, options.expert_cost, even_gains)
         wanted = "residual-rotation" if rotates else "residual-order"
         chosen = [s for s in stream if s.kind == wanted] + [s for s in chosen if s.layer is not None]
 
-    norms = residual_norms(config) if rotates else []
-    norms += [symmetry.slots[-1].name.removesuffix(".output") for symmetry in chosen if symmetry.kind == "latents"]
-    return Plan(model, loose, chosen, norms, list(dict.fromkeys(unaligned)))
+    return AlignmentPlan(model, loose, chosen, list(dict.fromkeys(unaligned)))
 
 
 def _touches(names: set[str], part: str) -> bool:

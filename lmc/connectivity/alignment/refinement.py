@@ -13,11 +13,11 @@ import optax
 from lmc.batch import Batch
 from lmc.connectivity.alignment.matching import fit
 from lmc.connectivity.options import Alignment
-from lmc.connectivity.symmetries.groups import Array, Continuous
-from lmc.connectivity.symmetries.symmetry import Symmetry, Weights
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.ops.loss import cross_entropy
+from lmc.symmetry.groups import Array, Continuous
+from lmc.symmetry.slots import Symmetry, Weights
 
 Smooth = tuple[tuple[Symmetry, Continuous], ...]  # the symmetries that take gradient steps, with their groups
 RATE = 0.1  # Adam's first, for generators

@@ -15,5 +15,4 @@ class Llama(LlamaLike):
     whole_heads = True
 
     def write(self, model: ModelConfig) -> Settings:
-        attention = model.bias if model.attention_bias is None else model.attention_bias
-        return super().write(model) | {"attention_bias": attention}
+        return super().write(model) | {"attention_bias": model.attention_biases(model.bias)[0]}

@@ -34,17 +34,18 @@ def find_counterpart(model: ModelConfig) -> Conversion:
 def behaviour(model: ModelConfig) -> dict[str, Any]:
     """The options that decide the logits, with defaults worked out, so that equal models have equal values."""
     moe, rope, latent = model.moe, model.rope, len(model.mla_layers) == model.layers
-    attention_bias = (model.bias and not latent) if model.attention_bias is None else model.attention_bias
+    attention_bias, out_bias = model.attention_biases(model.bias and not latent)
     dense, grouped = len(model.moe_layers) < model.layers, (moe.top_groups or moe.groups) < moe.groups
     values = resolved_options(model) | {
         "bias": model.bias and (dense or model.norm == "layer"),
         "attention_bias": attention_bias,
-        "attention_out_bias": attention_bias if model.attention_out_bias is None else model.attention_out_bias,
+        "attention_out_bias": out_bias,
         "rope.dim": 0 if rope.dim == model.ordinary_head_size else rope.dim,
         "rope.slow_turns": rope.turns[0],
         "rope.fast_turns": rope.turns[1],
         "rope.amplitude": rope.scale,
         "attention": None if model.attention in ("ordinary", "mla") else model.attention,  # see mla.layers
+        "ffn": None if model.ffn in ("mlp", "moe") else model.ffn,
         "mla.layers": sorted(model.mla_layers),
         "moe.layers": sorted(model.moe_layers),
         "moe.groups": moe.groups if grouped else 1,

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from lmc.config import RopeConfig
-from lmc.ops.fences import fence, stored
+from lmc.ops.cpu import fence, stored
 
 _MEMBER_AXIS = {"adjacent": -1, "halves": -2}  # tells a pair's two values apart, once a head is cut into pairs
 
@@ -18,6 +18,17 @@ class Rotation(NamedTuple):
 
     cos: Float[Array, "B T 1 2*P"]
     sin: Float[Array, "B T 1 2*P"]
+
+
+class Rope(NamedTuple):
+    """One layer's RoPE, which turns the first `size` values of a head."""
+
+    config: RopeConfig
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.size} values, {self.config}"
 
 
 def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]:
@@ -44,9 +55,8 @@ def frequencies(rope: RopeConfig, size: int) -> Float[np.ndarray, " P"]:
 
 
 def rotation(positions: Int[Array, "B T"], rope: RopeConfig, size: int) -> Rotation:
-    amplitude = rope.amplitude or (1 + math.log(rope.factor) / 10 if rope.scaling == "yarn" else 1.0)
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(rope, size)
-    cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+    cos, sin = jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
     pairs = (jnp.stack(pair, _MEMBER_AXIS[rope.pairing]) for pair in ((cos, cos), (-sin, sin)))
     return Rotation(*(stored(values.reshape(*positions.shape, 1, -1)) for values in pairs))
 

@@ -1,4 +1,4 @@
-"""The groups that act on weights, and how an element is drawn, applied, and fitted to bring B close to A.
+"""The groups that act on weights, and how an element is applied, and fitted to bring B close to A.
 
 Weights arrive as rows [S, R, N]: S spaces that move separately (heads or experts), each of N dimensions and with R
 vectors in it. Writers produce a space's values and have a positive `power`; readers consume them and undo the change.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # its submodules load at their first use
 
 Array = Any
 TINY = 1e-20
@@ -18,10 +18,6 @@ RIDGE = 1e-6  # keeps the maps that balance rank-deficient factors invertible, a
 
 
 class Group(ABC):
-    @abstractmethod
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        """An element, for `count` spaces of `size` dimensions."""
-
     @abstractmethod
     def act(self, rows: Array, element: Array, power: int) -> Array:
         """The rows, moved by the element."""
@@ -49,9 +45,6 @@ class Order(Group):
 
     block: int = 1
 
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        return self.best(rng.random((count, size, size)))
-
     def act(self, rows: Array, element: Array, power: int) -> Array:
         block = element.shape[-1] // rows.shape[-1]
         return np.stack([part[:, order[::block] // block] for part, order in zip(rows, element, strict=True)])
@@ -76,7 +69,7 @@ class Order(Group):
 def assign(similarity: Array) -> Array:
     """The best column for each row. Centring changes no assignment's rank, but shortens the solver's searches."""
     cost = similarity.mean(0, dtype=np.float64) - similarity
-    return linear_sum_assignment(cost)[1]
+    return scipy.optimize.linear_sum_assignment(cost)[1]
 
 
 @dataclass(frozen=True)
@@ -84,9 +77,6 @@ class Signs(Group):
     """A sign for each dimension, or for each rotary pair. Rows of power 0, such as gains, keep theirs."""
 
     pairing: str | None = None
-
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        return self._signs(rng.standard_normal((count, size)))
 
     def act(self, rows: Array, element: Array, power: int) -> Array:
         return rows * element[:, None].astype(rows.dtype) if power else rows
@@ -107,10 +97,6 @@ class Scales(Continuous):
 
     degree: int = 1
     signed: bool = False
-
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        signs = rng.choice([-1.0, 1.0] if self.signed else [1.0], (count, size))
-        return signs * np.exp(rng.uniform(-0.5, 0.5, (count, size)))
 
     def act(self, rows: Array, element: Array, power: int) -> Array:
         return rows * (element[:, None] ** (1 if power > 0 else -self.degree)).astype(rows.dtype)
@@ -140,9 +126,6 @@ class Rotary(Continuous):
 
     pairing: str
     rigid: bool = False
-
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        return self.near_identity(rng.uniform(-1, 1, (count, 2, size // 2)) * [[0.5], [np.pi]])
 
     def act(self, rows: Array, element: Array, power: int) -> Array:
         real, imaginary = element[:, :1], element[:, 1:]
@@ -177,9 +160,6 @@ class Orthogonal(Continuous):
 
     keeps_ones: bool = False
 
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        return self.nearest(rng.standard_normal((count, size, size)))
-
     def act(self, rows: Array, element: Array, power: int) -> Array:
         return rows @ element.astype(rows.dtype)
 
@@ -212,10 +192,6 @@ class Orthogonal(Continuous):
 @dataclass(frozen=True)
 class General(Continuous):
     """Any invertible map between two factors of which only the product matters."""
-
-    def random(self, rng: np.random.Generator, count: int, size: int) -> Array:
-        left, right = (Orthogonal().random(rng, count, size) for _ in range(2))
-        return left * Scales().random(rng, count, size)[:, None] @ right
 
     def act(self, rows: Array, element: Array, power: int) -> Array:
         matrix = element if power > 0 else element.__array_namespace__().linalg.inv(element).mT

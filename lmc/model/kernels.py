@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 
 from lmc.config import ComputeConfig, Config
 from lmc.errors import install_command
+from lmc.model.decoder import Decoder
 from lmc.ops import attention, cudnn_attention
-from lmc.ops.kernel_cases import Case, Heads, Usage, attention_case, decoder_heads, encoder_heads, experts_case
+from lmc.ops.kernel_cases import Case, Heads, Usage, attention_case, experts_case
 from lmc.ops.kernel_trials import UNCHECKED, Trial, try_kernels
 from lmc.parallel import hosts
 from lmc.parallel.mesh import row_multiple
@@ -52,6 +53,12 @@ class Choice(NamedTuple):
     trials: list[Trial]
 
 
+class _Call(NamedTuple):
+    shape: Heads
+    rows: int
+    length: int
+
+
 class _Op(NamedTuple):
     name: str
     wish: str
@@ -82,26 +89,38 @@ def training_usage(config: Config, mesh: Mesh) -> Usage:
 
 def compare_kernels(config: Config, mesh: Mesh, usage: Usage, mode: Mode = "measure") -> Choice:
     """A kernel that is absent, fails or is wrong costs a line in the log."""
-    model, compute, platform = config.model, config.compute, mesh.devices.flat[0].platform
+    model, compute, platform = Decoder(config.model), config.compute, mesh.devices.flat[0].platform
     dtype, choice = compute.chosen_dtype(platform != "cpu"), Choice({}, [])
+    experts = Counter(block.ffn.kernel_shape for block in model.layers if block.ffn.kernel_shape)
 
-    def attention_op(name: str, wish: str, shapes: Counter[Heads]) -> _Op:
+    def attention_op(name: str, wish: str, calls: Counter[_Call]) -> _Op:
         def cases() -> list[Case]:
             typical = usage.segments() if usage.segments and name == "attention" else None
-            return [attention_case(shape, layers, dtype, typical) for shape, layers in shapes.items()]
+            return [attention_case(*call, layers, dtype, typical) for call, layers in calls.items()]
 
-        return _Op(name, wish, partial(_attention_obstacle, list(shapes), dtype), cases)
+        return _Op(name, wish, partial(_attention_obstacle, list(calls), dtype, usage.training), cases)
 
     def experts_op(name: str, wish: str) -> _Op:
-        obstacle = partial(_experts_obstacle, dtype)
-        return _Op(name, wish, obstacle, lambda: [experts_case(model, usage, dtype, choice.names.get("experts"))])
+        def cases() -> list[Case]:
+            kernel = choice.names.get("experts")
+            return [experts_case(shape, usage, layers, dtype, kernel) for shape, layers in experts.items()]
 
-    ops = [attention_op("attention", compute.attention, decoder_heads(model, usage))]
-    if shapes := encoder_heads(model, usage):
-        ops.append(attention_op("encoder_attention", compute.encoder_attention or compute.attention, shapes))
-    if model.moe_layers:
+        return _Op(name, wish, partial(_experts_obstacle, dtype), cases)
+
+    in_decoder = Counter(_Call(block.attention.kernel_shape, usage.rows, usage.length) for block in model.layers)
+    in_encoders = Counter(
+        _Call(block.attention.kernel_shape, usage.rows * slots, encoder.tokens)
+        for modality, slots in usage.slots.items()
+        if slots
+        for encoder in model.encoders(modality).values()
+        for block in encoder.running_blocks
+    )
+    ops = [attention_op("attention", compute.attention, in_decoder)]
+    if in_encoders:
+        ops.append(attention_op("encoder_attention", compute.encoder_attention or compute.attention, in_encoders))
+    if experts:
         ops.append(experts_op("experts", compute.experts))
-    if model.moe_layers and mesh.shape["expert"] > 1:
+    if experts and mesh.shape["expert"] > 1:
         ops.append(experts_op("exchange", compute.exchange))
 
     with jax.set_mesh(mesh):
@@ -186,15 +205,16 @@ def _obstacle(op: _Op, name: str, platform: str) -> str | None:
     return op.obstacle(name)
 
 
-def _attention_obstacle(shapes: Sequence[Heads], dtype: str, name: str) -> str | None:
-    for shape in shapes:
-        problem = attention.obstacle(name, dtype=dtype, length=shape.length, heads=shape.heads, dropout=shape.dropout)
+def _attention_obstacle(calls: Sequence[_Call], dtype: str, training: bool, name: str) -> str | None:
+    for shape, _, length in calls:
+        dropout = shape.dropout if training else 0.0
+        problem = attention.obstacle(name, dtype=dtype, length=length, heads=shape.heads, dropout=dropout)
         if not problem and name.startswith("cudnn"):
             problem = cudnn_attention.obstacle(
                 name, max(shape.key_size, shape.value_size), shape.kv_heads < shape.heads
             )
-        if not problem and name.startswith("splash-") and shape.length % int(name.partition("-")[2]):
-            problem = f"its blocks do not divide rows of {shape.length} tokens"
+        if not problem and name.startswith("splash-") and length % int(name.partition("-")[2]):
+            problem = f"its blocks do not divide rows of {length} tokens"
         if problem:
             return problem
     return None

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.ops import fences
-from lmc.ops.linear import project
+from lmc.ops import cpu
+from lmc.ops.cpu import project
 from lmc.parallel.mesh import build_mesh, to_devices
 from lmc.training.step import Trainer
 from tests.support import LLAMA, MLA, MOE, assert_close, build, random_batch, randomized, tiny_config
@@ -16,7 +16,7 @@ from tests.support import LLAMA, MLA, MOE, assert_close, build, random_batch, ra
 
 @pytest.fixture
 def steered(monkeypatch):
-    monkeypatch.setattr(fences, "SMALL", 0)
+    monkeypatch.setattr(cpu, "SMALL", 0)
 
 
 def gradients(*changes):
@@ -44,7 +44,7 @@ def gradients(*changes):
 )
 def test_a_steered_model_has_the_same_gradients(monkeypatch, changes):
     expected = gradients(*changes)
-    monkeypatch.setattr(fences, "SMALL", 0)
+    monkeypatch.setattr(cpu, "SMALL", 0)
     assert_close(gradients(*changes), expected)
 
 
@@ -73,4 +73,4 @@ def most_operands(mark):
 
 
 def test_the_work_per_layer_of_a_fenced_stream_does_not_grow_with_depth():
-    assert most_operands(fences.fence) <= 4
+    assert most_operands(cpu.fence) <= 4

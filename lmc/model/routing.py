@@ -1,5 +1,6 @@
-"""The dropless mixture of experts: a router, routed experts and shared experts."""
+"""Routing tokens to experts, and keeping their load even."""
 
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.config import ModelConfig
-from lmc.model.layers import Key, Mlp, input_init
-from lmc.model.parameters import ZEROS, parameter
-from lmc.ops.expert_weights import ExpertWeights
-from lmc.ops.experts import run_experts
+from lmc.model.layers import input_init
+from lmc.model.parameters import ZEROS, Params, parameter
 
 
 class RouterStats(NamedTuple):
@@ -64,27 +63,26 @@ class Router(nnx.Module):
         return jax.lax.top_k(scores, moe.chosen)[1]
 
 
-class Moe(nnx.Module):
-    """Experts have no biases. The shared ones are a single wider MLP, which the router neither gates nor scales."""
-
-    def __init__(self, config: ModelConfig, kernel: str = "auto", exchange: str = "auto") -> None:
-        moe, width = config.moe, config.moe.expert_width or config.ffn_width
-        self.kernel_name, self.exchange = kernel, exchange
-        self.router = Router(config)
-        self.experts = Mlp(config, width, bias=False, stack=(("experts", moe.experts),))
-        self.shared = nnx.data(Mlp(config, width * moe.shared_experts, bias=False) if moe.shared_experts else None)
-
-    def __call__(
-        self, x: Float[Array, "B T D"], real: Bool[Array, "B T"], key: Key = None
-    ) -> tuple[Float[Array, "B T D"], RouterStats]:
-        choices, gates, stats = self.router(x, real)
-        experts = self.experts
-        gate = None if experts.gate is None else experts.gate.matrix().astype(x.dtype)
-        weights = ExpertWeights(experts.up.matrix().astype(x.dtype), gate, experts.down.matrix().astype(x.dtype))
-        y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name, self.exchange).astype(x.dtype)
-        return y if self.shared is None else y + self.shared(x, key), stats
+def balance(routing: Mapping[int, RouterStats], counts: Float[Array, " B"]) -> Float[Array, ""]:
+    """The sum of all layers' balance losses, in which a row weighs as much as it does in the objective."""
+    return jnp.asarray(sum((stats.balance * counts).sum() for stats in routing.values()))
 
 
-def rebalanced(bias: Float[Array, " E"], load: Float[Array, " E"], rate: float) -> Float[Array, " E"]:
-    """The balancing bias after one step, given that step's load over all devices."""
-    return bias + rate * jnp.sign(load.mean() - load)
+def routing_metrics(routing: Mapping[int, RouterStats], tokens: Array) -> dict[str, tuple[Array, Array]]:
+    metrics = {}
+    for layer, stats in routing.items():
+        metrics[f"expert_load/{layer}"] = (stats.load.sum(0), stats.load.sum())
+        metrics[f"router_entropy/{layer}"] = (stats.entropy.sum(), tokens)
+    return metrics
+
+
+def moving_biases(names: Iterable[str], trainable: Collection[str]) -> set[str]:
+    """The balancing biases among `names` that training moves. A frozen router keeps its own."""
+    biases = (name for name in names if name.endswith(".balance_bias"))
+    return {name for name in biases if name.replace("balance_bias", "kernel") in trainable}
+
+
+def rebalanced(biases: Params, metrics: Mapping[str, tuple[Array, Array]], rate: float) -> Params:
+    """Those biases after one step, given its `routing_metrics` over all devices."""
+    loads = {name: metrics[f"expert_load/{name.split('.')[1]}"][0] for name in biases}
+    return {name: biases[name] + rate * jnp.sign(load.mean() - load) for name, load in loads.items()}

@@ -1,13 +1,14 @@
 """A symmetry: a group, and the places in the weights on which it acts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from lmc.connectivity.symmetries.groups import Array, Group, Order
+from lmc.config import ModelConfig
+from lmc.symmetry.groups import Array, Group, Order
 
 # Parameters by name, on the host. For activation matching it also holds what modules received or returned, as
 # [tokens, values] under MODULE.input or MODULE.output, and these move with the weights.
@@ -52,6 +53,14 @@ class Slot(NamedTuple):
         return xp.moveaxis(array, (self.stack, self.axis), (0, -1))
 
 
+def writer(
+    linear: str, axis: int, source: str | None, stack: int | None = None, span: slice = WHOLE, power: int = 1
+) -> tuple[Slot, ...]:
+    """An output axis of a kernel, and of its bias, which lacks the kernel's first axis."""
+    kernel = Slot(f"{linear}.kernel", axis, power, stack, span, source)
+    return kernel, Slot(f"{linear}.bias", axis - 1, power, stack and stack - 1, span)
+
+
 def gather(weights: Mapping[str, Array], slots: Sequence[Slot], count: int | None = None) -> Array:
     """The rows of all `slots`. Where a kernel's input was captured, its outputs stand in for it and its bias."""
     arrays = {slot.name: weights[slot.name] for slot in slots if slot.name in weights}
@@ -64,9 +73,19 @@ def gather(weights: Mapping[str, Array], slots: Sequence[Slot], count: int | Non
     return np.concatenate([slot.rows(arrays[slot.name], count) for slot in slots if slot.name in arrays], axis=1)
 
 
+class Place(NamedTuple):
+    """Where a layer stands, for it to state its symmetries."""
+
+    config: ModelConfig
+    part: str  # the start of its parameters' names, such as layers.3.attention
+    source: str  # the name of the activations that it receives
+    expert_cost: str  # how experts are compared
+    even_gains: frozenset[str]  # the norms' gains that are one number throughout, in every model
+
+
 @dataclass(frozen=True, eq=False)
 class Symmetry:
-    kind: str  # one of options.KINDS
+    kind: str  # one of `lmc.connectivity.options.KINDS`
     part: str  # the module, such as layers.3.attention
     group: Group
     slots: tuple[Slot, ...]
@@ -76,6 +95,8 @@ class Symmetry:
     similarity: Callable[[Weights, Weights], Array] | None = None
     # For a space that many parts share: the arrays that no other symmetry moves, from which a first fit can start.
     anchors: tuple[str, ...] = ()
+    # Norms whose gains must first be folded into these readers.
+    folds: Mapping[str, tuple[Slot, ...]] = field(default_factory=dict)
 
     @property
     def layer(self) -> int | None:
@@ -85,9 +106,6 @@ class Symmetry:
         """The rows of the writers and of the readers."""
         writers, readers = ([slot for slot in self.slots if slot.power == power] for power in (1, -1))
         return gather(weights, writers, self.count), gather(weights, readers, self.count)
-
-    def random(self, rng: np.random.Generator) -> Array:
-        return self.group.random(rng, self.count, self.size)
 
     def apply(self, weights: Weights, element: Array) -> Weights:
         """Other weights that compute the same function."""

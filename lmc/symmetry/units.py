@@ -1,18 +1,19 @@
-"""How alike the units, heads and experts of two models are, whatever the symmetries inside each."""
+"""The symmetries of hidden units, and how alike two models' units and experts are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
+import scipy
 
 from lmc.config import MoeConfig
-from lmc.connectivity.symmetries.groups import TINY, Array, Rotary, Scales, assign
-from lmc.connectivity.symmetries.symmetry import Slot, Symmetry, Weights, gather
 from lmc.ops.activations import activate
+from lmc.symmetry.groups import Array, Order, Scales, assign
+from lmc.symmetry.slots import Slot, Symmetry, Weights, gather
 
 
-class Router(NamedTuple):
+class RouterColumns(NamedTuple):
     slot: Slot
     moe: MoeConfig
 
@@ -24,7 +25,7 @@ class Router(NamedTuple):
     def gates(self, weights: Weights) -> Array:
         """Each expert's weight for each captured token, apart from the balancing bias and limits on groups."""
         logits = self.logits(weights)
-        scores = softmax(logits, axis=1) if self.moe.router == "softmax" else expit(logits)
+        scores = scipy.special.softmax(logits, axis=1) if self.moe.router == "softmax" else scipy.special.expit(logits)
         return (scores * (scores >= np.sort(scores)[:, -self.moe.chosen, None])).T
 
 
@@ -36,7 +37,13 @@ class Units(NamedTuple):
     down: tuple[Slot, ...]
     activation: str
     scales: Scales | None = None
-    router: Router | None = None
+    router: RouterColumns | None = None
+
+    def symmetries(self, part: str, size: int, count: int = 1) -> Iterator[Symmetry]:
+        order = Symmetry("units", part, Order(), self.up + self.gate + self.down, size, count, self.similarity)
+        yield order
+        if self.scales:
+            yield replace(order, kind="scales", group=self.scales, slots=self.up + self.down, similarity=None)
 
     def features(self, weights: Weights) -> list[Array]:
         """What goes into each unit, what comes out of it and any gate, each as [S, rows, units], freed of scale."""
@@ -73,27 +80,3 @@ def expert_similarity(units: Units, cost: str, a: Weights, b: Weights) -> Array:
         return pairs[np.arange(len(pairs)), assign(pairs)].sum()
 
     return np.array([[[alike(one, other) for other in theirs] for one in ours]])
-
-
-def head_similarity(values: Symmetry, scores: Sequence[Symmetry], heads: int, a: Weights, b: Weights) -> Array:
-    """Inner products of the heads' value/output products and of their query/key products, which count equally."""
-    total = 0
-    for maps in ([values], scores):
-        products = sum(_product_overlap(symmetry, heads, a, b) for symmetry in maps)
-        total = total + products / (np.linalg.norm(products) + TINY)
-    return np.asarray(total)[None]
-
-
-def _product_overlap(symmetry: Symmetry, heads: int, a: Weights, b: Weights) -> Array:
-    """Found from small overlaps, without multiplying any head out. Under RoPE each frequency is its own product."""
-    overlaps, group = [], symmetry.group
-    pairing = getattr(group, "pairing", None)
-    for power in (1, -1):
-        slots = [slot for slot in symmetry.slots if slot.power == power]
-        ours, theirs = (np.repeat(rows, heads // len(rows), 0) for rows in (gather(a, slots), gather(b, slots)))
-        if pairing:
-            ours, theirs = (Rotary(pairing).as_complex(rows).transpose(2, 0, 1) for rows in (ours, theirs))
-            overlaps.append((ours.conj() @ theirs.mT).transpose(1, 2, 0))
-        else:
-            overlaps.append(np.tensordot(ours, theirs, (1, 1)).swapaxes(1, 2).reshape(heads, heads, -1))
-    return (overlaps[0] * overlaps[1].conj()).real.sum(-1)

@@ -1,0 +1,82 @@
+"""The symmetries of a whole model: the residual stream's, those that its layers state, and its adapters'."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+
+from lmc.config import ModelConfig
+from lmc.connectivity.options import FEW_EXPERTS
+from lmc.errors import UserError
+from lmc.model.decoder import Decoder
+from lmc.model.parameters import Spec, specs
+from lmc.symmetry.groups import General, Order, Orthogonal, Signs
+from lmc.symmetry.slots import Place, Slot, Symmetry, writer
+from lmc.symmetry.units import Units
+
+Specs = Mapping[str, Spec]
+DECODER = ("embed.", "positions.", "layers.", "final_norm.", "head.")
+SUBLAYERS = ("attention", "ffn")
+
+
+@cache
+def symmetries(
+    model: Decoder, expert_cost: str | None = None, even_gains: frozenset[str] = frozenset()
+) -> tuple[Symmetry, ...]:
+    """Each comes before those inside it. Some hold only once their `folds` are made."""
+    config, shapes = model.config, specs(model)
+    expert_cost = expert_cost or ("units" if config.moe.experts <= FEW_EXPERTS else "gate")
+    found = [*_residual(config, shapes)]
+    for layer, block in enumerate(model.layers):
+        for sublayer in SUBLAYERS:
+            part = f"layers.{layer}.{sublayer}"
+            stated = getattr(block, sublayer).symmetries(
+                Place(config, part, f"{part}_norm.output", expert_cost, even_gains)
+            )
+            if stated is None:
+                raise UserError(
+                    f"The {sublayer} {getattr(block.spec, sublayer)} states no symmetries, so its models cannot be "
+                    "aligned. Give its class a method `symmetries`, or merge them as they are with --align none."
+                )
+            found += stated
+        for part in (f"layers.{layer}.{sublayer}_adapter" for sublayer in SUBLAYERS):
+            if f"{part}.down.kernel" in shapes:
+                down, up = writer(f"{part}.down", 1, f"{part}.down.input"), Slot(f"{part}.up.kernel", 0, -1)
+                found += Units(down, (), (up,), "silu").symmetries(part, model.adapter.size)
+    return (*found, *_lora(shapes))
+
+
+def _residual(config: ModelConfig, shapes: Specs) -> Iterator[Symmetry]:
+    parts = [f"layers.{layer}.{sublayer}" for layer in range(config.layers) for sublayer in SUBLAYERS]
+    slots = [
+        Slot(name, spec.axes.index("embed"))
+        for name, spec in shapes.items()
+        if "embed" in spec.axes and name.startswith(DECODER)
+    ]
+    anchors = tuple(slot.name for slot in slots if not slot.name.startswith("layers."))
+    # A kernel reads the stream unless the stream is its last axis.
+    readers = [slot for slot in slots if slot.name.endswith(".kernel") and shapes[slot.name].axes[-1] != "embed"]
+    folds = {f"{part}_norm": tuple(slot for slot in readers if slot.name.startswith(f"{part}.")) for part in parts}
+    folds["final_norm"] = (Slot("head.table", 1),)
+    post_norms = [f"{part}_post_norm" for part in parts]
+    slots += [slot for norm in folds for slot in (Slot(f"{norm}.bias", 0), Slot(f"{norm}.output", 1))]
+    slots += [Slot(f"{norm}.bias", 0) for norm in post_norms]
+    gains = [Slot(f"{norm}.scale", 0, 0) for norm in (*folds, *post_norms)]
+    stream = partial(Symmetry, part="residual", size=config.width, anchors=anchors)
+    if config.norm_placement == "pre":  # the gain of a norm after a sublayer has no kernel to be folded into
+        group = Orthogonal(keeps_ones=config.norm == "layer")
+        yield stream("residual-rotation", group=group, slots=tuple(slots), folds=folds)
+    yield stream("residual-order", group=Order(), slots=(*slots, *gains))
+    if config.norm == "rms":
+        yield stream("residual-order", group=Signs(), slots=tuple(slots))
+
+
+def _lora(shapes: Specs) -> Iterator[Symmetry]:
+    for name, spec in shapes.items():
+        part, _, leaf = name.rpartition(".")
+        if leaf == "lora_a":
+            # A factor that belongs to the attention module serves each projection that has none of its own.
+            sharing = [f"{part}.{member}" for member in ("query", "key", "value")]
+            owners = [part, *(owner for owner in sharing if f"{owner}.lora_a" not in shapes)]
+            stack = 0 if spec.axes[0] == "experts" else None
+            readers = [Slot(f"{owner}.lora_b", int(stack == 0), -1, stack) for owner in owners]
+            slots = (Slot(name, len(spec.shape) - 1, 1, stack), *readers)
+            yield Symmetry("lora", part, General(), slots, spec.shape[-1], spec.shape[0] if stack == 0 else 1)

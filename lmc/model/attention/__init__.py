@@ -1,0 +1,1 @@
+"""The kinds of attention, one to a file."""

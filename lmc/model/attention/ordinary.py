@@ -1,0 +1,85 @@
+"""Multi-head and grouped-query attention."""
+
+from collections.abc import Iterator
+
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from lmc.model.context import Context
+from lmc.model.layers import Norm
+from lmc.model.parameters import ONES, parameter
+from lmc.model.sublayers import Attention, LayerArgs, LayerCache, head_projection, output_projection
+from lmc.ops.kernel_cases import Heads
+from lmc.ops.norms import rms_norm
+from lmc.plugins import register
+from lmc.symmetry.groups import General, Group, Orthogonal, Rotary, Signs
+from lmc.symmetry.heads import head_order, value_map
+from lmc.symmetry.slots import Place, Symmetry, writer
+
+
+class AllHeadsNorm(nnx.Module):
+    """An RMSNorm of queries or keys over all heads at once, as in InternViT."""
+
+    def __init__(self, heads: int, size: int) -> None:
+        self.scale = parameter((heads, size), ("heads", None), "gain", ONES)
+
+    def __call__(self, x: Float[Array, "B T H K"]) -> Float[Array, "B T H K"]:
+        return rms_norm(x.reshape(*x.shape[:2], -1), self.scale[...].reshape(-1), 1e-6).reshape(x.shape)
+
+
+@register("attention", "ordinary")
+class OrdinaryAttention(Attention):
+    fused = ("query", "key", "value")
+
+    def __init__(self, args: LayerArgs) -> None:
+        config, spec = args.config, args.spec
+        size, kv_heads = config.ordinary_head_size, config.kv_heads or config.heads
+        super().__init__(args, Heads(config.heads, kv_heads, size, size), rotated=config.rope.dim or size)
+        bias, out_bias = config.attention_biases(config.bias)
+        self.query = head_projection(config, "heads", config.heads, size, bias)
+        self.key = head_projection(config, "kv_heads", kv_heads, size, bias and spec.key_bias)
+        self.value = head_projection(config, "kv_heads", kv_heads, size, bias)
+        self.out = output_projection(config, size, out_bias)
+
+        def norm(heads: int) -> nnx.Module | None:
+            if spec.qk_norm == "all heads":
+                return AllHeadsNorm(heads, size)
+            return Norm(size, "rms", config.norm_eps) if spec.qk_norm else None
+
+        self.query_norm, self.key_norm = nnx.data(norm(config.heads)), nnx.data(norm(kv_heads))
+
+    def __call__(
+        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache
+    ) -> tuple[Float[Array, "B T D"], LayerCache]:
+        q = checkpoint_name(self.query(x, self.fused_key(context, 1), self.lora_a), "qkv")
+        k = checkpoint_name(self.key(x, self.fused_key(context, 2), self.lora_a), "qkv")
+        v = checkpoint_name(self.value(x, self.fused_key(context, 3), self.lora_a), "qkv")
+        if callable(self.query_norm) and callable(self.key_norm):
+            q, k = self.query_norm(q), self.key_norm(k)
+        mixed, cache = self.attend(self.rotate(q, context), self.rotate(k, context), v, context, cache)
+        return checkpoint_name(self.out.project(mixed, context.dropout_key(4)), "out"), cache
+
+    def output_bias(self) -> Array | None:
+        return self.out.offset()
+
+    def describe(self) -> str:
+        shape = self.kernel_shape
+        grouped = f" sharing {shape.kv_heads} key/value heads" if shape.kv_heads < shape.heads else ""
+        return f"ordinary attention ({shape.heads} heads of {shape.key_size}{grouped})"
+
+    def symmetries(self, place: Place) -> Iterator[Symmetry]:
+        part, source, shape, pairing = place.part, place.source, self.kernel_shape, place.config.rope.pairing
+        normed, rotated = self.query_norm is not None, self.rope.size if self.rope else 0
+        turning: Group = Rotary(pairing, rigid=normed)
+        still: Group = Orthogonal() if normed else General()
+        if normed and not {f"{part}.query_norm.scale", f"{part}.key_norm.scale"} <= place.even_gains:
+            turning, still = Signs(pairing), Signs()
+
+        maps = [value_map(part, source, shape.value_size, shape.kv_heads)]
+        for group, span in ((turning, slice(0, rotated)), (still, slice(rotated, shape.key_size))):
+            if span.stop > span.start:
+                slots = writer(f"{part}.query", 2, source, 1, span) + writer(f"{part}.key", 2, source, 1, span, -1)
+                maps.append(Symmetry("head-maps", part, group, slots, span.stop - span.start, shape.kv_heads))
+        yield head_order(part, maps, shape.heads, shape.kv_heads)
+        yield from maps

@@ -1,0 +1,1 @@
+"""The kinds of feed-forward layer, one to a file."""

@@ -1,0 +1,64 @@
+"""The dropless mixture of experts: a router, routed experts and shared experts."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from lmc.model.context import Context
+from lmc.model.ffn.mlp import Mlp
+from lmc.model.routing import Router
+from lmc.model.sublayers import FeedForward, LayerArgs
+from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.experts import run_experts
+from lmc.ops.kernel_cases import Experts
+from lmc.plugins import register
+from lmc.symmetry.groups import Order
+from lmc.symmetry.slots import Place, Slot, Symmetry
+from lmc.symmetry.units import RouterColumns, Units, expert_similarity
+
+
+@register("ffn", "moe")
+class Moe(FeedForward):
+    """Experts have no biases. The shared ones are a single wider MLP, which the router neither gates nor scales."""
+
+    def __init__(self, args: LayerArgs) -> None:
+        config, moe = args.config, args.config.moe
+        width = moe.expert_width or config.ffn_width
+        self.kernel_name, self.exchange = args.compute.experts, args.compute.exchange
+        self.kernel_shape = Experts(moe.experts, moe.chosen, config.width, width, config.gated_mlp)
+        self.router = Router(config)
+        self.experts = Mlp(args, width, bias=False, stack=(("experts", moe.experts),))
+        self.shared = nnx.data(Mlp(args, width * moe.shared_experts, bias=False) if moe.shared_experts else None)
+
+    def __call__(self, x: Float[Array, "B T D"], context: Context) -> Float[Array, "B T D"]:
+        choices, gates, context.notes["routing"] = self.router(x, context.real)
+        context.observe("ffn.choices", lambda: choices)
+        context.observe("ffn.gates", lambda: gates)
+        experts = self.experts
+        gate = None if experts.gate is None else experts.gate.matrix().astype(x.dtype)
+        weights = ExpertWeights(experts.up.matrix().astype(x.dtype), gate, experts.down.matrix().astype(x.dtype))
+        y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name, self.exchange).astype(x.dtype)
+        return y if self.shared is None else y + self.shared(x, context)
+
+    def describe(self) -> str:
+        moe, experts = self.router.moe, f"{self.experts.kind} experts of {self.experts.width}"
+        return f"MoE (top {moe.chosen} of {moe.experts} by {moe.router}, {moe.shared_experts} shared, {experts})"
+
+    def symmetries(self, place: Place) -> Iterator[Symmetry]:
+        moe, experts, part = self.router.moe, self.experts, f"{place.part}.experts"
+        if self.shared is not None:
+            yield from self.shared.symmetries(place._replace(part=f"{place.part}.shared"))
+
+        router = RouterColumns(Slot(f"{place.part}.router.kernel", 1, source=place.source), moe)
+        up, gate = ((Slot(f"{part}.{name}.kernel", 2, 1, 0, source=place.source),) for name in ("up", "gate"))
+        down = (Slot(f"{part}.down.kernel", 1, -1, 0),)
+        units = Units(up, () if experts.gate is None else gate, down, experts.activation, experts.scales, router)
+        slots = [Slot(slot.name, 0) for slot in units.up + units.gate + units.down]
+        slots += [router.slot, Slot(f"{place.part}.router.balance_bias", 0)]
+        limited = moe.top_groups and moe.top_groups < moe.groups
+        order = Order(moe.experts // moe.groups if limited else 1)
+        similarity = partial(expert_similarity, units, place.expert_cost)
+        yield Symmetry("experts", place.part, order, tuple(slots), moe.experts, similarity=similarity)
+        yield from units.symmetries(part, experts.width, moe.experts)

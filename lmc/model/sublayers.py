@@ -1,0 +1,142 @@
+"""The base classes of attention and feed-forward layers, built in or not."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from lmc.config import ComputeConfig, ModelConfig
+from lmc.config.layers import LayerSpec
+from lmc.model.context import Context
+from lmc.model.layers import Dims, Key, Linear, output_init
+from lmc.ops.attention import attend
+from lmc.ops.kernel_cases import Experts, Heads
+from lmc.ops.local_attention import Mask, attention_weights
+from lmc.ops.positions import Rope, rotate
+from lmc.parallel.axes import constrain
+from lmc.symmetry.slots import Place, Symmetry
+
+LayerCache = dict[str, Float[Array, "B S G K"]] | None
+
+
+class LayerArgs(NamedTuple):
+    """What a layer is built from."""
+
+    config: ModelConfig
+    spec: LayerSpec
+    compute: ComputeConfig
+    options: Any = None  # a plug-in's own
+
+
+class Sublayer(nnx.Module):
+    def output_bias(self) -> Array | None:
+        """A bias that is left out of the output, for the block to add after any Houlsby adapter."""
+        return None
+
+    def flops(self, length: int) -> float:
+        """Per token of a training step on rows of this length, beyond the products with the layer's kernels."""
+        return 0
+
+    def symmetries(self, place: Place) -> Iterable[Symmetry] | None:
+        """The changes of weights that keep the output, each before those inside it. None if they are unknown."""
+        return None
+
+    def describe(self) -> str:
+        """The layer's sizes, in a few words."""
+        return ""
+
+
+class FeedForward(Sublayer):
+    """Treats each token by itself."""
+
+    kernel_shape: Experts | None = None  # of its routed experts
+
+    def __call__(self, x: Float[Array, "B T D"], context: Context) -> Float[Array, "B T D"]:
+        raise NotImplementedError
+
+
+class Attention(Sublayer):
+    """Mixes tokens. `heads` is the shape of its calls to `attend`. RoPE turns the first `rotated` values of a head."""
+
+    fused: tuple[str, ...] = ()  # projections that other libraries hold as one, and that may share a LoRA factor
+
+    def __init__(self, args: LayerArgs, heads: Heads, rotated: int) -> None:
+        spec = args.spec
+        self.kernel_name = args.compute.attention
+        self.kernel_shape = heads._replace(
+            causal=spec.causal, window=spec.window, dropout=args.config.attention_dropout_rate
+        )
+        self.rope = Rope(spec.rope, rotated) if spec.rope else None
+        self.scale = heads.key_size**-0.5
+        # The name, heads and size of what decoding keeps of each token.
+        self.cached: tuple[tuple[str, int, int], ...] = (
+            ("key", heads.kv_heads, heads.key_size),
+            ("value", heads.kv_heads, heads.value_size),
+        )
+        self.lora_a: nnx.Param | None = nnx.data(None)
+
+    def __call__(
+        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache
+    ) -> tuple[Float[Array, "B T D"], LayerCache]:
+        raise NotImplementedError
+
+    def empty_cache(self, rows: int, length: int, dtype: jax.typing.DTypeLike) -> LayerCache:
+        return {name: jnp.zeros((rows, length, heads, size), dtype) for name, heads, size in self.cached}
+
+    def flops(self, length: int) -> float:
+        shape = self.kernel_shape
+        reach = min(shape.window or length, length)
+        keys = reach - reach * (reach - 1) / (2 * length) if shape.causal else length  # that a query sees, on average
+        return 6 * shape.heads * (shape.key_size + shape.value_size) * keys
+
+    def rotate(self, x: Float[Array, "B T H K"], context: Context) -> Float[Array, "B T H K"]:
+        """Apply this layer's RoPE, if it has one."""
+        return rotate(x, context.rotations[self.rope.name], self.rope.config.pairing) if self.rope else x
+
+    def remember(self, cache: dict[str, Array], context: Context, **new: Array) -> dict[str, Array]:
+        """The cache with these tokens' entries written in."""
+        index = 0 if context.cache_index is None else context.cache_index
+        return {name: jax.lax.dynamic_update_slice_in_dim(cache[name], new[name], index, axis=1) for name in cache}
+
+    def attend(
+        self, q: Array, k: Array, v: Array, context: Context, cache: LayerCache
+    ) -> tuple[Float[Array, "B T H V"], LayerCache]:
+        """Softmax attention over these tokens' keys and values and those in the cache, to which they are added."""
+        if cache is not None:
+            cache = self.remember(cache, context, key=k, value=v)
+            if context.cache_index is not None:
+                k, v = cache["key"], cache["value"]
+        return self.mix(q, k, v, context), cache
+
+    def mix(self, q: Array, k: Array, v: Array, context: Context) -> Float[Array, "B T H V"]:
+        """The same, where `k` and `v` are already all that there is to see."""
+        shape = self.kernel_shape
+        if context.cache_index is None:
+            # Only encoders are not causal, and each of their rows is one picture or one window of sound.
+            mask = Mask(context.segments, context.segments, None, shape.causal, shape.window, single=not shape.causal)
+        else:
+            assert context.cached_segments is not None
+            index = context.cache_index + jnp.arange(q.shape[1])
+            mask = Mask(context.segments, context.cached_segments, index, shape.causal, shape.window)
+        q = constrain(q, "batch", "length", "heads", None)
+        context.observe("attention.weights", lambda: attention_weights(q, k, mask, self.scale))
+        key = context.dropout_key(0)
+        return attend(q, k, v, mask, scale=self.scale, dropout=shape.dropout, key=key, kernel=self.kernel_name)
+
+    def fused_key(self, context: Context, site: int) -> Key:
+        """Projections that share a LoRA factor also share its dropout mask."""
+        return context.dropout_key(site if self.lora_a is None else 1)
+
+
+def head_projection(config: ModelConfig, axis: str, heads: int, size: int, bias: bool) -> Linear:
+    """From the stream to heads, whose `axis` is "heads" or "kv_heads"."""
+    return Linear((("embed", config.width),), ((axis, heads), (None, size)), ("normal", config.init_std), bias)
+
+
+def output_projection(config: ModelConfig, size: int, bias: bool) -> Linear:
+    """From the heads back to the stream."""
+    heads: Dims = (("heads", config.heads), (None, size))
+    return Linear(heads, (("embed", config.width),), output_init(config), bias)

@@ -1,0 +1,36 @@
+"""What is minimised, one objective to a file. The training step and evaluation call the same one."""
+
+from typing import Any
+
+from jaxtyping import Array, Float
+
+from lmc import plugins
+from lmc.batch import Batch
+from lmc.config.schema import ObjectiveConfig
+from lmc.model.decoder import Decoder
+
+Metrics = dict[str, tuple[Array, Array]]  # name -> (sum, count)
+
+
+class Objective:
+    """A sum over rows, which is divided by the sum of their `counts`. So no mesh or microbatch changes it."""
+
+    def __init__(self, options: Any = None) -> None:
+        self.options = options
+
+    def counts(self, batch: Batch) -> Float[Array, " B"]:
+        """What each row adds to the divisor: by default, its targets."""
+        return batch.weights.sum(1)
+
+    def loss(self, model: Decoder, hidden: Float[Array, "B T D"], batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+        """The sum for these rows, and any further metrics. `model` holds its weights, and has computed `hidden`."""
+        raise NotImplementedError
+
+    def scaled_loss(self, model: Decoder, hidden: Array, batch: Batch, scale: Array) -> tuple[Array, Metrics]:
+        """What the step differentiates."""
+        total, metrics = self.loss(model, hidden, batch)
+        return total * scale, metrics
+
+
+def chosen_objective(config: ObjectiveConfig) -> Objective:
+    return plugins.find("objective", config.name)(config.options_of("objective", config.name))

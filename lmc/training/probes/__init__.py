@@ -1,0 +1,1 @@
+"""The probes, one to a file."""
