@@ -4,14 +4,18 @@ A built-in entry is a file in its kind's package, named after it, that calls `re
 module imports those files only when an entry is needed, so checking a name does not load JAX.
 """
 
+import ast
 import functools
+import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import pkgutil
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,6 +44,7 @@ KINDS = {
 class Plugin(NamedTuple):
     value: Any
     options: Any  # a subclass of `Section`, or None
+    code: str  # a hash of where a user's entry is defined; empty for a built-in one
 
 
 TABLES: dict[str, dict[str, Plugin]] = {kind: {} for kind in KINDS}
@@ -63,7 +68,7 @@ def register(kind: str, name: str, options: Any = None) -> Callable[[T], T]:
             raise UserError(f"The {kind} {name} is built in: give yours another name.")
         if options:
             OPTIONS.update(options.plugged_into(section, f"With the {kind} {name}", fixed=kind != "probe"))
-        TABLES[kind][name] = Plugin(value, options)
+        TABLES[kind][name] = Plugin(value, options, "" if name in _built_in(kind) else _code_hash(value))
         return value
 
     return add
@@ -82,11 +87,15 @@ def require(kind: str, name: str) -> None:
         )
 
 
-def find(kind: str, name: str) -> Any:
+def entry(kind: str, name: str) -> Plugin:
     require(kind, name)
     if name not in TABLES[kind]:
         importlib.import_module(f"{KINDS[kind].package}.{name}")
-    return TABLES[kind][name].value
+    return TABLES[kind][name]
+
+
+def find(kind: str, name: str) -> Any:
+    return entry(kind, name).value
 
 
 def everything(kind: str) -> dict[str, Any]:
@@ -125,6 +134,15 @@ def load_installed() -> None:
 def _built_in(kind: str) -> list[str]:
     folder = Path(__file__).parent.joinpath(*KINDS[kind].package.split(".")[1:])
     return [module.name for module in pkgutil.iter_modules([str(folder)]) if not module.name.startswith("_")]
+
+
+def _code_hash(value: Any) -> str:
+    """Of the file or the notebook's cell, without its comments and layout."""
+    for function in filter(inspect.isfunction, [value, *getattr(value, "__dict__", {}).values()]):
+        with suppress(OSError, SyntaxError):
+            code = ast.unparse(ast.parse("".join(inspect.findsource(function)[0])))
+            return hashlib.sha256(code.encode()).hexdigest()[:8]
+    return ""
 
 
 def _origin(value: Any) -> str:

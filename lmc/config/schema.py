@@ -165,6 +165,9 @@ class RunConfig(OpenSection):
     keep_every: int | None = setting(None, "Besides best and last, keep a checkpoint every so many steps", gt=0)
     eval_batches: int | None = setting(None, "Cap on the batches of an evaluation during training", gt=0)
     probes: tuple[str, ...] = setting((), "Probes, which log numbers about the model as it trains", kind="probe")
+    plugin_code: tuple[str, ...] = option(
+        (), "Hashes of the code of the plug-ins that began the run; lmc fills them in"
+    )
     probe_every: int | None = setting(None, "Steps between probes; default run.log_every", gt=0)
     profile: tuple[int, ...] = setting((), "First and last step of a profiler trace")
     tensorboard: bool = setting(False, "Also write TensorBoard events")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from lmc import plugins
 from lmc.config import Config, migration
 from lmc.config.identity import identity
 from lmc.config.resolve import resolve
@@ -94,7 +95,7 @@ class _Settler:
             raise UserError(_no_data(base))
         earlier = run.config.data if run and run.keeps_revisions(command) else None
         commits = hosts.on_leader(partial(pinned_revisions, config.data, earlier, tokenizer is not None))
-        config = config.replace({"data.revisions": commits})
+        config = config.replace({"data.revisions": commits, "run.plugin_code": _plugin_code(config, run)})
         key = config.data, config.model, tokenizer and tokenizer.fingerprint
         if key not in self._data:
             self._data[key] = hosts.leader_first(
@@ -130,6 +131,17 @@ def _open_models(command: Config) -> tuple[Config, Source | None, dict[str, Any]
     if base.base:  # an adapter that goes on from another stands on that one's base
         inputs["stands_on"] = base.base._asdict()
     return config, base, inputs
+
+
+def _plugin_code(config: Config, run: SavedRun | None) -> tuple[str, ...]:
+    """An edited plug-in makes another run, unless the command is a run's own config, which asks to go on with it."""
+    chosen = [entry for part in (config.model, config.objective, config.optim) for entry in part.chosen_plugins()]
+    now = tuple(f"{name} {code}" for kind, name in chosen if (code := plugins.entry(kind, name).code))
+    if not (run and config.run.plugin_code):
+        return now
+    if now != config.run.plugin_code:
+        log.warning("The code of a plug-in has changed since the run began. It goes on with the new code.")
+    return config.run.plugin_code
 
 
 def _own_tokenizer(config: Config, run: SavedRun | None) -> Tokenizer | None:

@@ -160,6 +160,25 @@ def test_an_objective_serves_the_step_and_evaluation(train_tiny, tiny_run, plugi
     assert last["eval_loss"] * rows == pytest.approx(np.log(last["eval_ppl"]) * last["eval_tokens"], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_an_edited_plug_in_makes_another_run(command, train_tiny, plugin, tmp_path):
+    def train(text, folder=None):
+        plugin.forget()
+        place = f"--run-dir={folder}" if folder else f"--run.save_dir={tmp_path}/runs"
+        return train_tiny(None, plugin(text), "--objective=per_row", place)
+
+    assert train(PER_ROW).status == 0
+    (first,), doubled = (tmp_path / "runs").iterdir(), PER_ROW.replace("return (model", "return 2 * (model")
+    assert "Resuming from step 12" in train(f"# A remark\n{PER_ROW}").err
+    assert train(doubled).status == 0
+    (second,) = set((tmp_path / "runs").iterdir()) - {first}
+    assert metrics(second)[0]["loss"] == pytest.approx(2 * metrics(first)[0]["loss"], rel=1e-4)
+    status, _, err = train(doubled, first)
+    assert status == 2 and "run.plugin_code was" in err and f"lmc train {first}" in err
+    status, _, err = command("train", first, "--max_step=13")
+    assert status == 0 and "It goes on with the new code" in err
+
+
 def test_probes_log_numbers_and_change_no_bit_of_training(train_tiny, tiny_run, plugin, tmp_path):
     run, words = tmp_path / "run", (plugin(PROBES), "--run.probes", "peek", "norms", "--run.probe_every=3")
     with pytest.raises(AssertionError):
