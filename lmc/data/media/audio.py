@@ -3,17 +3,20 @@
 import io
 import wave
 from functools import cache
+from itertools import chain
 from typing import IO
 
 import numpy as np
 
 from lmc.config.media import HOP, SAMPLE_RATE, AudioConfig
-from lmc.data.media.files import Limits, packets, track
+from lmc.data.media.files import CUT_SHORT, Limits, packets, track
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 
 FFT = 400
 SLACK = 0.25  # Seconds of padding that a codec may add, by which packets, header and sound can differ.
+WAV_SLACK = 128  # Bytes of a header or a tag, which some writers count among the sound's.
+WAV_UNKNOWN = 0x7F000000  # A writer that cannot go back to fill a size in leaves one near 2 or 4 GiB.
 
 
 def audio_length(stream: IO[bytes], limits: Limits) -> int:
@@ -26,27 +29,34 @@ def audio_length(stream: IO[bytes], limits: Limits) -> int:
         stated = (audio.duration or 0) * tick
         if stated and 0 <= seconds - stated < SLACK:
             seconds = stated
+        if audio.container.format.name == "wav" and _missing_wav_bytes(stream) > WAV_SLACK:
+            raise BadRecord(CUT_SHORT)
     samples = round(seconds * SAMPLE_RATE) or len(decode_audio(stream, limits))
     if not samples:
         raise BadRecord("it holds no sound")
     return samples
 
 
+def _missing_wav_bytes(stream: IO[bytes]) -> int:
+    """FFmpeg takes a WAV's length from the file's, and `wave` reads the header of plain integer samples only."""
+    stream.seek(12)
+    while (header := stream.read(8)) and not header.startswith(b"data"):
+        size = int.from_bytes(header[4:], "little")
+        stream.seek(size + size % 2, io.SEEK_CUR)
+    size = int.from_bytes(header[4:], "little")
+    return stream.tell() + size - stream.seek(0, io.SEEK_END) if 0 < size < WAV_UNKNOWN else 0
+
+
 def decode_audio(stream: IO[bytes], limits: Limits) -> np.ndarray:
     """float32 samples at 16 kHz: the mean of all channels."""
     resampler = import_extra("av", "media").AudioResampler("flt", rate=SAMPLE_RATE)
     pieces, count = [np.zeros(0, np.float32)], 0
-
-    def add(frame: object) -> int:
-        new = [each.to_ndarray().reshape(each.samples, -1).mean(1) for each in resampler.resample(frame)]
-        pieces.extend(new)
-        return sum(map(len, new))
-
     with track(stream, "audio", limits) as audio:
-        for frame in audio.container.decode(audio):
-            count += add(frame)
+        for frame in chain(audio.container.decode(audio), [None]):  # None flushes the resampler.
+            for resampled in resampler.resample(frame):
+                pieces.append(resampled.to_ndarray().reshape(resampled.samples, -1).mean(1))
+                count += resampled.samples
             limits.check(count / SAMPLE_RATE - SLACK, "seconds")
-        add(None)
     samples = np.concatenate(pieces)
     if not np.isfinite(samples).all():
         raise BadRecord("some of its samples are not numbers")

@@ -16,6 +16,7 @@ from lmc.errors import RunError, UserError, import_extra
 KINDS = ("image", "video", "audio")
 # Left to itself, FFmpeg also reads playlists, which make it open other files and addresses.
 CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,matroska,avi,gif"
+CUT_SHORT = "it is cut short: it ends before its own header says that it does"
 
 
 class Limits(NamedTuple):
@@ -167,4 +168,4 @@ def packets(chosen: Any) -> Iterator[Any]:
     states_duration = name in ("aiff", "flac", "matroska", "mov") or (name == "mp3" and chosen.start_time)
     ends_early = states_duration and (container.duration or 0) / 1e6 > 1.1 * end + 0.05
     if ends_early or (broken and name in ("mov", "avi")):
-        raise BadRecord("it is cut short: it ends before its own header says that it does")
+        raise BadRecord(CUT_SHORT)

@@ -15,7 +15,7 @@ from lmc.errors import UserError
 from tests.data.media.making import LIMITS, beep, chat, encoded, folder, opened
 
 SOUNDS = [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("flac", "flac"), ("mp3", "libmp3lame"), ("ogg", "libopus")]
-SOUNDS += [("webm", "libopus"), ("mp4", "aac")]
+SOUNDS += [("webm", "libopus"), ("mp4", "aac"), ("wav", "pcm_f32le"), ("wav", "pcm_s24le")]
 FILMS = [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4")]
 FRAMES = np.random.default_rng(0).integers(0, 256, (20, 48, 48, 3), np.uint8)
 
@@ -60,7 +60,7 @@ def test_a_file_that_lacks_its_end_is_refused_or_shorter_and_one_with_more_is_re
     assert share_read(case, content + b"TAG" + b"a title".ljust(125)) == pytest.approx(1, abs=0.06)
     for share in (0.6, 0.75, 0.85):
         cut = content[: int(share * len(content))]
-        if case[0] in ("wav", "ogg", "gif"):  # FFmpeg takes their length from the file's
+        if case[0] in ("ogg", "gif"):  # FFmpeg takes their length from the file's
             assert 0.4 < share_read(case, cut) < share + 0.05
             continue
         with pytest.raises(BadRecord, match="cut short"):
