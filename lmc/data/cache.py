@@ -40,7 +40,7 @@ Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
 class Arrays(NamedTuple):
     named: dict[str, np.ndarray]
     facts: dict[str, Any]
-    digest: str  # of the arrays
+    digest: str  # of the arrays; empty if they are only in memory
 
 
 def in_memory(build: Build) -> Arrays:
@@ -50,8 +50,7 @@ def in_memory(build: Build) -> Arrays:
     for arrays in build(facts):
         for name, array in arrays.items():
             pieces[name].append(array)
-    arrays = {name: np.concatenate(pieces[name]) for name in sorted(pieces)}
-    return Arrays(arrays, facts, hash_of([hashlib.sha256(array.data).hexdigest() for array in arrays.values()]))
+    return Arrays({name: np.concatenate(own) for name, own in pieces.items()}, facts, "")
 
 
 def _hash_files(paths: Sequence[Path]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lmc.data.example import Example, Span
 from lmc.data.media.files import MediaRoot, PlacedMedium
-from lmc.data.media.slots import SLOT, SlotLayout, slots_used
+from lmc.data.media.slots import SLOT_MARK, SlotLayout, slots_used
 from lmc.data.records import BadRecord
 from lmc.data.tokenizers import Tokenizer
 
@@ -26,29 +26,29 @@ class ExampleEncoder:
 
     @cached_property
     def _with_slot(self) -> Tokenizer:
-        """A private copy that knows SLOT, so that the model's own vocabulary needs no placeholder."""
-        return self.tokenizer.with_tokens([SLOT])
+        """A private copy that knows SLOT_MARK, so that the model's own vocabulary needs no placeholder."""
+        return self.tokenizer.with_tokens([SLOT_MARK])
 
     def encode(
-        self, example: Example, limit: int | None, slots: Mapping[str, int], root: MediaRoot, where: str, *, whole: bool
+        self, example: Example, limit: int, slots: Mapping[str, int], root: MediaRoot, where: str, *, whole: bool
     ) -> Encoded:
         """Images get fewer tiles, and then an expendable span loses its end, until it fits `limit` tokens and `slots`.
 
         Even then it may not fit. Unless it is wanted `whole`, the far end of a huge text is never tokenised.
         """
         start = self.tokenizer.start_ids if example.start_ids is None else example.start_ids
-        room, spans = np.inf if limit is None else limit, list(example.spans)
+        spans = list(example.spans)
         for index, span in enumerate(spans):
-            if limit is not None and len(span.text) > limit and (span.expendable or not whole):
+            if len(span.text) > limit and (span.expendable or not whole):
                 spans[index] = span._replace(text=self.tokenizer.shortened(span.text, limit - len(start)))
         for media in self.layout.choices([span.medium for span in spans if span.medium], root, where):
             encoded = self._tokenise(start, spans, media)
-            if len(encoded.tokens) <= room and all(slots_used(encoded.media)[kind] <= slots[kind] for kind in slots):
+            if len(encoded.tokens) <= limit and all(slots_used(encoded.media)[kind] <= slots[kind] for kind in slots):
                 break
         for index in [index for index, span in enumerate(spans) if span.expendable]:
-            while len(encoded.tokens) > room and spans[index].text:
+            while len(encoded.tokens) > limit and spans[index].text:
                 # Tokens join differently at the new end, so the shorter text is measured again.
-                text, excess = spans[index].text, len(encoded.tokens) - int(room)
+                text, excess = spans[index].text, len(encoded.tokens) - limit
                 kept = self.tokenizer.decode(self.tokenizer.encode(text)[:-excess]).rstrip("\ufffd")
                 spans[index] = spans[index]._replace(text=text[: min(len(kept), len(text) - 1)])
                 encoded = self._tokenise(start, spans, media)._replace(cut=True)
@@ -64,7 +64,7 @@ class ExampleEncoder:
             return Encoded(ids, trained)
         features = [self.layout.features(medium) for medium in media]
         sizes = [len(slot) for own in features for slot in own]
-        places = np.flatnonzero(ids == self._with_slot.specials[SLOT])
+        places = np.flatnonzero(ids == self._with_slot.specials[SLOT_MARK])
         if len(places) != len(sizes):
             raise BadRecord(f"its text has {len(places)} placeholders for {len(sizes)} tiles, frames and windows")
         widths = np.ones(len(ids), np.int64)

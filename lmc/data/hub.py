@@ -8,11 +8,6 @@ from typing import Any
 from lmc.errors import UserError, import_extra
 
 
-def is_commit(revision: str | None) -> bool:
-    """As opposed to a branch or a tag, which can move."""
-    return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
-
-
 def is_hub_name(name: str) -> bool:
     """Whether to ask the hub for a name that is no folder. One that leads into a local folder is a mistyped path."""
     if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name):

@@ -94,7 +94,7 @@ def open_data(
     rows = {split: list(rows_of(split, config)) for split in present}
     for number, wide in measured.items():  # The tokens are the same at the fitted length.
         rows["train"][number].arrays = wide.arrays
-    return Data(config, tokenizer, rows, wanted, Collator(encoder.layout, config.workers, config.skip_bad))
+    return Data(config, encoder, rows, wanted)
 
 
 def _fitted_length(trained: Sequence[SplitRows], least: int) -> int:
@@ -122,21 +122,17 @@ class Data:
     """See `open_data`. The rows of step n depend only on the data, the seed and n."""
 
     def __init__(
-        self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        splits: Mapping[str, Sequence[SplitRows]],
-        wanted: Sequence[str],
-        collator: Collator,
+        self, config: DataConfig, encoder: ExampleEncoder, rows: Mapping[str, Sequence[SplitRows]], wanted: list[str]
     ) -> None:
-        self.config, self.tokenizer, self.splits = config, tokenizer, tuple(splits)
-        self._rows, self._wanted, self._collator = splits, wanted, collator
+        self.config, self.tokenizer, self.splits = config, encoder.tokenizer, tuple(rows)
+        self._rows, self._wanted, self._layout = rows, wanted, encoder.layout
+        self._collator = Collator(encoder.layout, config.workers, config.skip_bad)
         self.slots, self.target_bytes = lru_cache(self._slots), lru_cache(self._target_bytes)
         # Every split is read before any is found too short, since a fault in a record may be the cause.
-        for report in [rows.report(split) for split in wanted for rows in splits[split]]:
+        for report in [own.report(split) for split in wanted for own in rows[split]]:
             report.check_targets()
-        if "train" in wanted:
-            self._draws()
+        per_epoch = self._draws(None).per_epoch if "train" in wanted else None  # A stream's length is unknown.
+        self.steps_per_epoch = per_epoch and per_epoch / config.batch_size
 
     @cached_property
     def fingerprint(self) -> str:
@@ -144,12 +140,6 @@ class Data:
         trained = self._rows.get("train", ())
         sources = ((rows.arrays.digest, rows.split.stream and rows.split.key, self._share(rows)) for rows in trained)
         return data_fingerprint(self.tokenizer.fingerprint, sources)
-
-    @cached_property
-    def steps_per_epoch(self) -> float | None:
-        """Steps in which training draws as many rows as the data has. A stream's length is unknown."""
-        rows = self._draws().per_epoch
-        return rows and rows / self.config.batch_size
 
     @property
     def prompt_format(self) -> str | None:
@@ -159,8 +149,7 @@ class Data:
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
-        draws, slots, numbers = self._draws(), self.slots("train"), np.asarray(rows, np.int64)
-        draws.seek(state)
+        draws, slots, numbers = self._draws(state), self.slots("train"), np.asarray(rows, np.int64)
 
         def make(step: int) -> Batch:
             return self._collator.collate(draws.take(step * self.config.batch_size + numbers), slots)
@@ -227,7 +216,7 @@ class Data:
         """The slots of each kind in a split's rows: those that the fullest needs, or in a stream those asked for."""
         chats = [rows for rows in self._rows.get(split, ()) if rows.tokens.has_media]
         most = np.max([np.zeros(len(KINDS), int), *(rows.packs.most_slots for rows in chats)], 0).tolist()
-        asked = next((rows.tokens.encoder.layout.most_slots for rows in chats if rows.split.stream), {})
+        asked = self._layout.most_slots if any(rows.split.stream for rows in chats) else {}
         return {kind: count for kind, count in zip(KINDS, most, strict=True) if count} | dict(asked)
 
     def _target_bytes(self, split: str) -> int | None:
@@ -237,10 +226,12 @@ class Data:
     def _share(self, rows: SplitRows) -> float:
         return rows.source.weight / sum(other.source.weight for other in self._rows["train"])
 
-    def _draws(self) -> Draws:
-        trained = self._rows["train"]
-        draws = [rows.draws(self.slots("train")) for rows in trained]
-        return Mixture(draws, [rows.source.weight for rows in trained]) if draws[1:] else draws[0]
+    def _draws(self, bookmark: Any) -> Draws:
+        trained, slots = self._rows["train"], self.slots("train")
+        if len(trained) == 1:
+            return trained[0].draws(slots, bookmark)
+        draws = [rows.draws(slots, bookmark and bookmark[number]) for number, rows in enumerate(trained)]
+        return Mixture(draws, [rows.source.weight for rows in trained])
 
     def _split(self, split: str) -> Sequence[SplitRows]:
         if split not in self.splits:

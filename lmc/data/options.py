@@ -1,4 +1,4 @@
-"""`DataConfig`, dealt out as the few values that each stage needs, and the options that would change nothing."""
+"""Picks from `DataConfig` the few values that each stage needs, and refuses options that would change nothing."""
 
 import inspect
 import os
@@ -40,11 +40,11 @@ def slot_layout(config: DataConfig, model: ModelConfig) -> SlotLayout:
 
 def check_options(config: DataConfig, sources: Sequence[DataSource], training: bool, media: Sequence[str]) -> None:
     """Refuse options that would change nothing. Evaluation passes over those that a run's own data needed."""
-    if config.format:
-        plugins.require("format", config.format)
     splits = [split for source in sources for split in source.splits.values()]
     kinds, records = {split.kind for split in splits}, [split for split in splits if split.kind != "text"]
-    data_sets = {source.dataset for source in sources if not os.path.isfile(os.path.expanduser(source.path))}
+    if config.format and records:  # Plain text is scored without the plug-in.
+        plugins.require("format", config.format)
+    data_sets = {source.dataset for source in sources if not os.path.isfile(source.path)}
     needs: dict[str, tuple[Any, str]] = {"eval_stride": (kinds & set(WINDOWED), "text or documents")}
     if training:
         windows = kinds <= ({"text"} if config.packing_buffer else set(WINDOWED))

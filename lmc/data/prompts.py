@@ -8,7 +8,7 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.encode import ExampleEncoder
 from lmc.data.example import Example, Span
-from lmc.data.formats import TYPED, Kind, kind_of
+from lmc.data.formats import TYPED, SplitKind, kind_of
 from lmc.data.formats._media import listed_media
 from lmc.data.media.files import ANYWHERE, KINDS, MediaRoot, PlacedMedium
 from lmc.data.media.slots import slots_used
@@ -21,18 +21,12 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
 
-class PromptMedia(NamedTuple):
-    """The files are decoded only when the prompt's batch is made."""
-
-    items: Sequence[PlacedMedium]
-    collator: Collator
-    slots: Mapping[str, int]
-
-
 class Prompt(NamedTuple):
     ids: list[int]
     stop_ids: list[int]  # the tokens that end a reply
-    media: PromptMedia | None = None  # if features take the place of some ids
+    media: Sequence[PlacedMedium] = ()  # whose features take the place of some ids
+    collator: Collator | None = None  # decodes them, only when the prompt's batch is made
+    slots: Mapping[str, int] = dict.fromkeys(KINDS, 0)
 
 
 def typed_record(text: str, chat: bool, system: str | None = None) -> Fields:
@@ -59,7 +53,7 @@ class Prompter:
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
 
-    def example(self, fields: Fields, kind: Kind) -> Example:
+    def example(self, fields: Fields, kind: SplitKind) -> Example:
         """The spans before the record's answer, which becomes the reference if there is no other."""
         example, _ = self._context.example(fields, kind)
         spans, answer = list(example.spans), ""
@@ -75,22 +69,22 @@ class Prompter:
         """An expendable span is cut as in training, to fit a row. The result may still be too long for the model."""
         limit = self._row_length if any(span.expendable for span in example.spans) else self.length
         slots = self._encoder.layout.most_slots
-        tokens, _, items, _ = self._encoder.encode(example, limit, slots, root, where, whole=True)
-        media = PromptMedia(items, self.collator, slots_used(items)) if items else None
-        return Prompt(tokens.tolist(), list(example.stop_ids or stop_ids(self.tokenizer)), media)
+        tokens, _, media, _ = self._encoder.encode(example, limit, slots, root, where, whole=True)
+        stops = list(example.stop_ids or stop_ids(self.tokenizer))
+        return Prompt(tokens.tolist(), stops, media, self.collator, slots_used(media))
 
 
 def with_equal_slots(prompts: Sequence[Prompt]) -> list[Prompt]:
     """The same prompts, each with as many slots as any needs, so that their batches share a compilation."""
-    slots = {kind: max((prompt.media.slots[kind] for prompt in prompts if prompt.media), default=0) for kind in KINDS}
-    return [prompt._replace(media=prompt.media._replace(slots=slots)) if prompt.media else prompt for prompt in prompts]
+    slots = {kind: max((prompt.slots[kind] for prompt in prompts), default=0) for kind in KINDS}
+    return [prompt._replace(slots=slots) for prompt in prompts]
 
 
 def with_media(batch: Batch, prompts: Sequence[Prompt]) -> Batch:
     """A batch of these prompts, each ending in the last column, with their media decoded."""
-    own = {row: prompt.media for row, prompt in enumerate(with_equal_slots(prompts)) if prompt.media}
-    if not own:
+    collator = next((prompt.collator for prompt in prompts if prompt.media), None)
+    if collator is None:
         return batch
-    width, (_, collator, slots) = batch.tokens.shape[1], next(iter(own.values()))
-    placed = [(row, item.moved(width - len(prompts[row].ids))) for row, media in own.items() for item in media.items]
+    width, slots = batch.tokens.shape[1], with_equal_slots(prompts)[0].slots
+    placed = [(row, medium.moved(width - len(own.ids))) for row, own in enumerate(prompts) for medium in own.media]
     return collator.collate(Undecoded(batch, placed), {kind: count for kind, count in slots.items() if count})

@@ -25,10 +25,7 @@ class Question(NamedTuple):
     text: str
     prompt: Prompt | None  # None if it is too long for the model, and so counts as unanswered
     example: Example  # without its answer
-
-    @property
-    def references(self) -> list[str]:
-        return list(self.example.references)
+    references: list[str]
 
     @property
     def kind(self) -> str:
@@ -41,7 +38,7 @@ class Question(NamedTuple):
 
     @property
     def media(self) -> Sequence[PlacedMedium]:
-        return self.prompt.media.items if self.prompt and self.prompt.media else ()
+        return self.prompt.media if self.prompt else ()
 
 
 def _media(example: Example, kind: str) -> list[Medium]:
@@ -85,11 +82,10 @@ def _question(prompter: Prompter, root: MediaRoot, record: Record) -> Question:
     if not example.references:
         raise BadRecord("it has no answer to compare with")
     prompt = prompter.encode(example, root, record.where)
-    own = next(
-        (fields[name] for name in ("question_id", "id") if isinstance(fields.get(name), int | str)), record.where
-    )
+    ids = [fields[name] for name in ("question_id", "id") if isinstance(fields.get(name), int | str)]
     text = prompter.tokenizer.decode(prompt.ids) if example.question is None else example.question
-    question = Question(own, text, prompt if len(prompt.ids) <= prompter.length else None, example)
+    fitting = prompt if len(prompt.ids) <= prompter.length else None
+    question = Question(ids[0] if ids else record.where, text, fitting, example, list(example.references))
     for decoded in prompter.collator.decode(question.media):
         if isinstance(decoded, BadRecord):
             raise decoded

@@ -28,18 +28,21 @@ class Tally:
     """Counts skipped and truncated records in `facts`, and allows `skip_bad` bad ones."""
 
     def __init__(self, facts: dict[str, Any], skip_bad: int) -> None:
-        self.facts, self.skip_bad, self.counts = facts, skip_bad, Counter[str]()
-        facts.update(counts=self.counts, places={})
+        self.facts, self.skip_bad = facts, skip_bad
+        self.counts = facts["counts"] = Counter[str]()
+        self.places = facts["places"] = dict[str, list[str]]()
 
     def note(self, event: str, place: str) -> None:
         self.counts[event] += 1
         if self.counts[event] <= SHOWN:
-            self.facts["places"].setdefault(event, []).append(place)
+            self.places.setdefault(event, []).append(place)
 
     def skip(self, fault: str) -> None:
         self.note(SKIPPED, fault)
-        self.facts["last_bad"] = fault
-        check_skipped(self.facts, self.skip_bad)
+        if self.counts[SKIPPED] > self.skip_bad:
+            too_many = f"That is more than data.skip_bad ({self.skip_bad}). The first: {self.places[SKIPPED][0]}"
+            advice = too_many if self.skip_bad else "Fix it, or allow N bad records with --data.skip_bad N"
+            raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
 
     def converted(self, records: Iterable[Record], convert: Callable[[Record], T]) -> Iterator[T]:
         """What `convert` makes of each record that is not bad."""
@@ -51,16 +54,6 @@ class Tally:
                 self.skip(f"{record.where}: {error}")
             except UserError as error:
                 raise UserError(f"{record.where}: {error}") from None
-
-
-def check_skipped(facts: dict[str, Any], allowed: int) -> None:
-    """Refuse more bad records than `data.skip_bad` allows."""
-    if facts["counts"].get(SKIPPED, 0) > allowed:
-        first = facts["places"][SKIPPED][0]
-        fault, advice = first, "Fix it, or allow N bad records with --data.skip_bad N"
-        if allowed:
-            fault, advice = facts["last_bad"], f"That is more than data.skip_bad ({allowed}). The first: {first}"
-        raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
 
 
 def counted(count: int, what: str) -> str:

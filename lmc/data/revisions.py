@@ -1,13 +1,15 @@
 """Pinning a run's data sets and tokenizer on the hub to commits, so that their names keep their meaning."""
 
 import os
-from functools import partial
+import re
 
 from lmc.config.data import DATA_SET, DataConfig
-from lmc.data.hub import is_commit, is_hub_name
+from lmc.data.hub import is_hub_name
 from lmc.data.sources.libraries import data_set_commit, is_hub_data_set
-from lmc.data.tokenizers.pretrained import tokenizer_commit
+from lmc.data.tokenizers.pretrained import download_tokenizer
 from lmc.errors import UserError, suggestion
+
+COMMIT = re.compile(r"[0-9a-f]{40}")  # as opposed to a branch or a tag, which can move
 
 
 def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokenizer: bool) -> list[str]:
@@ -15,24 +17,23 @@ def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokeniz
 
     If it `has_tokenizer` of its own or from a base, the hub is not asked about that.
     """
-    paths = [path for kind, path, _ in config.sources if kind == "hf" and is_hub_data_set(path)]
-    finders = {DATA_SET + path: partial(data_set_commit, path, config.subset) for path in paths}
-    tokenizer = config.tokenizer if _is_hub_tokenizer(config.tokenizer) else None
-    names = [*finders, *filter(None, [tokenizer])]
+    names = [DATA_SET + path for kind, path, _ in config.sources if kind == "hf" and is_hub_data_set(path)]
+    tokenizer = config.tokenizer or "byte"
+    if tokenizer not in ("char", "byte") and not os.path.exists(os.path.expanduser(tokenizer)):
+        names += filter(is_hub_name, [tokenizer])
     for name in sorted(config.revision_of.keys() - set(names)):
         raise UserError(
             f"data.revisions names {name}, which the run does not take from the hub.{suggestion(name, names)} "
             "A bare --data.revisions clears it."
         )
-    if tokenizer and not has_tokenizer:
-        finders[tokenizer] = partial(tokenizer_commit, tokenizer)
-
     had = earlier.revision_of if earlier else {}
     commits = {name: revision for name, revision in (config.revision_of | had).items() if name in names}
-    for name, find in finders.items():
-        if not is_commit(commits.get(name)):
-            commits[name] = find(commits.get(name))
-    return [f"{name}={commit}" for name, commit in sorted(commits.items()) if is_commit(commit)]
+    for name in [name for name in names if not COMMIT.fullmatch(commits.get(name, ""))]:
+        if name != tokenizer:
+            commits[name] = data_set_commit(name.removeprefix(DATA_SET), config.subset, commits.get(name))
+        elif not has_tokenizer:
+            commits[name] = download_tokenizer(name, commits.get(name)).name
+    return [f"{name}={commit}" for name, commit in sorted(commits.items()) if COMMIT.fullmatch(commit)]
 
 
 def check_stream_unmoved(config: DataConfig, earlier: DataConfig) -> None:
@@ -43,9 +44,3 @@ def check_stream_unmoved(config: DataConfig, earlier: DataConfig) -> None:
                 f"The stream's saved place is in another commit. To resume, give --data.revisions {name}={commit}. "
                 "For a new run, give another --run-dir."
             )
-
-
-def _is_hub_tokenizer(name: str | None) -> bool:
-    return bool(
-        name and name not in ("char", "byte") and not os.path.exists(os.path.expanduser(name)) and is_hub_name(name)
-    )

@@ -26,7 +26,7 @@ def alternating(texts: Iterable[str]) -> list[Turn]:
     return [Turn("assistant" if number % 2 else "user", text) for number, text in enumerate(texts)]
 
 
-class Layout(NamedTuple):
+class ChatLayout(NamedTuple):
     """A value of `data.prompt_format`. In `end`, {eos} is the tokenizer's end token."""
 
     headers: dict[str, str]  # before each role's text; a role that is absent is dropped
@@ -38,13 +38,13 @@ class Layout(NamedTuple):
     trims: bool = False
 
 
-CHATML = Layout({role: f"<|im_start|>{role}\n" for role in ROLES}, "<|im_end|>\n", "<|im_end|>", "\n", starts=False)
+CHATML = ChatLayout({role: f"<|im_start|>{role}\n" for role in ROLES}, "<|im_end|>\n", "<|im_end|>", "\n", starts=False)
 LLAMA3_HEADERS = {role: f"<|start_header_id|>{role}<|end_header_id|>\n\n" for role in ROLES}
 LAYOUTS = {
-    "plain": Layout({role: f"{role.title()}:\n" for role in ROLES}, "\n", "{eos}", "\n"),
-    "mistral": Layout({"user": "[INST] ", "assistant": ""}, "[/INST]", "{eos}", lead=" "),
+    "plain": ChatLayout({role: f"{role.title()}:\n" for role in ROLES}, "\n", "{eos}", "\n"),
+    "mistral": ChatLayout({"user": "[INST] ", "assistant": ""}, "[/INST]", "{eos}", lead=" "),
     "nvlm-yi-34b": CHATML._replace(starts=True),
-    **dict.fromkeys(["llama3", "llama3p1"], Layout(LLAMA3_HEADERS, "<|eot_id|>", "<|eot_id|>", trims=True)),
+    **dict.fromkeys(["llama3", "llama3p1"], ChatLayout(LLAMA3_HEADERS, "<|eot_id|>", "<|eot_id|>", trims=True)),
     **dict.fromkeys(["chatml", "qwen2p0", "qwen2p5"], CHATML),
 }
 

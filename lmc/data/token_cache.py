@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from lmc.data import report
 from lmc.data.cache import Arrays, DiskCache
 from lmc.data.encode import Encoded, ExampleEncoder
 from lmc.data.example import Example
@@ -20,7 +20,7 @@ from lmc.data.formats import FormatContext
 from lmc.data.media.files import MediaRoot
 from lmc.data.media.slots import slots_used
 from lmc.data.records import BadRecord, Record, mapped
-from lmc.data.report import Tally
+from lmc.data.report import IN_WINDOWS, NO_TARGETS, SKIPPED, TOO_LONG, TRUNCATED, Tally
 from lmc.data.sources.splits import WINDOWED, DataSource, Split
 from lmc.errors import UserError
 
@@ -65,9 +65,9 @@ class SplitTokens:
         arrays = cache.arrays(key, build)
         files = {path: _file_state(self.source.root, path) for path in arrays.facts["files"]}
         names_a_copy = arrays.facts["places"] and arrays.facts["name"] != split.name
-        if names_a_copy or files != arrays.facts["files"]:
-            arrays = cache.arrays([key, split.name, files], build)
-        report.check_skipped(arrays.facts, self.skip_bad)
+        too_many_bad = arrays.facts["counts"].get(SKIPPED, 0) > self.skip_bad  # Building again names the record.
+        if names_a_copy or too_many_bad or files != arrays.facts["files"]:
+            return cache.arrays([key, split.name, files, self.skip_bad], build)
         return arrays
 
     def _examples_digest(self) -> str:
@@ -132,7 +132,7 @@ class SplitTokens:
                 kept = [np.concatenate([start, ids, end]) for ids in tokenizer.encode_all(texts) if len(ids) >= least]
             except UserError as error:
                 raise UserError(f"{self.split.name}: {error}") from None
-            tally.counts[report.NO_TARGETS] += len(texts) - len(kept)
+            tally.counts[NO_TARGETS] += len(texts) - len(kept)
             if kept:
                 yield {"tokens": np.concatenate(kept), "ends": np.cumsum([len(ids) for ids in kept])}
 
@@ -140,28 +140,29 @@ class SplitTokens:
         """A record in one row, or for scoring in several windows."""
         example, where = self._example(tally.facts, record)
         facts, limit, root = tally.facts, self.length + 1, self.source.root
+        windowed = self.scoring and not self.has_media
         for file in (span.medium.file for span in example.spans if span.medium):
             if file.path and not file.member:
                 facts["files"][file.path] = _file_state(root, file.path)
         encoded = self.encoder.encode(example, limit, slots, root, where, whole=False)
-        if len(encoded.tokens) > limit and self.scoring and not self.has_media:
-            encoded = self.encoder.encode(example, None, slots, root, where, whole=True)
+        if len(encoded.tokens) > limit and windowed:
+            encoded = self.encoder.encode(example, sys.maxsize, slots, root, where, whole=True)
         last = _last_target(encoded.trained)
         needed = len(encoded.tokens) - 1 if self.has_media else last  # In less room, an image may lose tiles.
         facts["longest"] = max(facts["longest"], self.length if encoded.cut else needed)
-        if last >= limit and self.scoring and not self.has_media:
-            tally.note(report.IN_WINDOWS, where)
+        if last >= limit and windowed:
+            tally.note(IN_WINDOWS, where)
             return [self._piece(window, slots) for window in _windows(encoded, self.length)]
         if last >= limit:
             facts["overlong"] += 1
             facts.setdefault("first_overlong", where)
         if last >= limit and example.keep_whole:
-            tally.note(report.TOO_LONG, where)
+            tally.note(TOO_LONG, where)
             return []
         if last >= limit or encoded.cut:
-            tally.note(report.TRUNCATED, where)
+            tally.note(TRUNCATED, where)
         if not _last_target(encoded.trained[:limit]):
-            tally.note(report.NO_TARGETS, where)
+            tally.note(NO_TARGETS, where)
             return []
         return [self._piece(encoded._replace(trained=encoded.trained[:limit]), slots)]
 
@@ -181,7 +182,7 @@ class SplitTokens:
 
 
 def _last_target(trained: np.ndarray) -> int:
-    """Or 0 if there is none. For a short array, searching its bytes is far quicker than NumPy."""
+    """The place of the last trained token, or 0. For a short array, searching its bytes is far quicker than NumPy."""
     return max(0, trained.tobytes().rfind(1))
 
 
@@ -201,7 +202,7 @@ def _groups(documents: Iterable[tuple[Example, str]], tally: Tally) -> Iterator[
     for example, where in documents:
         text = example.spans[0].text
         if not text.strip():
-            tally.note(report.NO_TARGETS, where)
+            tally.note(NO_TARGETS, where)
             continue
         group.append(text)
         size += len(text) + 64  # A short document still takes room.

@@ -16,7 +16,7 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
 # What a split holds. Text and documents can be cut anywhere. Chats are all that a template or a plug-in lays out.
-Kind = Literal["text", "documents", "chat", "tasks"]
+SplitKind = Literal["text", "documents", "chat", "tasks"]
 TYPED = "__typed__"  # marks a prompt in a user's own words, which the format that a run names would not read
 DETECTED: dict[int, tuple[str, Callable[[Fields], Any]]] = {}  # by rank, a format's name and its test of a record
 F = TypeVar("F")
@@ -89,7 +89,7 @@ class FormatContext:
             spans.append(Span(answer, trained=True, literal=True))
         return Example(spans, references, question, self.template.start_ids, stop_ids(self.tokenizer, self.template))
 
-    def example(self, fields: Fields, kind: Kind) -> tuple[Example, str]:
+    def example(self, fields: Fields, kind: SplitKind) -> tuple[Example, str]:
         """A record of this kind, by the format that is named or else the one that fits it, and that format's name."""
         named = None if TYPED in fields and self.asking else self.format
         name = named or ((detect(fields) or "chat") if kind == "chat" else kind)
@@ -123,7 +123,7 @@ def is_chat(fields: Fields) -> bool:
     return listed_turns(fields) is not None
 
 
-def kind_of(fields: Fields, *text_fields: str) -> Kind:
+def kind_of(fields: Fields, *text_fields: str) -> SplitKind:
     """What a record is, to judge by its fields."""
     if is_chat(fields):
         return "chat"

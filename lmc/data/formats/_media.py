@@ -46,9 +46,8 @@ def listed_media(fields: Fields) -> dict[str, list[Any]]:
         parts = turn.get("content", turn.get("value")) if isinstance(turn, dict) else None
         for part in parts if isinstance(parts, list) else ():
             if (kind := part_kind(part)) in KINDS:
-                found[kind] += [part[key] for key in (kind, f"{kind}_url", "path", "url") if is_given(part.get(key))][
-                    :1
-                ]
+                given = [part[key] for key in (kind, f"{kind}_url", "path", "url") if is_given(part.get(key))]
+                found[kind] += given[:1]
     return {kind: values for kind, values in found.items() if values}
 
 

@@ -82,12 +82,9 @@ def choose_grid(size: Size, config: ImageConfig, max_tiles: int) -> Size:
             return min(grid[0] * grid[1] * side**2 / area, 0.6) * min(stretch, 1 / stretch)
 
         return max(grids, key=merit)
-    best, nearest = (1, 1), math.inf
-    for columns, rows in grids:
-        distance = abs(ratio - columns / rows)
-        if distance < nearest or (distance == nearest and 2 * area > side**2 * columns * rows):
-            best, nearest = (columns, rows), distance
-    return best
+    nearest = min(abs(ratio - columns / rows) for columns, rows in grids)
+    tied = [(columns, rows) for columns, rows in grids if abs(ratio - columns / rows) == nearest]
+    return max((grid for grid in tied if 2 * area > side**2 * math.prod(grid)), key=math.prod, default=tied[0])
 
 
 def tile_count(grid: Size, config: ImageConfig) -> int:

@@ -10,7 +10,7 @@ from lmc.data.media.image import Size, choose_grid, image_size, tile_count
 from lmc.data.media.video import timeline
 from lmc.data.records import BadRecord
 
-SLOT = "\ufdd6"  # Stands for one tile, frame or window while the text is tokenised.
+SLOT_MARK = "\ufdd6"  # Stands for one tile, frame or window while the text is tokenised.
 FEWER_TILES = (12, 8, 6, 4, 2, 1)  # Megatron's steps down, for an example that is too long
 WRAPPERS = {"nvlm": ("<Image>", "</Image>"), "internvl": ("<img>", "</img>")}
 AROUND = "<fake_token_around_image>"  # SmolVLM's
@@ -64,16 +64,17 @@ class SlotLayout(NamedTuple):
         """Its slots, with the tags and the wrapper that go around them."""
         image, (columns, rows), count = self.model.image, medium.shape, len(self.features(medium))
         if medium.kind == "audio":
-            return SLOT * count
+            return SLOT_MARK * count
         if image.wrapper == "smolvlm":
-            whole = f"{AROUND}<global-img>{SLOT}{AROUND}"
+            whole = f"{AROUND}<global-img>{SLOT_MARK}{AROUND}"
             if medium.kind == "video" or count == 1:
                 return whole * count
-            lines = ["".join(f"{AROUND}<row_{r + 1}_col_{c + 1}>{SLOT}" for c in range(columns)) for r in range(rows)]
+            cells = [[f"<row_{row + 1}_col_{column + 1}>" for column in range(columns)] for row in range(rows)]
+            lines = ["".join(AROUND + cell + SLOT_MARK for cell in line) for line in cells]
             return "\n".join(lines) + "\n" + (f"\n{whole}" if image.thumbnail else AROUND)
         tags = [""] * count
         if image.tile_tags and medium.kind == "image":  # As in Megatron, the last tile is always tagged as the whole.
             last = "<tile_global>" if self.prompt_format == "nvlm-yi-34b" else "<tile_global_thumbnail>"
             tags = [*(f"<tile_{number}>" for number in range(1, count)), last]
         before, after = WRAPPERS.get(image.wrapper, ("", ""))
-        return before + "".join(tag + SLOT for tag in tags) + after
+        return before + "".join(tag + SLOT_MARK for tag in tags) + after

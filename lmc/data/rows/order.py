@@ -1,13 +1,16 @@
-"""Which row each draw gets. Row r of step n is draw n * batch_size + r, and any draw is found in constant time."""
+"""Which row each draw gets. Row r of step n is draw n * batch_size + r, and depends on no earlier draw."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lmc.batch import Batch
 from lmc.data.media.files import PlacedMedium
+from lmc.data.records import Record
+from lmc.data.sources.streams import Feed
+from lmc.errors import RunError
 
 PERIOD = 10_000  # A mixture keeps its proportions exactly over this many draws.
 
@@ -36,11 +39,8 @@ class Draws(ABC):
     def take(self, draws: np.ndarray) -> Undecoded: ...
 
     def bookmark(self) -> Any:
-        """A stream's position, as JSON, from which `seek` resumes near the latest draw."""
+        """A stream's position, as JSON, from which a new `Stream` resumes near the latest draw."""
         return None
-
-    def seek(self, bookmark: Any) -> None:  # noqa: B027
-        """Return to a bookmark, or with None to the start."""
 
 
 def scramble(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:
@@ -118,6 +118,52 @@ class Mixture(Draws):
         bookmarks = [source.bookmark() for source in self.sources]
         return bookmarks if any(bookmarks) else None
 
-    def seek(self, bookmark: Any) -> None:
-        for index, source in enumerate(self.sources):
-            source.seek(bookmark and bookmark[index])
+
+class Stream(Draws):
+    """Each buffer of records becomes rows, which are shuffled among themselves. At its end the feed starts again.
+
+    A bookmark only spares reading again: it holds the position of a buffer and the number of its first draw. Every
+    host reads the same stream and takes its own rows from it.
+    """
+
+    def __init__(
+        self, feed: Feed, size: int, to_rows: Callable[[list[Record]], Rows], seed: int | None, bookmark: Any
+    ) -> None:
+        self.feed, self.size, self.to_rows, self.seed = feed, size, to_rows, seed
+        self._seek(bookmark)
+
+    def bookmark(self) -> Any:
+        return self.mark
+
+    def _seek(self, bookmark: Any) -> None:
+        self.mark = bookmark or {"draw": 0, "place": None}
+        self.rows: Rows | tuple[()] = ()
+        self.buffers = self._buffers(**self.mark)
+
+    def _buffers(self, draw: int, place: Any) -> Iterator[tuple[dict[str, Any], Rows]]:
+        while True:
+            empty_pass = place is None
+            for records, after in self.feed.buffers(self.size, place):
+                if len(rows := self.to_rows(records)):
+                    yield {"draw": draw, "place": place}, rows
+                    draw, empty_pass = draw + len(rows), False
+                place = after
+            if empty_pass:
+                raise RunError(f"{self.feed.name} no longer has anything to train on")
+            place = None
+
+    def take(self, draws: np.ndarray) -> Undecoded:
+        if draws.min() < self.mark["draw"]:
+            self._seek(None)
+        sources: list[Any] = []
+        which, numbers = np.empty_like(draws), np.empty_like(draws)
+        for index in np.argsort(draws):
+            while draws[index] >= self.mark["draw"] + len(self.rows):
+                self.mark, self.rows = next(self.buffers)
+            if not sources or sources[-1][1] is not self.rows:
+                sources.append((self.mark["draw"], self.rows))
+            which[index], numbers[index] = len(sources) - 1, draws[index] - self.mark["draw"]
+        for index, (first, rows) in enumerate(sources if self.seed is not None else ()):
+            seed = (first << 32 | (self.seed or 0)) % 2**64
+            numbers[which == index] = shuffled(numbers[which == index], len(rows), seed)
+        return gather([rows for _, rows in sources], which, numbers)

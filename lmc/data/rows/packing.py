@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.cache import Arrays, Build, read
+from lmc.data.cache import Arrays, read
 from lmc.data.media.files import KINDS, PlacedMedium
 from lmc.data.rows.order import Undecoded, shuffled
 
@@ -44,37 +44,33 @@ def _ranks(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def planner(
-    ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any = None, slots: Sequence[int] = ()
-) -> Build:
-    """How to lay records out in rows: packed `buffer` at a time, or with no buffer one to a row.
+def plan_rows(
+    ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any, slots: Sequence[int]
+) -> Iterator[dict[str, np.ndarray]]:
+    """Lay records out in rows: packed `buffer` at a time, or with no buffer one to a row.
 
     The plan lists the `starts` and `sizes` of pieces, row by row, and the `bounds` between rows. A piece is a record,
     or part of a document too long for a row. A seed shuffles the records first, so that a sorted file packs well.
     `needs` has a row for each record, as in `pack`.
     """
-
-    def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-        yield {"bounds": np.zeros(1, np.int64)}
-        starts = sizes = np.empty(0, np.int64)
-        placed, step = 0, buffer or 2**16
-        for first in range(0, len(ends), step):
-            records = np.arange(first, min(first + step, len(ends)))
-            records = shuffled(records, len(ends), seed) if buffer and seed is not None else records
-            begin, stop = np.where(records > 0, ends[records - 1], 0), ends[records] - 1
-            counts = -((begin - stop) // width)
-            new = np.repeat(begin, counts) + _ranks(counts) * width
-            starts, sizes = np.append(starts, new), np.append(sizes, np.minimum(width, np.repeat(stop, counts) - new))
-            own = None if needs is None else needs[np.searchsorted(ends, starts, "right")].tolist()
-            packs = pack(sizes.tolist(), width, own, slots) if buffer else [[index] for index in range(len(sizes))]
-            # A buffer's last pack holds its leftovers, which wait for the next buffer's records to fill the row.
-            held = packs.pop() if buffer and first + step < len(ends) else []
-            order = [index for chosen in packs for index in chosen]
-            bounds = placed + np.cumsum([len(chosen) for chosen in packs], dtype=np.int64)
-            yield {"starts": starts[order], "sizes": sizes[order], "bounds": bounds}
-            starts, sizes, placed = starts[held], sizes[held], placed + len(order)
-
-    return build
+    yield {"bounds": np.zeros(1, np.int64)}
+    starts = sizes = np.empty(0, np.int64)
+    placed, step = 0, buffer or 2**16
+    for first in range(0, len(ends), step):
+        records = np.arange(first, min(first + step, len(ends)))
+        records = shuffled(records, len(ends), seed) if buffer and seed is not None else records
+        begin, stop = np.where(records > 0, ends[records - 1], 0), ends[records] - 1
+        counts = -((begin - stop) // width)
+        new = np.repeat(begin, counts) + _ranks(counts) * width
+        starts, sizes = np.append(starts, new), np.append(sizes, np.minimum(width, np.repeat(stop, counts) - new))
+        own = None if needs is None else needs[np.searchsorted(ends, starts, "right")].tolist()
+        packs = pack(sizes.tolist(), width, own, slots) if buffer else [[index] for index in range(len(sizes))]
+        # A buffer's last pack holds its leftovers, which wait for the next buffer's records to fill the row.
+        held = packs.pop() if buffer and first + step < len(ends) else []
+        order = [index for chosen in packs for index in chosen]
+        bounds = placed + np.cumsum([len(chosen) for chosen in packs], dtype=np.int64)
+        yield {"starts": starts[order], "sizes": sizes[order], "bounds": bounds}
+        starts, sizes, placed = starts[held], sizes[held], placed + len(order)
 
 
 class Packs:

@@ -18,7 +18,6 @@ class TrainBatches(Iterator[Batch]):
     def __init__(self, draws: Draws, make: Callable[[int], Batch], start: int) -> None:
         self._ready: queue.Queue[Any] = queue.Queue(DEPTH)
         self._state, self._closed = draws.bookmark(), threading.Event()
-        self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._produce, args=(draws, make, start), name="lmc-data", daemon=True)
         self._thread.start()
 
@@ -34,9 +33,9 @@ class TrainBatches(Iterator[Batch]):
     def __next__(self) -> Batch:
         if self._closed.is_set():
             raise StopIteration
-        item = self._error or self._ready.get()
+        item = self._ready.get()
         if isinstance(item, BaseException):
-            self._error = item
+            self._ready.put(item)  # for any later call
             raise item
         batch, self._state = item
         return batch

@@ -12,9 +12,8 @@ from lmc.data.fingerprint import unpack_media
 from lmc.data.media.files import KINDS
 from lmc.data.records import Record
 from lmc.data.report import SKIPPED, Report
-from lmc.data.rows.order import Draws, Epochs, Rows
-from lmc.data.rows.packing import Packs, planner
-from lmc.data.rows.stream import Stream
+from lmc.data.rows.order import Draws, Epochs, Rows, Stream
+from lmc.data.rows.packing import Packs, plan_rows
 from lmc.data.rows.windows import Lanes, Shuffled, Sliding, Text
 from lmc.data.sources.splits import WINDOWED
 from lmc.data.token_cache import SplitTokens
@@ -59,26 +58,20 @@ class SplitRows:
         formats = list(facts["formats"])
         return Report(split, self.split.name, formats, len(arrays["tokens"]), trained, counts, facts["places"])
 
-    def draws(self, slots: Mapping[str, int]) -> Draws:
-        """Training rows, from the first. A stream's are made to fit the `slots` that the run's rows have."""
+    def draws(self, slots: Mapping[str, int], bookmark: Any) -> Draws:
+        """Training rows. Those of a stream start at its `bookmark`, and are made to fit the run's `slots`."""
         options, seed = self.options, self.seed
         if self.split.stream:
-            return Stream(self.split.stream, options.stream_buffer, partial(self._buffer_rows, slots), seed)
+            return Stream(self.split.stream, options.stream_buffer, partial(self._buffer_rows, slots), seed, bookmark)
         if self.packed:
             return Epochs(self.packs, seed)
-        text = _text(self.arrays)
-        if seed is None:
-            needed, what, fix = (
-                options.batch_size * (options.length + 1),
-                "a batch in file order",
-                " or data.batch_size",
-            )
-        else:
-            needed, what, fix = options.context + options.length + 1, "a row", ""
+        text, in_order = Text(**self.arrays.named), seed is None
+        needed = options.batch_size * (options.length + 1) if in_order else options.context + options.length + 1
         if len(text.tokens) < needed:
+            what, also = ("a batch in file order", " or data.batch_size") if in_order else ("a row", "")
             raise UserError(
                 f"Too little to train on in {self.split.name}: {len(text.tokens):,} tokens, where {what} needs "
-                f"{needed:,}. Give more text, or lower data.length{fix}"
+                f"{needed:,}. Give more text, or lower data.length{also}"
             )
         if seed is None:
             return Epochs(Lanes(text, options.length, options.context, options.batch_size), None)
@@ -88,16 +81,17 @@ class SplitRows:
         """Rows that hold every target once."""
         if self.split.kind not in WINDOWED:
             return self.packs
-        width, stride, context = self.options.eval_row_length, self.options.eval_stride, self.options.context
-        return Sliding(_text(self.arrays), width, width if stride else width - context, stride or width - context)
+        text, width, stride = Text(**self.arrays.named), self.options.eval_row_length, self.options.eval_stride
+        targets = width - self.options.context
+        return Sliding(text, width, width, stride) if stride else Sliding(text, width, targets, targets)
 
     def _packs(self, records: Arrays, slots: Mapping[str, int], cache: DiskCache | None) -> Packs:
         width, buffer, needs = self.tokens.length, self.options.packing_buffer, None
         if slots and "slots" in records.named:
             needs = records.named["slots"].reshape(-1, len(KINDS))[:, [KINDS.index(kind) for kind in slots]]
-        build = planner(records.named["ends"], width, buffer, self.seed, needs, list(slots.values()))
+        pieces = plan_rows(records.named["ends"], width, buffer, self.seed, needs, list(slots.values()))
         key = ["rows", records.digest, width, buffer, buffer and self.seed, slots]
-        plan = cache.arrays(key, build) if cache else in_memory(build)
+        plan = cache.arrays(key, lambda _: pieces) if cache else in_memory(lambda _: pieces)
         return Packs(records, plan, width, partial(unpack_media, prefix=self.source.prefix, root=self.source.root))
 
     def _buffer_rows(self, slots: Mapping[str, int], records: list[Record]) -> Any:
@@ -110,8 +104,4 @@ class SplitRows:
             return ()
         if self.packed:
             return self._packs(arrays, slots, None)
-        return Sliding(_text(arrays), self.options.context + length, length, length)
-
-
-def _text(arrays: Arrays) -> Text:
-    return Text(arrays.named["tokens"], arrays.named.get("ends"))
+        return Sliding(Text(**arrays.named), self.options.context + length, length, length)

@@ -1,6 +1,6 @@
 """Rows cut from one long run of tokens. Pair i is token i as input and token i + 1 as its target."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,7 @@ from lmc.data.cache import read
 from lmc.data.rows.order import Draws, Undecoded, scramble, shuffled
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """Tokens, and where each document ends if there are several. No attention or target crosses an end."""
 
     tokens: np.ndarray

@@ -16,7 +16,7 @@ import numpy as np
 
 from lmc.data.cache import DiskCache
 from lmc.data.files import between
-from lmc.data.formats import Kind, is_chat
+from lmc.data.formats import SplitKind, is_chat
 from lmc.data.formats._media import MEDIA_NAMES, TURN_FIELDS, listed_media
 from lmc.data.media.files import MediaFile
 from lmc.data.records import Record
@@ -35,7 +35,7 @@ class Holdout:
     by_hash: bool
     text_field: str | None  # that of a document; None where a field map makes other fields count
     whole_file: bool  # whether a lone split is all to be scored instead
-    kind_of: Callable[[Iterable[Record]], Kind]  # for a stream, whose kind is not yet known
+    kind_of: Callable[[Iterable[Record]], SplitKind]  # for a stream, whose kind is not yet known
 
     def with_validation(
         self, splits: dict[str, Split], cache: DiskCache, *, at_space: bool = False
@@ -53,7 +53,7 @@ class Holdout:
         train, valid = _by_place(split, cache, at_space).values()
         return splits | {"train": train, "valid": replace(valid, name=f"{valid.name}{REPEATED}")}
 
-    def content_hash(self, record: Record, kind: Kind) -> int:
+    def content_hash(self, record: Record, kind: SplitKind) -> int:
         """The same for copies of a record, in any file format and under any ids."""
         content = self._content(record.value, kind) if isinstance(record.value, dict) else None
         digests = sorted(hashlib.sha256(value).digest() for value in _values(content) if value.strip())
@@ -61,7 +61,7 @@ class Holdout:
             return NO_CONTENT
         return int.from_bytes(hashlib.sha256(b"".join(digests)).digest()[:8], "little")
 
-    def _content(self, fields: dict[str, Any], kind: Kind) -> Any:
+    def _content(self, fields: dict[str, Any], kind: SplitKind) -> Any:
         if kind == "documents" and self.text_field and not listed_media(fields):
             names = [name for name in (self.text_field, *fields) if name.lower() == self.text_field.lower()]
             return next((fields[name] for name in names if name in fields), None)
@@ -70,22 +70,16 @@ class Holdout:
         return fields
 
     def _by_content(self, split: Split, cache: DiskCache) -> dict[str, Split] | None:
-        def build(facts: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-            hashes = (self.content_hash(record, split.kind) for record in split.read())
-            while len(some := np.fromiter(islice(hashes, 2**16), np.uint64)):
-                yield {"hashes": some}
-
         key = ["content hashes", split.key, split.kind, self.text_field]
-        hashes = cache.arrays(key, build).named.get("hashes", np.empty(0, np.uint64))
+        each = (self.content_hash(record, split.kind) for record in split.read())
+        hashes = cache.arrays(key, lambda _: [{"hashes": np.fromiter(each, np.uint64)}]).named["hashes"]
         held_out = choose(hashes)
         if not held_out.any():
             return None
 
         def piece(side: str, label: str, wanted: np.ndarray) -> Split:
-            name = f"{label} of {split.name}"
-            return replace(
-                split, name=name, key=[key, side], read=lambda: compress(split.read(), wanted), held_out="hash"
-            )
+            name, own_key = f"{label} of {split.name}", [key, side]
+            return replace(split, name=name, key=own_key, read=lambda: compress(split.read(), wanted), held_out="hash")
 
         return {"train": piece("train", "nine tenths", ~held_out), "valid": piece("valid", "a tenth", held_out)}
 

@@ -31,10 +31,10 @@ def _reading(name: str, kind: type[Exception] = UserError) -> Iterator[None]:
         raise kind(f"Cannot read the data set {name}: {error.__cause__ or error}") from None
 
 
-def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
+def _numbered(rows: Iterable[Any], name: str, features: Any) -> Iterator[Record]:
     with _reading(name):
         for number, row in enumerate(rows, 1):
-            yield Record(f"{name}, record {number}", row)
+            yield Record(f"{name}, record {number}", _plain(row, features))
 
 
 def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
@@ -59,7 +59,7 @@ def hugging_face_splits(
     path: str, subset: str | None, chosen: Mapping[str, str], revision: str | None, stream: Any, cache: DiskCache
 ) -> dict[str, Split]:
     """A hub name, a folder that `datasets` knows, or an Arrow file. If given, `stream` makes splits of readers."""
-    datasets, place = import_extra("datasets", "datasets"), Path(path).expanduser()
+    datasets, place = import_extra("datasets", "datasets"), Path(path)
     digest = cache.folder_digest(place) if place.exists() else None
     options: dict[str, Any] = {"streaming": bool(stream)}
     if digest:
@@ -84,17 +84,16 @@ def hugging_face_splits(
         readers = {split: partial(_read_stream, undecoded[name], f"{path} ({name})") for split, name in names.items()}
         return stream(readers, cache.digest(files_under(place)) if digest else None)
 
-    def split_of(name: str) -> Split:
-        def read() -> Iterator[Record]:
-            tables = dataset.with_format("arrow").iter(256)  # which leaves any media undecoded
-            return _numbered((_plain(row, features) for table in tables for row in table.to_pylist()), label)
-
-        dataset, features, label = own[name], own[name].features, f"{path} ({name})"
-        key = [digest or dataset._fingerprint, subset, name]
-        return Split(label, key, read, media_folders=folders)
+    def read(name: str) -> Iterator[Record]:
+        tables = own[name].with_format("arrow").iter(256)  # which leaves any media undecoded
+        return _numbered((row for table in tables for row in table.to_pylist()), f"{path} ({name})", own[name].features)
 
     folders = (Path(options["cache_dir"]),) if digest else _downloads(path, datasets)
-    return {split: split_of(name) for split, name in names.items()}
+    keys = {name: [digest or own[name]._fingerprint, subset, name] for name in names.values()}
+    return {
+        split: Split(f"{path} ({name})", keys[name], partial(read, name), media_folders=folders)
+        for split, name in names.items()
+    }
 
 
 def is_hub_data_set(path: str) -> bool:
@@ -137,7 +136,7 @@ def _downloads(name: str, datasets: Any) -> tuple[Path, ...]:
 
 def tfds_splits(path: str, chosen: Mapping[str, str], cache: DiskCache) -> dict[str, Split]:
     """A prepared data set: the folder with its dataset_info.json, or its name under TFDS_DATA_DIR."""
-    tfds, place = import_extra("tensorflow_datasets", "tfds"), Path(path).expanduser()
+    tfds, place = import_extra("tensorflow_datasets", "tfds"), Path(path)
     try:
         if place.is_dir():
             infos = sorted(place.rglob("dataset_info.json"))
@@ -156,14 +155,11 @@ def tfds_splits(path: str, chosen: Mapping[str, str], cache: DiskCache) -> dict[
             "Prepare one with: tfds build NAME --file_format=array_record"
         ) from None
     digest = cache.folder_digest(Path(builder.data_dir))
-
-    def split_of(name: str) -> Split:
-        def read() -> Iterator[Record]:
-            return _numbered((_plain(example, features) for example in own[name]), f"{path} ({name})")
-
-        return Split(f"{path} ({name})", [digest, name], read)
-
-    return {split: split_of(name) for split, name in name_splits(list(map(str, own)), chosen, path).items()}
+    names = name_splits(list(map(str, own)), chosen, path)
+    return {
+        split: Split(f"{path} ({name})", [digest, name], partial(_numbered, own[name], f"{path} ({name})", features))
+        for split, name in names.items()
+    }
 
 
 def _plain(value: Any, features: Any = None) -> Any:

@@ -12,7 +12,7 @@ from lmc.config.data import DATA_SET
 from lmc.data.cache import DiskCache
 from lmc.data.files import existing, extension, read_joined
 from lmc.data.fingerprint import hash_of
-from lmc.data.formats import Kind, is_chat, kind_of
+from lmc.data.formats import SplitKind, is_chat, kind_of
 from lmc.data.formats._media import MEDIA_NAMES, listed_media
 from lmc.data.media.files import MediaRoot
 from lmc.data.records import Fields, Record, mapped
@@ -58,7 +58,8 @@ class SourceOpener(NamedTuple):
 
     def open(self, dataset: str, path: str, weight: float) -> Iterator[DataSource]:
         """A blend of shards gives several sources."""
-        place = Path(os.path.expanduser(path))
+        path = os.path.expanduser(path)
+        place = Path(path)
         folder = place.parent if os.path.isfile(place) else place if os.path.isdir(place) else None
         prefix = str(folder if dataset == "webdataset" else place)
         if dataset not in ("webdataset", "mock"):
@@ -115,7 +116,7 @@ class SourceOpener(NamedTuple):
             return {name: replace(split, kind="chat") for name, split in splits.items()}
         return splits
 
-    def _kind(self, records: Iterable[Record]) -> Kind:
+    def _kind(self, records: Iterable[Record]) -> SplitKind:
         """What the format that is named reads, or else what the first readable record is."""
         if self.format:
             return "documents" if self.format == "documents" else "tasks" if self.format == "tasks" else "chat"
@@ -126,8 +127,8 @@ class SourceOpener(NamedTuple):
 
     def _needs_library(self, path: str) -> bool:
         """Our own readers serve where they can, as they name the line of a fault and never take text for a number."""
-        place = Path(os.path.expanduser(path))
-        if not os.path.exists(os.path.expanduser(path)):
+        place = Path(path)
+        if not os.path.exists(path):
             return is_hub_data_set(path)
         if not place.is_dir():
             return extension(place) == ".arrow"
@@ -142,7 +143,7 @@ def _file_split(dataset: str, paths: Sequence[Path], cache: DiskCache) -> Split:
         raise UserError(f"{tabular[True]} holds records and {tabular[False]} plain text: join them with data.mixture")
     if False in tabular:
         return Split.of_files(paths, "text", cache, lambda: read_joined(paths))
-    kind: Kind = "chat" if dataset == "chat" else "tasks" if dataset == "tasks" else "documents"
+    kind: SplitKind = "chat" if dataset == "chat" else "tasks" if dataset == "tasks" else "documents"
     return Split.of_files(paths, "records", cache, lambda: chain.from_iterable(map(read_records, paths)), kind)
 
 

@@ -115,7 +115,10 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
         return Shards(place, [str(file.relative_to(place)) for file in files], [], {}, {}, llava)
     parts = read_yaml(meta / "split.yaml")
     dataset = read_yaml(meta / "dataset.yaml") if (meta / "dataset.yaml").exists() else {}
-    info = _info(meta)
+    if (meta / ".info.json").exists():
+        info = parse_json("".join(read_text(meta / ".info.json")))
+    else:  # Earlier versions of Energon count the samples in YAML.
+        info = read_yaml(meta / ".info.yaml") if (meta / ".info.yaml").exists() else {}
     try:
         excluded = _expanded(parts.get("exclude") or [])
         names = [n for n in _expanded(parts["split_parts"].get(ENERGON_SPLITS[split]) or []) if n not in excluded]
@@ -128,13 +131,6 @@ def _data_set(place: Path, split: str, llava: bool, skip_others: bool) -> Shards
         raise UserError(
             f"{meta} is not Energon's metadata: split.yaml needs split_parts, with a list of shards for each split"
         ) from None
-
-
-def _info(meta: Path) -> Any:
-    """What Energon counted in the shards: as JSON, or in earlier versions as YAML."""
-    if (meta / ".info.json").exists():
-        return parse_json("".join(read_text(meta / ".info.json")))
-    return read_yaml(meta / ".info.yaml") if (meta / ".info.yaml").exists() else {}
 
 
 def _expanded(patterns: Any) -> list[str]:
@@ -234,10 +230,8 @@ def _usual_fields(parts: dict[str, Any]) -> dict[str, Any]:
     fields |= described if isinstance(described, dict) else {}
     for kind, endings in ENDINGS.items():
         own = {name: part for name, part in parts.items() if name.rpartition(".")[2] in endings}
-        listed: list[Any] = next(
-            (fields[name] for name in MEDIA_FIELDS[kind] if isinstance(fields.get(name), list)), []
-        )
-        names = [str(name).rpartition("/")[2].partition(".")[2].lower() for name in listed]
+        lists = [fields[name] for name in MEDIA_FIELDS[kind] if isinstance(fields.get(name), list)]
+        names = [str(name).rpartition("/")[2].partition(".")[2].lower() for name in lists[0]] if lists else []
         in_order = len(set(names)) == len(names) and set(names) == set(own)
         if own:
             fields[kind] = [own[name] for name in (names if in_order else own)]

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from lmc.data.cache import DiskCache
 from lmc.data.files import extension, files_under, visible
-from lmc.data.formats import Kind
+from lmc.data.formats import SplitKind
 from lmc.data.media.files import MediaRoot
 from lmc.data.sources.readers import EXTENSIONS
 from lmc.errors import UserError
@@ -32,7 +32,7 @@ class Split:
     name: str  # for messages
     key: Any  # JSON that changes whenever the contents do, and not when they move
     read: Callable[[], Iterator[Any]]  # chunks of a text, or else records
-    kind: Kind = "documents"
+    kind: SplitKind = "documents"
     stream: Any = None  # for a stream, the feed that training reads; `read` then gives only its start
     held_out: Literal["hash", "tail"] | None = None  # the method, if it was cut from the training split
     whole: bool = True  # False for the start of a stream that goes on
@@ -40,7 +40,7 @@ class Split:
 
     @staticmethod
     def of_files(
-        paths: Sequence[Path], how: Any, cache: DiskCache, read: Callable[[], Iterator[Any]], kind: Kind = "text"
+        paths: Sequence[Path], how: Any, cache: DiskCache, read: Callable[[], Iterator[Any]], kind: SplitKind = "text"
     ) -> "Split":
         """`how` names the reader, which is part of the key."""
         others = f"{len(paths) - 1:,} more" if paths[3:] else " and ".join(path.name for path in paths[1:])

@@ -171,7 +171,7 @@ def _stretches(chunks: Iterable[str]) -> Iterator[str]:
 def load_pretrained(place: Any, revision: str | None = None) -> Pretrained:
     """The tokenizer in a folder, or under a name on the hub."""
     with _loading(place):
-        folder = _download(place, revision) if isinstance(place, str) else place
+        folder = download_tokenizer(place, revision) if isinstance(place, str) else place
         if not folder.is_dir():
             raise ValueError("give the folder that holds its files")
         if tokenizer := _read(folder):
@@ -188,10 +188,12 @@ def load_pretrained(place: Any, revision: str | None = None) -> Pretrained:
         return tokenizer
 
 
-def tokenizer_commit(name: str, revision: str | None) -> str:
-    """The commit of a branch or tag on the hub."""
+def download_tokenizer(name: str, revision: str | None) -> Path:
+    """The local folder of a tokenizer on the hub, which is named after its commit."""
     with _loading(name):
-        return _download(name, revision).name
+        if not is_hub_name(name):
+            raise ValueError("there is no such folder")
+        return Path(small_files(name, FILES, revision))
 
 
 @contextmanager
@@ -205,12 +207,6 @@ def _loading(place: Any) -> Iterator[None]:
         raise UserError(
             f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, a folder or a name on the hub"
         ) from None
-
-
-def _download(name: str, revision: str | None) -> Path:
-    if not is_hub_name(name):
-        raise ValueError("there is no such folder")
-    return Path(small_files(name, FILES, revision))
 
 
 def _read(folder: Any, complete: bool = False) -> Pretrained | None:
