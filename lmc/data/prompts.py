@@ -71,7 +71,7 @@ class Prompter:
         slots = self._encoder.layout.most_slots
         tokens, _, media, _ = self._encoder.encode(example, limit, slots, root, where, whole=True)
         stops = list(example.stop_ids or stop_ids(self.tokenizer))
-        return Prompt(tokens.tolist(), stops, media, self.collator, slots_used(media))
+        return Prompt(tokens.tolist(), stops, media, self.collator if media else None, slots_used(media))
 
 
 def with_equal_slots(prompts: Sequence[Prompt]) -> list[Prompt]:
