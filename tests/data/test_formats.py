@@ -8,13 +8,16 @@ from unittest import mock
 import pytest
 
 from lmc import plugins
+from lmc.config.data import DataConfig
 from lmc.config.identity import identity
 from lmc.config.loading import load_config
+from lmc.data.loader import open_data
+from lmc.data.tokenizers import BYTES
 from lmc.errors import UserError
 from lmc.extend import Example, Span, Turn, medium, register
 from tests.data.kinds import prepared
 from tests.data.media import making
-from tests.data.samples import chat, counts, everything, marked, opened, prompt_of, write
+from tests.data.samples import chat, counts, everything, marked, opened, prompt_of, stream_of, write
 
 FLASHCARDS = Path(__file__).parents[2] / "examples/plugin/lmc_example/flashcards.py"
 CARDS = [{"front": f"{number} + 1", "back": str(number + 1)} for number in range(20)]
@@ -124,6 +127,28 @@ def test_a_run_scores_its_formats_answers_and_takes_a_plain_prompt(train_tiny, c
     del plugins.TABLES["format"]["flashcards"]
     result = command("generate", tmp_path / "run", "--prompt=Q: 1", "--max-new-tokens=4", "--mesh.data=1", "--json")
     assert json.loads(result.out)["prompt_tokens"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [
+        (["--data.format=flashcards", "--data.flip_cards"], "Q: 1\nA:"),
+        (["--data.format=questions", "--data.question_system=Hm."], "System:\nHm.\nUser:\nWhy?\nAssistant:\n"),
+    ],
+    ids=["flashcards", "questions"],
+)
+def test_an_export_lays_records_out_as_its_run_does(train_tiny, command, tmp_path, flags, prompt):
+    path = both(tmp_path, [CARDS[0] | {"text": "?", "question": "Why?", "answer": "So."}])
+    assert train_tiny(tmp_path / "run", f"--data-path={path}", *flags, "--tgt_len=48", "--max_step=2").status == 0
+    assert command("export", tmp_path / "run", tmp_path / "out").status == 0
+    words = [f"--input={path / 'valid.jsonl'}", "--max-new-tokens=1", "--mesh.data=1", "--json"]
+    assert json.loads(command("generate", tmp_path / "out", *words).out)["prompt_tokens"] == len(prompt)
+
+
+def test_plain_text_is_scored_without_the_formats_plug_in(tmp_path):
+    config = DataConfig(path=str(write(tmp_path / "a.txt", "some text")), format="absent")
+    assert bytes(stream_of(open_data(config, 0, BYTES, ["valid"], whole_file=True), "valid")) == b"some text"
 
 
 def test_tokens_follow_whatever_changes_a_formats_examples(tmp_path):

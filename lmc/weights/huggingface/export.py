@@ -186,7 +186,8 @@ def _prompting(source: Source) -> dict[str, Any]:
     if source.config is None:
         return dict(source.prompting)
     data, tokenizer = source.config.data, source.tokenizer
-    options: dict[str, Any] = {}
+    layout = {"format", "question_system", *(data.model_extra or ())}  # The extra options are the format's own.
+    options = data.model_dump(mode="json", include=layout, exclude_defaults=True)
     can_end = tokenizer.eos_id is not None or tokenizer.chat_template  # as every turn of a chat must
     if (data.chats or source.model.slot_tokens) and can_end:
         options |= {"dataset": "chat", "prompt_format": template_name(tokenizer, data.prompt_format)}

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from lmc.config import AdapterConfig, Config, ModelConfig
+from lmc.config.data import DataConfig
 from lmc.config.migration import check_version
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
@@ -46,7 +47,8 @@ def _read_prompting(folder: Folder) -> Settings:
     where = f"{folder.name}/{NOTES}"
     prompting: Settings = check_version(folder.optional(NOTES), where).get("data", {})
     with parsing(f"{where} is damaged. Its data"):
-        unknown = prompting.keys() - {"dataset", "prompt_format", "task_templates", "length"}
+        layout = {"dataset", "format", "prompt_format", "question_system", "task_templates", "length"}
+        unknown = (prompting.keys() - layout) & DataConfig.model_fields.keys()  # Other keys are the format's own.
         if unknown:
             raise UserError(f"{min(unknown)} has no place there.")
         Config().data.replace(prompting)
