@@ -95,6 +95,7 @@ def test_a_branch_means_what_it_did_and_another_revision_is_another_run(hub, tra
     assert (train("main"), train("v2"), train()) == (1, 2, 3)
 
 
+@pytest.mark.slow
 def test_a_stream_is_not_resumed_in_another_commit_that_starts_alike(hub, train_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.data.sources.streams.EVAL_RECORDS", 20)
     flags = ["--dataset=hf", f"--data-path={NAME}", "--data.streaming", "--data.stream_buffer=10", "--max_step=2"]
