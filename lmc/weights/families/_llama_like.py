@@ -43,15 +43,12 @@ class LlamaLike(Family):
         "layers.#.ffn.down": "model.layers.#.mlp.down_proj",
     }
     whole_heads = False  # whether transformers insists that the heads divide the width, as an export then must
+    latent = False  # whether its attention is MLA, whose scores YaRN also scales
 
     def read(self, settings: Settings) -> Options:
         if self.whole_heads and settings["hidden_size"] % settings["num_attention_heads"]:
             raise UserError("hidden_size must divide by num_attention_heads.")
-        return super().read(settings) | read_rope(settings, self.is_latent)
+        return super().read(settings) | read_rope(settings, self.latent)
 
     def write(self, model: ModelConfig) -> Settings:
-        return super().write(model) | write_rope(model.rope, model.mla.scale_factor if self.is_latent else 1.0)
-
-    @property
-    def is_latent(self) -> bool:
-        return self.fixed.get("attention") == "mla"
+        return super().write(model) | write_rope(model.rope, model.mla.scale_factor if self.latent else 1.0)

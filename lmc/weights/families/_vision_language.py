@@ -22,7 +22,6 @@ class VisionLanguage(Family, ABC):
     def describe(self, settings: Settings) -> Architecture:
         text, image = self.read_parts(settings)
         ImageConfig().replace(image).check("its tower")
-        text = {"model_type": "llama"} | text
         decoder = find_family(text).describe(text)
         model = decoder.model.replace({f"image.{name}": value for name, value in image.items()})
 

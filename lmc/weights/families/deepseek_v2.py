@@ -35,7 +35,7 @@ class DeepseekV2(LlamaLike):
     for part in ("gate", "up", "down"):
         names[f"layers.#.ffn.experts.{part}"] = f"model.layers.#.mlp.experts.*.{part}_proj"
         names[f"layers.#.ffn.shared.{part}"] = f"model.layers.#.mlp.shared_experts.{part}_proj"
-    whole_heads = True
+    whole_heads = latent = True
     router, smallest_group = "softmax", 1
     supported_routing: Settings = {"topk_method": ("greedy", "group_limited_greedy"), "norm_topk_prob": (False,)}
 

@@ -13,9 +13,8 @@ from lmc.model.parameters import specs
 from lmc.plugins import register
 from lmc.weights.families._vision_language import VisionLanguage
 from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require, write_activation
-from lmc.weights.huggingface.counterparts import find_counterpart
 from lmc.weights.huggingface.encoders import FILTERS, SIZES, read_tower
-from lmc.weights.huggingface.family import Conversion, read_config
+from lmc.weights.huggingface.family import Conversion, find_counterpart, read_config
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 
 PLACEHOLDER = "<image>"
@@ -58,7 +57,7 @@ class Llava(VisionLanguage):
         image = self.read_tower(settings)
         activation = read_activation({"projector_hidden_act": "gelu"} | settings, "projector_hidden_act")
         image |= {"projector.activation": activation, "projector.bias": settings.get("multimodal_projector_bias", True)}
-        return (settings.get("text_config") or {}) | tied, image
+        return {"model_type": "llama"} | (settings.get("text_config") or {}) | tied, image
 
     def convert(self, weights: LazyWeights, tokenizer: Tokenizer) -> Conversion:
         """transformers looks the placeholder up, so a vocabulary that lacks it gains a token, with the average row."""
@@ -72,7 +71,7 @@ class Llava(VisionLanguage):
         if tower.kind not in TOWER_TYPES:
             lacking.append(f"model.image.encoder.kind {tower.kind}")
         if lacking:
-            return Conversion(lacking, {}, {})
+            return Conversion(lacking)
 
         strategy = "default" if tower.drop_class_tokens else "full"
         settings = {

@@ -21,7 +21,7 @@ class Qwen2(LlamaLike):
         else:
             sliding = {layer >= settings["max_window_layers"] for layer in (0, settings["num_hidden_layers"] - 1)}
         if window and len(sliding) > 1:
-            raise UserError("use_sliding_window gives only some layers a window, which lmc does not implement.")
+            raise UserError("use_sliding_window gives only some layers a window, which lmc does not read for qwen2.")
         return super().read(settings) | {"window": window if True in sliding else None}
 
     def write(self, model: ModelConfig) -> Settings:

@@ -4,7 +4,11 @@ from lmc.errors import UserError
 from lmc.plugins import register
 from lmc.weights.families._vision_language import VisionLanguage
 from lmc.weights.huggingface.config_json import Options, Settings, require
-from lmc.weights.huggingface.encoders import FILTERS, read_tower
+from lmc.weights.huggingface.encoders import FILTERS, SIGLIP, TOWERS, read_tower
+
+# Its tower is SigLIP with other defaults, and is also read from a folder of its own.
+TOWER = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+TOWERS["smolvlm_vision"] = TOWERS["idefics3_vision"] = ("siglip", TOWER)
 
 
 @register("family", "smolvlm")
@@ -19,7 +23,8 @@ class SmolVlm(VisionLanguage):
         return read_tower(tower, settings["image_processor"])
 
     def read_parts(self, settings: Settings) -> tuple[Settings, Options]:
-        text = (settings.get("text_config") or {}) | {"tie_word_embeddings": bool(settings.get("tie_word_embeddings"))}
+        text = {"model_type": "llama"} | (settings.get("text_config") or {})
+        text["tie_word_embeddings"] = bool(settings.get("tie_word_embeddings"))
         image, processor = self.read_tower(settings), settings["image_processor"]
         side = image["height"]
         require(processor, max_image_size=({"longest_edge": side},), do_resize=(True,))

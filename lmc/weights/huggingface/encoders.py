@@ -28,15 +28,13 @@ UNUSED = r"\b(head\..*|position_ids|mask_token|summary_idxs|(input_conditioner|v
 _BASE = {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 _BASE |= {"image_size": 224, "patch_size": 16}
 _CLIP = _BASE | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-_SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-_SMOL = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _DINO = _BASE | {"patch_size": 14, "hidden_act": "gelu", "layer_norm_eps": 1e-6, "mlp_ratio": 4, "qkv_bias": True}
 _INTERN = _DINO | {"num_hidden_layers": 24, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
 _RADIO = _DINO | {"num_hidden_layers": 32, "hidden_size": 1280, "num_attention_heads": 16, "patch_size": 16}
-TOWERS: dict[str, tuple[str, Settings]] = {  # model_type -> our kind, and those defaults
+TOWERS: dict[str, tuple[str, Settings]] = {  # model_type -> our kind, and those defaults. A family may add its own.
     **dict.fromkeys(("clip_vision_model", "clip"), ("clip", _CLIP)),
-    **dict.fromkeys(("siglip_vision_model", "siglip"), ("siglip", _SIGLIP)),
-    **dict.fromkeys(("idefics3_vision", "smolvlm_vision"), ("siglip", _SMOL)),
+    **dict.fromkeys(("siglip_vision_model", "siglip"), ("siglip", SIGLIP)),
     "dinov2": ("dinov2", _DINO),
     "internvl_vision": ("internvit", _INTERN | {"image_size": 448}),
     "radio": ("radio", _RADIO | {"max_img_size": 2048, "num_cls_tokens": 3, "num_registers": 7}),
@@ -88,10 +86,9 @@ def read_tower(settings: Settings, preprocessor: Settings) -> Options:
 
 
 def _square(settings: Settings, name: str) -> int:
-    value = settings[name]
-    if isinstance(value, list):
-        require(settings, **{name: ([value[0]] * 2,)})
-    return value[0] if isinstance(value, list) else value
+    side = settings[name][0] if isinstance(settings[name], list) else settings[name]
+    require(settings, **{name: (side, [side, side])})
+    return side
 
 
 def _read_whisper(settings: Settings) -> Options:
@@ -205,7 +202,7 @@ def _reader(
     prefix = min(found, default="")
     stored = dict(wanted)
     if settings["model_type"] == "radio" and not any("layer_scale" in name for name in tensors.shapes):
-        stored = {name: spec for name, spec in wanted.items() if not name.endswith("_gain")}  # all gains are one number
+        stored = {name: spec for name, spec in wanted.items() if not name.endswith("_gain")}  # see layerscale_value
     linked = links(with_prefixes(names, {"": prefix}), stored)
     read_stored = reader(tensors, linked, ignored=rf"^(?!{re.escape(prefix)})|{UNUSED}")
 

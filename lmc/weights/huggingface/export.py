@@ -16,15 +16,20 @@ from safetensors.numpy import save_file
 from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.templates import chat_template, stop_ids, template_name
 from lmc.errors import RunError, UserError
-from lmc.weights.huggingface.base_names import relative_name
-from lmc.weights.huggingface.counterparts import find_counterpart
-from lmc.weights.huggingface.family import Conversion, families
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, NOTES, WEIGHTS, Folder
-from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, weights_of
-from lmc.weights.huggingface.merging import merged
+from lmc.weights.huggingface.family import Conversion, families, find_counterpart
+from lmc.weights.huggingface.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION,
+    NOTES,
+    WEIGHTS,
+    Folder,
+    relative_name,
+)
+from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, paired_in_halves, weights_of
 from lmc.weights.huggingface.native import native_config
-from lmc.weights.huggingface.peft_export import base_notes, peft_obstacles, to_peft
-from lmc.weights.huggingface.rope_pairs import paired_in_halves
+from lmc.weights.huggingface.peft import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.tables import Link, TensorLayout, links
 from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.source import Source
@@ -100,24 +105,25 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     base = source.base if weights.adapter.kind else None
     base = base and base._replace(name=relative_name(base.name, destination))
     own = sorted(source.names or ()) if base else list(weights.specs)
-    found = Conversion(peft_obstacles(theirs, own), {}, {}) if base else _convert(theirs, source)
+    found = _convert(theirs, source) if theirs.model.image.on and not base else find_counterpart(theirs.model)
+    lacking = peft_obstacles(theirs, own, found) if base else found.lacking
     theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
-    files = source.tokenizer.files() if found.lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
+    files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
 
-    if found.lacking:
+    if lacking:
         kind = "lmc"
         files[CONFIG] = _json(native_config(weights.model, weights.adapter, base))
         stored = {name: weights.specs[name] for name in own}
         same = {name: Link(TensorLayout(name, shape=spec.shape), {name: spec}) for name, spec in stored.items()}
         _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
     elif base:
-        kind, (settings, tensors) = "peft", to_peft(theirs, own, base)
+        kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base)
         files[ADAPTER_CONFIG] = _json(settings)
         tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
     else:
-        kind, markers = "transformers", _markers(source, prompting)
-        files |= {CONFIG: _json(found.settings | markers | {"dtype": dtype}), GENERATION: _json(markers)}
+        kind, ids = "transformers", _special_ids(source, prompting)
+        files |= {CONFIG: _json(found.settings | ids | {"dtype": dtype}), GENERATION: _json(ids)}
         files |= {name: _json(content) for name, content in found.files.items()}
         _write_shards(folder, WEIGHTS, links(found.names, theirs.specs), theirs.fetch, dtype)
 
@@ -128,13 +134,11 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     if base and source.kept:
         written["kept_base"] = relative_name(source.kept, destination)
     (folder / NOTES).write_bytes(_json(written))
-    return kind, found.lacking
+    return kind, lacking
 
 
 def _convert(weights: LazyWeights, source: Source) -> Conversion:
-    """The model as the nearest family has it."""
-    if not weights.model.image.on:
-        return find_counterpart(weights.model)
+    """A model with a vision tower, as the nearest family has it."""
     attempts = (family.convert(weights, source.tokenizer) for family in families().values())
     return min(filter(None, attempts), key=lambda attempt: len(attempt.lacking))
 
@@ -170,7 +174,7 @@ def _write_shards(
 def _cast(name: str, value: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "float16" and np.abs(value).max() > np.finfo(np.float16).max:
         raise UserError(f"{name} has values too large for float16. Export in bfloat16 or float32.")
-    return np.ascontiguousarray(value, dtype)  # safetensors writes memory as it lies, whatever the strides
+    return np.asarray(value, dtype, "C")  # safetensors writes memory as it lies, whatever the strides
 
 
 def _save(path: Path, tensors: Arrays, notes: dict[str, str]) -> None:
@@ -196,7 +200,7 @@ def _prompting(source: Source) -> dict[str, Any]:
     return options
 
 
-def _markers(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
+def _special_ids(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
     """The ids with which transformers starts and stops."""
     tokenizer = source.tokenizer
     layout = chat_template(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None

@@ -162,3 +162,21 @@ def _digest(path: Path) -> str:
         return stored.name  # the hub's cache names a large file after its SHA-256
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def relative_name(base: str, export: Path) -> str:
+    """How an export names a local base. Exports get shared, so it is ../NAME where a path would reveal too much."""
+    if not os.path.isabs(base):
+        return base
+    place = Path(os.path.realpath(Path(base).parent), Path(base).name)
+    shared = Path(os.path.commonpath([place, export]))
+    if shared == Path(shared.root) or Path.home().name in place.parent.relative_to(shared).parts:
+        return f"../{place.name}"
+    return os.path.relpath(place, export)
+
+
+def full_name(base: str, export: Path) -> str:
+    """The inverse of `relative_name`."""
+    if base.partition("/")[0] != "..":
+        return base
+    return os.path.normpath(os.path.join(os.path.realpath(export), base))

@@ -1,15 +1,21 @@
-"""A model on its way out, whose weights are fetched only as they are written."""
+"""A model being exported, whose weights are fetched, merged and reordered only as they are written."""
 
+import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import AdapterConfig, ModelConfig
+from lmc.errors import UserError
 from lmc.model.decoder import Decoder
-from lmc.model.parameters import Spec, specs
+from lmc.model.layers import Linear, Table
+from lmc.model.parameters import Spec, bind, dotted, specs
 from lmc.weights.source import Source
 
 Arrays = dict[str, np.ndarray]
@@ -33,3 +39,57 @@ def weights_of(source: Source) -> LazyWeights:
         return {name: np.asarray(value) for name, value in source.read({n: abstract[n] for n in names}).items()}
 
     return LazyWeights(source.model, source.adapter, own, fetch)
+
+
+def merged(weights: LazyWeights) -> LazyWeights:
+    """A plain model that computes what the adapted one does."""
+    if weights.adapter.kind == "houlsby":
+        raise UserError(
+            "Houlsby adapters cannot be merged: each is a nonlinear layer of its own, which no matrix of the base can "
+            "absorb. Without --merge, the adapter is exported as a small folder that lmc loads."
+        )
+    model, plain = Decoder(weights.model, weights.adapter), specs(Decoder(weights.model))
+    adapters = cache(lambda: weights.fetch(weights.specs.keys() - plain.keys()))
+
+    def fetch(names: Iterable[str]) -> Arrays:
+        arrays = weights.fetch(names)
+        unread = {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in weights.specs.items()}
+        modules = {dotted(path): module for path, module in nnx.iter_modules(bind(model, unread | adapters() | arrays))}
+        with jax.default_matmul_precision("highest"):
+            return {name: np.asarray(_folded(modules, name, value)) for name, value in arrays.items()}
+
+    return LazyWeights(weights.model, AdapterConfig(), plain, fetch)
+
+
+def _folded(modules: dict[str, nnx.Module], name: str, value: np.ndarray) -> jax.Array | np.ndarray | None:
+    path, _, leaf = name.rpartition(".")
+    module, owner = modules[path], modules[path.rpartition(".")[0]]
+    if isinstance(module, Linear):
+        return module.matrix(getattr(owner, "lora_a", None)) if leaf == "kernel" else module.offset()
+    if isinstance(module, Table):
+        return module.rows() if leaf == "table" else module.offsets()
+    return value
+
+
+def paired_in_halves(weights: LazyWeights) -> LazyWeights:
+    model = in_halves(weights.model)
+    if model is weights.model:
+        return weights
+    return weights._replace(model=model, fetch=lambda names: with_pairing(weights.fetch(names), "halves"))
+
+
+def in_halves(model: ModelConfig) -> ModelConfig:
+    """The model with RoPE pairing a head's two halves, as in transformers. The same object if no weight moves."""
+    ordinary = model.implied()["attention"] == "ordinary"  # `with_pairing` knows the weights of no other
+    whole_heads = ordinary and model.positions == "rope" and model.rope.dim in (0, model.ordinary_head_size)
+    return model.replace({"rope.pairing": "halves"}) if whole_heads and model.rope.pairing == "adjacent" else model
+
+
+def with_pairing(arrays: Arrays, pairing: str) -> Arrays:
+    """Reordering the values of queries and keys alike changes no score, and turns the other pairing into this one."""
+    moved = re.compile(r"layers\.\d+\.attention\.(query|key)(_norm)?\.(?!lora_a)")
+    pairs = (-1, 2) if pairing == "halves" else (2, -1)
+    return {
+        name: value[..., np.arange(value.shape[-1]).reshape(pairs).T.reshape(-1)] if moved.match(name) else value
+        for name, value in arrays.items()
+    }

@@ -14,9 +14,8 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
-from lmc.weights.huggingface.base_names import full_name
 from lmc.weights.huggingface.config_json import Settings, parsing
-from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors
+from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors, full_name
 from lmc.weights.huggingface.tables import check_tensors, place
 from lmc.weights.source import BaseRef, Source
 

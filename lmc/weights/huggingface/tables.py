@@ -32,7 +32,7 @@ class TensorLayout(NamedTuple):
     name: str
     inputs_first: bool = False  # [inputs, outputs], as in GPT-2
     by_head: bool = False  # fused modules alternate head by head, instead of following one another
-    shape: tuple[int, ...] = ()  # any other layout: the shape of their tensor (but not of its bias) ...
+    shape: tuple[int, ...] | None = None  # any other layout: the shape of their tensor (but not of its bias) ...
     order: tuple[int, ...] = ()  # ... and the transposition after which it reshapes to ours
     transforms: tuple[Transform, Transform] | None = None  # their values to ours, and back; not for a bias
 
@@ -48,20 +48,28 @@ class Link(NamedTuple):
     expert: int | None = None
 
     @property
+    def first(self) -> str:
+        return next(iter(self.members))
+
+    @property
+    def spec(self) -> Spec:
+        """Of the first member. All have its role and inputs."""
+        return self.members[self.first]
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        if self.layout.shape:
+        if self.layout.shape is not None:
             return self.layout.shape
         rows, groups, widths = self._grid()
-        first = next(iter(self.members.values()))
-        if first.role == "embedding":
-            return first.shape
-        if not _inputs(first):
+        if self.spec.role == "embedding":
+            return self.spec.shape
+        if not _inputs(self.spec):
             return (groups * sum(widths),)
         return (rows, groups * sum(widths)) if self.layout.inputs_first else (groups * sum(widths), rows)
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Their tensor, from the value of each member (for one expert, if they are stacked)."""
-        if self.layout.shape:
+        if self.layout.shape is not None:
             order = self.layout.order or range(len(self.shape))
             tensor = arrays[0].reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
         else:
@@ -75,7 +83,7 @@ class Link(NamedTuple):
         shape = self._own_shape(self.members[name])
         if self.layout.transforms:
             tensor = self.layout.transforms[0](tensor.astype(np.float32))
-        if self.layout.shape:
+        if self.layout.shape is not None:
             return tensor.transpose(self.layout.order or range(tensor.ndim)).reshape(shape)
         rows, groups, widths = self._grid()
         matrix = tensor.T if _inputs(self.members[name]) and not self.layout.inputs_first else tensor
@@ -87,9 +95,8 @@ class Link(NamedTuple):
 
     def _grid(self) -> tuple[int, int, list[int]]:
         """Each member is viewed as [inputs, groups, its width], and fusing joins the widths."""
-        first = next(iter(self.members.values()))
-        rows = math.prod(first.shape[axis] for axis in _inputs(first))
-        groups = first.shape[-2] if self.layout.by_head else 1
+        rows = math.prod(self.spec.shape[axis] for axis in _inputs(self.spec))
+        groups = self.spec.shape[-2] if self.layout.by_head else 1
         return rows, groups, [math.prod(self._own_shape(spec)) // (rows * groups) for spec in self.members.values()]
 
 
@@ -133,7 +140,7 @@ def _within_module(names: WeightNames, name: str) -> TensorLayout:
     if layout is None or leaf not in LEAVES:
         raise UserError(f"The model's family does not say where {name} is kept: add it to the family's names.")
     layout = layout._replace(name=f"{layout.name}.{LEAVES[leaf]}")
-    return layout._replace(shape=(), transforms=None) if leaf == "bias" else layout
+    return layout._replace(shape=None, transforms=None) if leaf == "bias" else layout
 
 
 def with_prefixes(names: WeightNames, changes: Mapping[str, str]) -> WeightNames:
@@ -188,4 +195,4 @@ def reader(tensors: Tensors, linked: Mapping[str, Link], ignored: str = "(?!)") 
 def place(value: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Give each of this host's devices its slice of `value`, in the type asked for."""
     sharding = like.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    return jax.make_array_from_callback(like.shape, sharding, lambda at: np.ascontiguousarray(value[at], like.dtype))
+    return jax.make_array_from_callback(like.shape, sharding, lambda at: np.asarray(value[at], like.dtype, "C"))
