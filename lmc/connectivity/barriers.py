@@ -13,7 +13,7 @@ from lmc.connectivity.alignment.align import align
 from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.measurement import mean_loss
-from lmc.connectivity.merge_methods import weighted_sum
+from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
@@ -43,7 +43,7 @@ def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Al
     naive: dict[tuple[str, ...], list[float]] = {}  # by the norms that are folded
     for options in alignments:
         plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
-        ends, change, seconds = align(plan, runs, options, models.training, models.batches[0])
+        ends, change, seconds = align(plan, runs, models.training, models.batches[0])
         curves = {"aligned": _curve(plan.model, ends[0], ends[1], models.batches, points)}
         del ends
         for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
@@ -55,14 +55,13 @@ def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Al
         report: Report = {"a": names[0], "b": names[1]} | {f"{path}_barrier": barrier(curves[path]) for path in PATHS}
         report["ratio"] = _ratio(report)
         report |= {f"{path}_curve": curves[path] for path in PATHS}
-        report |= {"parameterization": plan.parameterization, "symmetries": plan.kinds, "unaligned": plan.unaligned}
-        reports.append(report | {"output_change": change, "align_seconds": seconds})
+        reports.append(report | plan.report() | {"output_change": change, "align_seconds": seconds})
     return reports
 
 
 def _curve(model: Decoder, a: Weights, b: Weights, batches: Sequence[Batch], points: int) -> list[float]:
     """The loss at evenly spaced points from A to B. All share one compiled function."""
-    return [mean_loss(model, weighted_sum([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
+    return [mean_loss(model, average([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
 
 
 def barrier(curve: Sequence[float]) -> float:

@@ -79,11 +79,7 @@ class ComparedModels:
 def differences(a: Source, b: Source) -> list[str]:
     """Why two models' weights do not correspond, if they do not."""
     ours, theirs = _options(a), _options(b)
-    names = [
-        name
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name) and name.rpartition(".")[2] not in IMMATERIAL
-    ]
+    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     shapes = [{name: spec.shape for name, spec in specs(shared_decoder(s.model, s.adapter)).items()} for s in (a, b)]
     if shapes[0] == shapes[1]:
         names = [name for name in names if name not in SHAPING]
@@ -98,8 +94,9 @@ def differences(a: Source, b: Source) -> list[str]:
 def _options(source: Source) -> dict[str, Any]:
     options = {f"model.{name}": value for name, value in source.model.explicit().flat().items()}
     options |= {"model.moe.top_k": source.model.moe.chosen, "model.moe.normalize": source.model.moe.normalizes}
-    options |= {f"model.{name}": value for name, value in source.model.plugin_values().items()}
-    return options | {f"adapter.{name}": value for name, value in source.adapter.flat().items()}
+    options |= {f"adapter.{name}": value for name, value in source.adapter.flat().items()}
+    options = {name: value for name, value in options.items() if name.rpartition(".")[2] not in IMMATERIAL}
+    return options | {f"model.{name}": value for name, value in source.model.plugin_values().items()}
 
 
 def _vocabulary_difference(a: Tokenizer, b: Tokenizer) -> list[str]:

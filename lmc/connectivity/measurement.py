@@ -11,7 +11,6 @@ from lmc.batch import Batch
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
-from lmc.ops.loss import token_losses
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 TOLERANCE = 5e-3  # nats, for one token
@@ -22,16 +21,15 @@ def _token_losses(model: Decoder, weights: Weights, batch: Batch) -> jax.Array:
     # Accelerators round float32 products by default, by more than the differences that are measured here.
     with jax.default_matmul_precision("highest"):
         bound = bind(model, weights)
-        return token_losses(bound(batch)[0], *bound.head_weights(), batch.targets)
+        return bound.token_losses(bound(batch)[0], batch.targets)
 
 
 def mean_loss(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> float:
     """Nats per target, with no dropout and no router losses."""
     weights = jax.device_put(weights)
     losses = [_token_losses(model, weights, batch) for batch in batches]
-    total = sum(
-        np.sum(np.asarray(x) * batch.weights, dtype=np.float64) for x, batch in zip(losses, batches, strict=True)
-    )
+    pairs = zip(jax.device_get(losses), batches, strict=True)
+    total = sum(np.sum(loss * batch.weights, dtype=np.float64) for loss, batch in pairs)
     return float(total / sum(batch.weights.sum(dtype=np.float64) for batch in batches))
 
 
@@ -61,7 +59,7 @@ def capture(model: Decoder, weights: Weights, symmetries: Sequence[Symmetry], ba
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _activations(model: Decoder, wanted: tuple[str, ...], weights: Weights, batch: Batch) -> Weights:
-    """`bind` returns a copy, so its modules can be swapped for ones that take notes."""
+    """`bind` returns a copy, so its modules can be swapped for ones that record their input and output."""
     bound, seen = bind(model, weights), {}
 
     def tap(name: str, module: Callable[..., Any], x: jax.Array) -> jax.Array:

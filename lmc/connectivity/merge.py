@@ -10,7 +10,7 @@ import numpy as np
 from lmc.config import Config
 from lmc.connectivity import merge_methods
 from lmc.connectivity.alignment.align import align
-from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.alignment.plan import AlignmentPlan, make_plan
 from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.measurement import mean_loss
 from lmc.connectivity.options import Alignment, Merge
@@ -38,14 +38,11 @@ def merge(models: ComparedModels, how: Merge, options: Alignment | None, out: st
     frozen = {name: array for name, array in runs[0].items() if first.names and name not in first.names}
     if how.needs_base:
         runs.insert(0, runs.pop())
-    model, facts = models.model, {"parameterization": "stored", "symmetries": [], "unaligned": []}
+    plan = AlignmentPlan(models.model, models.model, [], [], Alignment())
     if options:
-        plan = make_plan(model, runs, options, models.config.data.eval_row_length)
-        shares = None if how.needs_base else how.weights
-        runs = align(plan, runs, options, models.training, models.batches[0], shares).weights
-        model = plan.model
-        facts = {"parameterization": plan.parameterization, "symmetries": plan.kinds, "unaligned": plan.unaligned}
-    merged = _combine(runs, how)
+        plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
+        runs = align(plan, runs, models.training, models.batches[0], () if how.needs_base else how.weights).weights
+    model, merged = plan.model, _combine(runs, how)
     loss = mean_loss(model, merged, models.batches)
     if not loss <= max(losses):
         log.warning("The merged model is worse than each parent. lmc connect shows the barrier between two of them.")
@@ -54,17 +51,17 @@ def merge(models: ComparedModels, how: Merge, options: Alignment | None, out: st
 
     # An adapter also keeps what alignment moved in its base, such as the frozen bias of a kernel that it trained.
     own = {name: x for name, x in merged.items() if name not in frozen or not np.array_equal(x, frozen[name])}
-    write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first.base, first.files)
+    write_run(out, _config(models, model), first.tokenizer, jax.device_put(own), first)
     scored = [{"model": ref, "loss": loss} for ref, loss in zip(models.refs, losses, strict=True)]
     base = scored.pop() if how.needs_base else None
     parents = [parent | {"weight": weight} for parent, weight in zip(scored, how.weights, strict=True)]
     result = {"out": out, "method": how.method, "align": options.method if options else "none", "loss": loss}
-    return result | {"parents": parents, "base": base, "split": models.split, "tokens": models.tokens} | facts
+    return result | {"parents": parents, "base": base, "split": models.split, "tokens": models.tokens} | plan.report()
 
 
 def _combine(runs: Sequence[Weights], how: Merge) -> Weights:
     if how.method == "average":
-        return merge_methods.weighted_sum(runs, how.weights)
+        return merge_methods.average(runs, how.weights)
     if how.method == "slerp":
         return merge_methods.slerp(runs[0], runs[1], how.weights[1] / sum(how.weights))
     if how.method == "task":

@@ -23,8 +23,8 @@ def _sum(arrays: Sequence[Array], factors: Sequence[float]) -> Array:
     return sum(float(factor) * array for factor, array in zip(factors, arrays, strict=True))
 
 
-def weighted_sum(models: Sequence[Weights], shares: Sequence[float]) -> Weights:
-    """The average, with `shares` scaled to sum to 1."""
+def average(models: Sequence[Weights], shares: Sequence[float]) -> Weights:
+    """Weighted by `shares`, which need not sum to 1."""
     return _each(models, lambda arrays: _sum(arrays, [share / sum(shares) for share in shares]))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import scipy  # its submodules load at their first use
 
 Array = Any
+Sides = tuple[Array, Array]  # the rows of the writers, and of the readers
 TINY = 1e-20
 RIDGE = 1e-6  # keeps the maps that balance rank-deficient factors invertible, and their condition number bounded
 
@@ -23,16 +24,16 @@ class Group(ABC):
         """The rows, moved by the element."""
 
     @abstractmethod
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         """The element that brings B's writers and readers close to A's."""
 
 
 class Continuous(Group):
     """A group whose elements can be learned by gradient descent."""
 
-    @abstractmethod
     def generator_shape(self, size: int) -> tuple[int, ...]:
         """The shape of `near_identity`'s argument for one space."""
+        return (size, size)
 
     @abstractmethod
     def near_identity(self, generator: Array) -> Array:
@@ -49,7 +50,7 @@ class Order(Group):
         block = element.shape[-1] // rows.shape[-1]
         return np.stack([part[:, order[::block] // block] for part, order in zip(rows, element, strict=True)])
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         return self.best(_overlap(b, a))
 
     def best(self, similarity: Array) -> Array:
@@ -81,10 +82,8 @@ class Signs(Group):
     def act(self, rows: Array, element: Array, power: int) -> Array:
         return rows * element[:, None].astype(rows.dtype) if power else rows
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
-        return self._signs((a[0] * b[0]).sum(1) + (a[1] * b[1]).sum(1))
-
-    def _signs(self, votes: Array) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
+        votes = (a[0] * b[0]).sum(1) + (a[1] * b[1]).sum(1)
         if self.pairing:
             both = sum(_halves(votes, self.pairing))
             votes = _join(both, both, self.pairing)
@@ -105,11 +104,11 @@ class Scales(Continuous):
         """The element that gives each unit's two sides the same length."""
         return (_lengths(readers) / _lengths(writers)) ** (1 / (1 + self.degree))
 
-    def balanced(self, writers: Array, readers: Array) -> tuple[Array, Array]:
+    def balanced(self, writers: Array, readers: Array) -> Sides:
         element = self.balancing(writers, readers)
         return self.act(writers, element, 1), self.act(readers, element, -1)
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         signs = Signs().fit(self.balanced(*a), self.balanced(*b)) if self.signed else 1
         return signs * self.balancing(*b) / self.balancing(*a)
 
@@ -138,7 +137,7 @@ class Rotary(Continuous):
         x, y = _halves(rows, self.pairing)
         return x + 1j * y
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         a, b = ((self.as_complex(writers), self.as_complex(readers)) for writers, readers in (a, b))
         ours, theirs = (1.0, 1.0) if self.rigid else (Scales().balancing(*a), Scales().balancing(*b))
         overlap = (b[0].conj() * a[0]).sum(1) * (ours * theirs) + (b[1].conj() * a[1]).sum(1) / (ours * theirs)
@@ -174,11 +173,8 @@ class Orthogonal(Continuous):
         left, _, right = np.linalg.svd(overlap)
         return left @ right
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         return self.nearest(_overlap(a, b))
-
-    def generator_shape(self, size: int) -> tuple[int, ...]:
-        return (size, size)
 
     def near_identity(self, generator: Array) -> Array:
         """The Cayley transform, whose gradient, unlike that of an SVD, is sound at the identity."""
@@ -203,14 +199,11 @@ class General(Continuous):
         inverse = np.linalg.inv(root)
         return inverse @ _power(root @ _gram(readers) @ root, 0.25)
 
-    def fit(self, a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+    def fit(self, a: Sides, b: Sides) -> Array:
         ours, theirs = self.balancing(*a), self.balancing(*b)
         writers = theirs.mT @ (b[0].mT @ a[0]) @ ours
         readers = np.linalg.inv(theirs) @ (b[1].mT @ a[1]) @ np.linalg.inv(ours).mT
         return theirs @ Orthogonal().nearest(writers + readers) @ np.linalg.inv(ours)
-
-    def generator_shape(self, size: int) -> tuple[int, ...]:
-        return (size, size)
 
     def near_identity(self, generator: Array) -> Array:
         """(1 + G/4)^4 is close enough to exp(G) to stay invertible, and is cheaper."""
@@ -219,7 +212,7 @@ class General(Continuous):
         return (step @ step) @ (step @ step)
 
 
-def _overlap(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+def _overlap(a: Sides, b: Sides) -> Array:
     """[S, B's dimensions, A's dimensions], over writers and readers."""
     return b[0].mT @ a[0] + b[1].mT @ a[1]
 

@@ -19,11 +19,11 @@ def head_order(part: str, maps: list[Symmetry], heads: int, groups: int) -> Symm
     """Whatever the maps treat head by head moves with its head. `maps` starts with that of the values."""
     axes = {slot.name: slot.stack for inner in maps for slot in inner.slots if slot.stack is not None}
     slots = tuple(Slot(name, axis) for name, axis in axes.items())
-    similarity = partial(head_similarity, maps[0], maps[1:], heads)
+    similarity = partial(_head_similarity, maps[0], maps[1:], heads)
     return Symmetry("heads", part, Order(heads // groups), slots, heads, similarity=similarity)
 
 
-def head_similarity(values: Symmetry, scores: Sequence[Symmetry], heads: int, a: Weights, b: Weights) -> Array:
+def _head_similarity(values: Symmetry, scores: Sequence[Symmetry], heads: int, a: Weights, b: Weights) -> Array:
     """Inner products of the heads' value/output products and of their query/key products, which count equally."""
     total = 0
     for maps in ([values], scores):

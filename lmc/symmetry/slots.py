@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmc.config import ModelConfig
-from lmc.symmetry.groups import Array, Group, Order
+from lmc.symmetry.groups import Array, Group, Order, Sides
 
 # Parameters by name, on the host. For activation matching it also holds what modules received or returned, as
 # [tokens, values] under MODULE.input or MODULE.output, and these move with the weights.
@@ -91,7 +91,7 @@ class Symmetry:
     slots: tuple[Slot, ...]
     size: int
     count: int = 1
-    # For an order: [count, A's entries, B's entries], blind to the symmetries inside the entries.
+    # For an order: [count, A's entries, B's entries], unchanged by the symmetries inside an entry.
     similarity: Callable[[Weights, Weights], Array] | None = None
     # For a space that many parts share: the arrays that no other symmetry moves, from which a first fit can start.
     anchors: tuple[str, ...] = ()
@@ -102,8 +102,7 @@ class Symmetry:
     def layer(self) -> int | None:
         return int(self.part.split(".")[1]) if self.part.startswith("layers.") else None
 
-    def sides(self, weights: Weights) -> tuple[Array, Array]:
-        """The rows of the writers and of the readers."""
+    def sides(self, weights: Weights) -> Sides:
         writers, readers = ([slot for slot in self.slots if slot.power == power] for power in (1, -1))
         return gather(weights, writers, self.count), gather(weights, readers, self.count)
 

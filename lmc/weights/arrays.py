@@ -3,11 +3,14 @@
 Orbax is imported at first use, since that takes a second which a new run need not wait for.
 """
 
+import asyncio
 import errno
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,13 +19,14 @@ import jax.numpy as jnp
 from etils import epath
 from jax import Array, lax
 
+from lmc.config import migration
 from lmc.errors import RunError, TransientError
 from lmc.parallel import hosts
-from lmc.weights.plain_paths import plain_path, readable_path
-from lmc.weights.storage import is_storage_error
+from lmc.weights.storage import exists, is_remote, is_storage_error, listing
 
 T = TypeVar("T")
 
+INDEX = "manifest.ocdbt"  # joins the stores that the hosts wrote
 READ_PAUSES = (2, 10)  # seconds before each further try of a read that failed
 # How TensorStore reports a file that is missing, cut short or garbled.
 DAMAGE_CODES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
@@ -44,10 +48,7 @@ def checksum(array: Array) -> Array:
 
     The mixing is one-to-one, so a change to a single element is always seen.
     """
-    if array.dtype.itemsize == 4:
-        bits = lax.bitcast_convert_type(array, jnp.uint32)
-    else:
-        bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32)
+    bits = lax.bitcast_convert_type(array if array.dtype.itemsize == 4 else array.astype(jnp.float32), jnp.uint32)
     place = jnp.uint32(0)
     for axis, size in enumerate(array.shape):
         place = place * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, array.shape, axis)
@@ -139,7 +140,7 @@ def _restore(folder: epath.Path, target: dict[str, Any]) -> dict[str, Array]:
 
 
 def retried(attempt: Callable[[], T]) -> T:
-    """A failed read gets more tries. So does a missing file, since `exists` denies one that it cannot reach."""
+    """Retry a failed read, even of a missing file: Orbax reports one that it cannot reach as missing."""
     for pause in READ_PAUSES:
         try:
             return attempt()
@@ -190,3 +191,38 @@ def _as_os_error() -> Iterator[None]:
 
 def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0].partition(" [")[0][:200]
+
+
+@contextmanager
+def plain_path(folder: epath.Path) -> Iterator[epath.Path]:
+    """A symlink in place of an odd path: Orbax reads a path as a glob, and TensorStore a backslash as a slash."""
+    if is_remote(folder) or re.fullmatch(r"[\w./-]+", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="lmc-") as scratch:
+        os.symlink(folder.parent, epath.Path(scratch, "checkpoint"))
+        yield epath.Path(scratch, "checkpoint", folder.name)
+
+
+@contextmanager
+def readable_path(folder: epath.Path) -> Iterator[epath.Path]:
+    """As `plain_path`. If the index is missing it is made anew, outside the checkpoint, which stays as it is."""
+    if is_remote(folder) or exists(folder / INDEX):
+        with plain_path(folder) as plain:
+            yield plain
+        return
+    from orbax.checkpoint import type_handlers
+
+    places = (epath.Path(migration.stray_arrays(str(folder))), folder)
+    parts = {
+        name: place / name for place in places for name in listing(place) if name != "d"
+    }  # d/ has the index's data
+    with tempfile.TemporaryDirectory(prefix="lmc-") as scratch:
+        for name, part in parts.items():
+            os.symlink(part, epath.Path(scratch, name))
+        if any(name.startswith("ocdbt.process_") for name in parts):
+            context = type_handlers.get_ts_context()
+            merge = type_handlers.merge_ocdbt_per_process_files(epath.Path(scratch), context, use_zarr3=False)
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already has an event loop
+                thread.submit(asyncio.run, merge).result()
+        yield epath.Path(scratch)

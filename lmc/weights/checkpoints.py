@@ -23,17 +23,7 @@ from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import ArrayInfo, Damaged
-from lmc.weights.storage import (
-    files_in,
-    free_name,
-    is_remote,
-    is_storage_error,
-    link_or_copy,
-    listing,
-    reading,
-    write_file,
-    writing,
-)
+from lmc.weights.storage import copy_tree, free_name, is_remote, is_storage_error, listing, reading, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +74,7 @@ class Checkpoint:
 
     @property
     def fingerprint(self) -> str:
-        """Names the model's weights by their content."""
+        """A hash of the model's weights."""
         return _digest({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
 
 
@@ -173,8 +163,7 @@ class CheckpointWriter:
             with writing(self.folder):
                 for other, path in zip(others, paths, strict=True):
                     self._reserve(path)
-                    for file in files_in(other.path):
-                        link_or_copy(file, path / file.relative_to(other.path))
+                    copy_tree(other.path, path)
                 for path in reversed(paths):
                     _marker(path).unlink()
 

@@ -41,6 +41,5 @@ def with_edits(source: Source, edits: Edits) -> Source:
         others = {name: like for name, like in wanted.items() if name not in edits}
         return (source.read(others) if others else {}) | placed(edits, wanted)
 
-    return (
-        dataclasses.replace(source, read=read, fingerprint=lambda: "edited", checkpoint="edited") if edits else source
-    )
+    edited = dataclasses.replace(source, read=read, fingerprint=lambda: "edited", checkpoint="edited")
+    return edited if edits else source

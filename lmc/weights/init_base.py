@@ -1,6 +1,6 @@
 """What a run starts from: fresh weights, or a base whose architecture it takes over."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from lmc.config import Config, ModelConfig
@@ -16,6 +16,8 @@ from lmc.weights.init_media import account_for_parts, find_parts, media_options,
 from lmc.weights.loading import open_model, read_resized
 from lmc.weights.source import Abstract, Source
 
+Options = dict[str, Any]  # by dotted name
+
 
 def apply_base(config: Config) -> tuple[Config, Source | None]:
     """Open the models under `init`, and take over their architectures and, if the base is an adapter, that too."""
@@ -29,7 +31,7 @@ def apply_base(config: Config) -> tuple[Config, Source | None]:
 
 
 def decided_by_bases(name: str) -> bool:
-    """Whether `apply_base` has a say in an option."""
+    """Whether `apply_base` may change an option."""
     free = ("adapter.output", "init.allow_missing_projector")
     return name.startswith(("model.", "adapter.", "init.", "optim.train")) and name not in free
 
@@ -50,14 +52,14 @@ def _checked(config: Config) -> Config:
     return config
 
 
-def _from_base(config: Config, source: Source) -> dict[str, Any]:
+def _from_base(config: Config, source: Source) -> Options:
     _check_tokenizer(config, source)
     model, redraw = _architecture(config, source)
     changes = {f"model.{name}": value for name, value in model.items()} | _adapter(config, source, model["vocab_size"])
     return changes | {"init.base": source.name, "init.redraw": redraw} | _row_length(config, model["max_positions"])
 
 
-def _row_length(config: Config, positions: int) -> dict[str, Any]:
+def _row_length(config: Config, positions: int) -> Options:
     """By default, rows are no longer than the base knows."""
     data = config.data
     if "length" in data.model_fields_set or positions <= data.context:
@@ -71,7 +73,7 @@ def _check_tokenizer(config: Config, source: Source) -> None:
         raise UserError(f"--tokenizer {name} is not the tokenizer of {source.name}, whose own is used: leave it out.")
 
 
-def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str | None]:
+def _architecture(config: Config, source: Source) -> tuple[Options, str | None]:
     """The base's model options with those that the user may change, and the part of the studied layers to redraw."""
     base, given, studied = source.model.explicit(), config.model.flat(given=True), config.init.layers
     media = ("image.", "video.", "audio.")  # these come with the encoders: see `lmc.weights.init_media`
@@ -97,22 +99,22 @@ def _architecture(config: Config, source: Source) -> tuple[dict[str, Any], str |
         redraw = redraw or _changed_part(base, moe, mla, studied)
         if moe and redraw != "attention":
             routed = moe.get("moe.experts", base.moe.experts) > 0
-            model |= _swap(source, model, moe, "moe", base.moe_layers, studied, routed)
+            model |= _swap(source, model, moe, "moe", set(studied), routed)
         if mla and redraw != "ffn":
             latent = mla.pop("attention", None) != "ordinary"
-            model |= _swap(source, model, mla, "mla", base.mla_layers, studied, latent)
+            model |= _swap(source, model, mla, "mla", set(studied), latent)
             model["attention"] = "mla" if latent or model["mla.layers"] else "ordinary"
             given.pop("attention", None)
     if given.get("ffn") == ("moe" if model["moe.experts"] else "mlp") and not model["ffn"]:
-        del given["ffn"]  # the default, spelt out
+        del given["ffn"]  # it only names what the base has by default
     _refuse_contradictions("model", given, model, source)
     return model, redraw
 
 
-def _changed_part(base: ModelConfig, moe: Mapping[str, Any], mla: Mapping[str, Any], studied: tuple[int, ...]) -> str:
+def _changed_part(base: ModelConfig, moe: Options, mla: Options, studied: tuple[int, ...]) -> str:
     """Which part the given options change: ffn, attention or both. Options equal to the base's do not count."""
 
-    def changes(given: Mapping[str, Any], kind: str, present: tuple[int, ...]) -> bool:
+    def changes(given: Options, kind: str, present: tuple[int, ...]) -> bool:
         if any(value not in (None, base.flat()[name]) for name, value in given.items()):
             return True
         return bool(given and present) and f"{kind}.layers" not in given and not set(studied) <= set(present)
@@ -123,31 +125,23 @@ def _changed_part(base: ModelConfig, moe: Mapping[str, Any], mla: Mapping[str, A
     return "both" if ffn == attention else "ffn" if ffn else "attention"
 
 
-def _swap(
-    source: Source,
-    model: Mapping[str, Any],
-    given: Mapping[str, Any],
-    kind: str,
-    present: tuple[int, ...],
-    studied: tuple[int, ...],
-    wanted: bool,
-) -> dict[str, Any]:
+def _swap(source: Source, model: Options, given: Options, kind: str, studied: set[int], wanted: bool) -> Options:
     """Options that give the studied layers experts or latent attention, or take them away."""
-    kept = set(present) - set(studied)
+    kept = set(getattr(source.model, f"{kind}_layers")) - studied
     sizes = {name: value for name, value in given.items() if name != f"{kind}.layers"}
     if kept:  # the base's other layers fix the sizes, since a model has one set of them
         _refuse_contradictions("model", sizes, model, source)
-    layers = tuple(sorted(kept | set(studied) if wanted else kept))
+    layers = tuple(sorted(kept | studied if wanted else kept))
     if not layers:
         return {name: value for name, value in Config().model.flat().items() if name.startswith(f"{kind}.")}
     return sizes | {f"{kind}.layers": layers}
 
 
-def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
+def _adapter(config: Config, source: Source, vocab_size: int) -> Options:
     if not (source.adapter.kind or config.adapter.kind):
         return {}
     frozen_rows = (source.model.vocab_size or 0) - source.adapter.new_tokens
-    if config.data.special_tokens:  # they may land in spare rows of the table, which must then be the adapter's
+    if config.data.special_tokens:  # new tokens may take unused rows of the table, which must then train too
         frozen_rows = min(frozen_rows, source.tokenizer.vocab_size)
     if not source.adapter.kind:
         return {"adapter.new_tokens": vocab_size - frozen_rows}
@@ -156,15 +150,16 @@ def _adapter(config: Config, source: Source, vocab_size: int) -> dict[str, Any]:
     own = source.adapter.flat() | {"output": config.adapter.output, "new_tokens": vocab_size - frozen_rows}
     if "dropout" in config.adapter.model_fields_set:
         own["dropout"] = config.adapter.dropout
-    own["new_parts"] = config.adapter.new_parts  # worked out afresh
+    own["new_parts"] = config.adapter.new_parts  # `account_for_parts` decides these
     _refuse_contradictions("adapter", config.adapter.flat(given=True), own, source)
-    along = sorted(name for name in source.names or () if not (is_adapter(name) or matches("balance_bias", name)))
-    along = [name for name in along if not matches("encoders", name)]  # it may hold them only to keep them
-    train = tuple(dict.fromkeys((*config.optim.train, *along)))
+    # The base's weights in the adapter's files go on training. Encoders may be stored there although they were frozen.
+    stored = sorted(name for name in source.names or () if not is_adapter(name))
+    trained = [name for name in stored if not (matches("balance_bias", name) or matches("encoders", name))]
+    train = tuple(dict.fromkeys((*config.optim.train, *trained)))
     return {f"adapter.{name}": value for name, value in own.items()} | {"optim.train": train}
 
 
-def _refuse_contradictions(section: str, given: Mapping[str, Any], actual: Mapping[str, Any], source: Source) -> None:
+def _refuse_contradictions(section: str, given: Options, actual: Options, source: Source) -> None:
     wrong = [
         f"{section}.{name} is {value}, but {actual.get(name)} in the base"
         for name, value in given.items()

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from lmc.config import Config, ModelConfig
@@ -28,7 +27,8 @@ class SavedPart(NamedTuple):
 
     name: str  # of the model
     modality: Modality  # as that model has it
-    read: Callable[[Abstract], Params]  # by names within the part
+    read: Callable[[Abstract], Params]
+    prefix: str = ""  # of the part's parameters, as `read` knows them
     number: int = 0  # of an encoder, within the modality
     width: int = 0  # of the decoder that a projector feeds
 
@@ -73,12 +73,7 @@ def _open_encoder(ref: str, name: str, number: int) -> SavedPart:
 
 def _part_of(source: Source, prefix: str, number: int = 0) -> SavedPart:
     modality = getattr(source.model, prefix.partition(".")[0])
-    return SavedPart(source.name, modality, partial(_read_under, source, f"{prefix}."), number, source.model.width)
-
-
-def _read_under(source: Source, prefix: str, wanted: Abstract) -> Params:
-    found = source.read({prefix + name: like for name, like in wanted.items()})
-    return {name.removeprefix(prefix): value for name, value in found.items()}
+    return SavedPart(source.name, modality, source.read, f"{prefix}.", number, source.model.width)
 
 
 def media_options(config: Config, base: Source | None, parts: Mapping[str, SavedPart]) -> dict[str, Any]:
@@ -168,23 +163,18 @@ def account_for_parts(config: Config, base: Source | None, parts: Mapping[str, S
     for prefix in prefixes(config.model):
         if prefix in found:
             log.info("%s comes from %s.", prefix, found[prefix].name)
-            continue
-        if prefix.endswith("projector") and (base or parts):
-            _check_missing_projector(config, base, prefix, parts.get(prefix))
-        if base or parts:
+        elif base or parts:
+            if prefix.endswith("projector"):
+                _check_missing_projector(config, base, prefix, parts.get(prefix))
             log.info("%s is drawn afresh.", prefix)
     drawn = [prefix for prefix in prefixes(config.model) if prefix not in found]
     if base and (config.adapter.kind or config.init.layers):
         changes["optim.train"] = tuple(dict.fromkeys((*config.optim.train, *drawn)))
     if base and config.adapter.kind:
         held = base.names or ()  # if the base is an adapter, the parameters in its own files
-        changes["adapter.new_parts"] = tuple(
-            prefix
-            for prefix in prefixes(config.model)
-            if prefix in drawn
-            or not _comes_from_base(base, prefix, found[prefix])
-            or any(name.startswith(f"{prefix}.") for name in held)
-        )
+        inherited = [prefix for prefix, part in found.items() if _comes_from_base(base, prefix, part)]
+        unchanged = [prefix for prefix in inherited if not any(name.startswith(f"{prefix}.") for name in held)]
+        changes["adapter.new_parts"] = tuple(prefix for prefix in prefixes(config.model) if prefix not in unchanged)
     if config.init.projector:
         changes["init.projector"] = open_model(config.init.projector).name
     return config.replace(changes)
@@ -210,6 +200,7 @@ def read_parts(config: Config, base: Source | None, abstract: Abstract) -> Param
     params: Params = {}
     if any(not matches("decoder", name) for name in abstract):
         for prefix, part in usable(config.model, find_parts(config, base)).items():
-            own = {name[len(prefix) + 1 :]: like for name, like in abstract.items() if name.startswith(f"{prefix}.")}
-            params |= {f"{prefix}.{name}": value for name, value in (part.read(own) if own else {}).items()}
+            ours = {part.prefix + name[len(prefix) + 1 :]: name for name in abstract if name.startswith(f"{prefix}.")}
+            found = part.read({theirs: abstract[name] for theirs, name in ours.items()}) if ours else {}
+            params |= {ours[theirs]: value for theirs, value in found.items()}
     return params

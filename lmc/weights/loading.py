@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
@@ -9,19 +10,20 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import ComputeConfig
+from lmc.data.fingerprint import hash_of
 from lmc.errors import UserError
 from lmc.model.decoder import DEFAULT_COMPUTE, Decoder
 from lmc.model.parameters import Params, Spec, specs
 from lmc.parallel import hosts
 from lmc.parallel.axes import param_sharding
 from lmc.weights.arrays import Damaged
-from lmc.weights.kept_base import find_kept_base
 from lmc.weights.run_source import is_run, open_run, parse_ref
 from lmc.weights.source import Abstract, Source
-from lmc.weights.storage import locate
+from lmc.weights.storage import copy_tree, exists, is_remote, locate, writing
 
 
 def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Source:
@@ -31,11 +33,11 @@ def open_model(ref: str, base: str | None = None, adapter: bool = True) -> Sourc
     Without `adapter`, the base comes alone.
     """
     ref = str(ref)
-    kept = None if base else find_kept_base(ref)
+    kept = None if base else _find_kept_base(ref)
     if kept:
         with suppress(UserError, Damaged):
-            return _open_whole(ref, None, adapter, partial(_open_copy, ref, kept))
-    return _open_whole(ref, base, adapter, partial(_open_base, ref, bool(base)))
+            return _open_whole(ref, None, adapter, kept)
+    return _open_whole(ref, base, adapter, None)
 
 
 def open_together(ref: str, base: str | None = None, adapter: bool = True) -> Source:
@@ -45,8 +47,8 @@ def open_together(ref: str, base: str | None = None, adapter: bool = True) -> So
     return hosts.together(lambda: first or open_model(pinned, base, adapter))
 
 
-def _open_whole(ref: str, base: str | None, adapter: bool, open_base: Callable[[str], Source]) -> Source:
-    open_base = cache(open_base)
+def _open_whole(ref: str, base: str | None, adapter: bool, kept: str | None) -> Source:
+    open_base = cache(partial(_open_base, ref, bool(base), kept))
     source = _open(ref, base, open_base)
     wanted = source.base
     if wanted is None:
@@ -77,22 +79,48 @@ def _open(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> So
     return open_pretrained(ref, moved, open_base)
 
 
-def _open_base(adapter: str, moved: bool, name: str) -> Source:
+def _open_base(adapter: str, moved: bool, kept: str | None, name: str) -> Source:
+    """With `kept`, that copy of the base is opened under the original's name."""
+
     def refuse(_: str) -> NoReturn:
         raise UserError(f"{name} is itself an adapter.")
 
     try:
-        found = _open(name, name, refuse)
-        return refuse(name) if found.base else found
+        found = _open(kept or name, name, refuse)
+        if found.base:
+            refuse(name)
     except UserError as error:
         hint = "" if moved else " If it has moved, point to it with --base."
         raise UserError(f"The base of the adapter {adapter} cannot be opened. {error}{hint}") from None
+    return dataclasses.replace(found, name=name, kept=found.name) if kept else found
 
 
-def _open_copy(adapter: str, kept: str, name: str) -> Source:
-    """The copy of the base that the adapter's run keeps, under the original's name."""
-    copy = _open_base(adapter, True, kept)
-    return dataclasses.replace(copy, name=name, kept=copy.name)
+def _find_kept_base(ref: str) -> str | None:
+    """The copy's path, if `ref` is an adapter's run that keeps one, or an export of such a run."""
+    if not is_run(ref):
+        from lmc.weights.huggingface.opening import kept_base_of
+
+        return kept_base_of(ref) if os.path.isdir(locate(ref)) else None
+    folder = parse_ref(ref)[0]
+    if not folder.keeps_base():
+        return None
+    needs_disk = is_remote(folder.path) and exists(folder.kept_base / "config.json")
+    base = open_run(ref).base if needs_disk else None
+    return _fetched(folder.kept_base, str(base.fingerprint)) if base else str(folder.kept_base)
+
+
+def _fetched(kept: epath.Path, fingerprint: str) -> str:
+    """Safetensors are read from a disk, so each machine fetches them from the bucket once."""
+    cache = locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lmc/bases"
+    folder = cache / hash_of(fingerprint)
+    with writing(cache):
+        if not exists(folder):
+            os.makedirs(cache, 0o700, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                copy_tree(kept, epath.Path(scratch, "model"))
+                with suppress(OSError):  # another process was quicker
+                    os.rename(f"{scratch}/model", folder)
+    return str(folder)
 
 
 def _alone(base: Source, adapter: Source) -> Source:

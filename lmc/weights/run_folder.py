@@ -5,31 +5,20 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, Self
 
 from etils import epath
-from jax import Array
 
 from lmc.config import Config
 from lmc.config.files import dump_config, parse_saved_config
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
+from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
-from lmc.weights.source import BaseRef, Files
-from lmc.weights.storage import (
-    exists,
-    free_name,
-    is_remote,
-    link_or_copy,
-    listing,
-    locate,
-    reading,
-    write_file,
-    writing,
-)
+from lmc.weights.source import Files, Source
+from lmc.weights.storage import exists, free_name, is_remote, link_or_copy, locate, reading, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +61,7 @@ class RunFolder:
         self._lock: IO[bytes] | None = None
         self._token: str | None = None
         self._created: list[epath.Path] = []
-        self._seen: list[int] = []
+        self._seen: list[int] = []  # the saved steps when the folder was claimed
 
     def config(self) -> Config:
         with reading(self.config_file):
@@ -117,7 +106,7 @@ class RunFolder:
                     self.wandb_id.unlink()
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
-                if not saved_steps(self.checkpoints):
+                if not self.steps():
                     self.tokenizer.rmtree(missing_ok=True)
                     self.kept_base.rmtree(missing_ok=True)
                 for name, content in tokenizer.files().items():
@@ -134,10 +123,10 @@ class RunFolder:
     def keeps_base(self) -> bool:
         """Whether the copy of an adapter's base is whole. Its config is written last."""
         with reading(self.kept_base):
-            return bool({"config.yaml", "config.json"} & set(listing(self.kept_base)))
+            return exists(self.kept_base / "config.yaml") or exists(self.kept_base / "config.json")
 
     def _is_copy(self) -> bool:
-        """Whether the folder in which the run last trained is another one, and still has its W&B id."""
+        """Whether this folder is a copy of the one in which the run last trained, which still has the same W&B id."""
         former = self.config().run.dir if exists(self.wandb_id) else None
         if not former or former == str(self.path):
             return False
@@ -177,7 +166,7 @@ class RunFolder:
                 self.config()  # refuses a config.yaml that no run wrote
             elif taken := [name for name in CONTENTS if exists(self.path / name)]:
                 raise UserError(f"{self.path} holds {taken[0]} but no run's config.yaml. Give run.dir another folder.")
-            self._seen = saved_steps(self.checkpoints)
+            self._seen = self.steps()
             if not is_remote(self.path):
                 self._take_lock()
 
@@ -196,7 +185,7 @@ class RunFolder:
         self._created = created
 
     def _take_over(self) -> None:
-        if saved_steps(self.checkpoints) != self._seen:
+        if self.steps() != self._seen:
             raise UserError(f"Another run is writing to {self.path}. Stop it, or give run.dir a new folder.")
         self._token = uuid.uuid4().hex
         write_file(self._lock_file, self._token)
@@ -211,22 +200,18 @@ class RunFolder:
 
 
 def write_run(
-    folder: epath.PathLike,
-    config: Config,
-    tokenizer: Tokenizer,
-    params: Mapping[str, Array],
-    base: BaseRef | None = None,
-    base_files: Files | None = None,
+    folder: epath.PathLike, config: Config, tokenizer: Tokenizer, params: Params, like: Source | None = None
 ) -> None:
     """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume.
 
-    An adapter needs its `base`, whose files it keeps, and `params` are then its own alone.
+    If `like` is an adapter, the run is one too and keeps the same base. `params` are then the adapter's alone.
     """
+    base, base_files = (like.base, like.files) if like and like.base else (None, None)
     config = config.replace({"init.base": base.name} if base else {})
     with RunFolder(folder) as run:
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
-        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files if base else None)
+        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files)
         writer = CheckpointWriter(run.checkpoints, run.check_owner)
         writer.save(0, {PARAMS + name: array for name, array in params.items()}, {"base": base and base._asdict()})
         writer.wait()

@@ -1,6 +1,5 @@
 """Opening a run folder as a model: RUN, RUN@best, RUN@last or RUN@STEP."""
 
-import logging
 import re
 
 from etils import epath
@@ -9,12 +8,10 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.parameters import Params
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all, saved_steps
+from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Abstract, BaseRef, Source
 from lmc.weights.storage import files_in, locate
-
-log = logging.getLogger(__name__)
 
 
 def parse_ref(ref: str) -> tuple[RunFolder, str | None]:
@@ -42,7 +39,7 @@ def is_run(ref: str) -> bool:
 
 def choose_checkpoint(folder: RunFolder, choice: str | None) -> Checkpoint:
     """`choice` is "best", "last", a step, or None for the best if any was scored and else the last."""
-    steps = saved_steps(folder.checkpoints)
+    steps = folder.steps()
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint yet.")
     if choice == "last" or (choice and choice.isdecimal() and int(choice) in steps):
@@ -68,7 +65,7 @@ def open_run(ref: str) -> Source:
         try:
             arrays = checkpoint.read({PARAMS + name: like for name, like in wanted.items()})
         except Damaged as error:
-            others = [f"@{step}" for step in saved_steps(folder.checkpoints) if step != checkpoint.step]
+            others = [f"@{step}" for step in folder.steps() if step != checkpoint.step]
             raise Damaged(f"{error} The run's other checkpoints: {', '.join(others) or 'none'}.") from None
         return {name: arrays[PARAMS + name] for name in wanted}
 

@@ -115,6 +115,11 @@ def link_or_copy(file: epath.Path, copy: epath.Path) -> None:
             os.fsync(written.fileno())
 
 
+def copy_tree(folder: epath.Path, copy: epath.Path) -> None:
+    for file in files_in(folder):
+        link_or_copy(file, copy / file.relative_to(folder))
+
+
 def free_name(path: epath.Path, label: str) -> epath.Path:
     """The first of PATH.label, PATH.label-2, ... that does not exist."""
     candidate, number = path.with_name(f"{path.name}.{label}"), 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lmc.connectivity.barriers import barrier
-from lmc.connectivity.merge_methods import slerp, task_arithmetic, ties, weighted_sum
+from lmc.connectivity.merge_methods import average, slerp, task_arithmetic, ties
 
 
 def model(*values):
@@ -22,7 +22,7 @@ def test_a_barrier_is_measured_from_the_chord_and_is_never_negative():
 
 
 def test_an_average_is_weighted():
-    assert_is(weighted_sum([model(0, 6), model(6, 0), model(6, 6)], [1, 2, 3]), 5, 4)
+    assert_is(average([model(0, 6), model(6, 0), model(6, 6)], [1, 2, 3]), 5, 4)
 
 
 def test_slerp_follows_the_arc_or_else_the_line():

@@ -11,12 +11,12 @@ from lmc.connectivity.alignment.matching import match
 from lmc.connectivity.alignment.plan import AlignmentPlan
 from lmc.connectivity.alignment.refinement import refine
 from lmc.connectivity.measurement import capture, check_unchanged
-from lmc.connectivity.merge_methods import weighted_sum
-from lmc.connectivity.options import Alignment
+from lmc.connectivity.merge_methods import average
 from lmc.symmetry.slots import Weights
 
 log = logging.getLogger(__name__)
 
+Training = Callable[[int], AbstractContextManager[Iterator[Batch]]]  # opens training batches, given a seed
 CAPTURED_TOKENS = 4096
 ROUNDS = 2  # in which each of three or more models is matched to the mean of the others
 
@@ -28,41 +28,38 @@ class Aligned(NamedTuple):
 
 
 def align(
-    plan: AlignmentPlan,
-    runs: Sequence[Weights],
-    options: Alignment,
-    training: Callable[[int], AbstractContextManager[Iterator[Batch]]],
-    check: Batch,
-    shares: Sequence[float] | None = None,
+    plan: AlignmentPlan, runs: Sequence[Weights], training: Training, check: Batch, shares: Sequence[float] = ()
 ) -> Aligned:
-    """With `shares`, the models are bound for that average and are fitted to it; otherwise each is, to the first."""
+    """Fit each model to the first, and then, if they are to be averaged with `shares`, to the mean of the others."""
     for part in plan.unaligned:
         log.warning("Not aligned: %s.", part)
     if not plan.symmetries:
         log.info("There is nothing to align: no part that differs has a symmetry among those chosen.")
         return Aligned(list(runs), 0.0, 0.0)
-    start, models = time.monotonic(), [plan.fold(run) for run in runs]
+    options, start = plan.options, time.monotonic()
+    models = [plan.fold(run) for run in runs]
 
     def others(index: int) -> tuple[Weights, float]:
-        if shares is None:
+        if not shares:
             return models[0], 0.5
         rest = [number for number in range(len(models)) if number != index]
-        return weighted_sum([models[i] for i in rest], [shares[i] for i in rest]), shares[index] / sum(shares)
+        return average([models[i] for i in rest], [shares[i] for i in rest]), shares[index] / sum(shares)
 
     with nullcontext(iter(())) if options.method == "weights" else training(options.seed) as batches:
         sample = _sample(batches) if options.method == "activations" else []
         for index in range(1, len(models)):
             models[index] = _match(plan, models[0], models[index], sample)
-        for index in [*range(1, len(models))] * (ROUNDS if shares and len(models) > 2 else 0):
-            models[index] = _match(plan, others(index)[0], models[index], sample)
-        for index in range(1, len(models)) if options.method == "learned" else ():
-            rest, share = others(index)
-            log.info("Refining for %d steps.", options.steps)
-            models[index] = refine(plan.model, plan.symmetries, rest, models[index], batches, options, share)
+        if shares and len(models) > 2:
+            for index in [*range(1, len(models))] * ROUNDS:
+                models[index] = _match(plan, others(index)[0], models[index], sample)
+        if options.method == "learned":
+            for index in range(1, len(models)):
+                rest, share = others(index)
+                log.info("Refining for %d steps.", options.steps)
+                models[index] = refine(plan, rest, models[index], batches, share)
     seconds = time.monotonic() - start
-    change = max(
-        check_unchanged((plan.stored, old), (plan.model, new), check) for old, new in zip(runs, models, strict=True)
-    )
+    pairs = zip(runs, models, strict=True)
+    change = max(check_unchanged((plan.stored, old), (plan.model, new), check) for old, new in pairs)
     log.info("Aligned %s in %.1f s. Outputs moved by %.1e nats.", ", ".join(plan.kinds), seconds, change)
     return Aligned(models, change, seconds)
 

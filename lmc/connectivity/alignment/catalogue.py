@@ -21,16 +21,15 @@ SUBLAYERS = ("attention", "ffn")
 def symmetries(
     model: Decoder, expert_cost: str | None = None, even_gains: frozenset[str] = frozenset()
 ) -> tuple[Symmetry, ...]:
-    """Each comes before those inside it. Some hold only once their `folds` are made."""
+    """Outer ones come first, such as the order of heads before the maps within each. Some need their `folds` made."""
     config, shapes = model.config, specs(model)
     expert_cost = expert_cost or ("units" if config.moe.experts <= FEW_EXPERTS else "gate")
     found = [*_residual(config, shapes)]
     for layer, block in enumerate(model.layers):
         for sublayer in SUBLAYERS:
             part = f"layers.{layer}.{sublayer}"
-            stated = getattr(block, sublayer).symmetries(
-                Place(config, part, f"{part}_norm.output", expert_cost, even_gains)
-            )
+            place = Place(config, part, f"{part}_norm.output", expert_cost, even_gains)
+            stated = getattr(block, sublayer).symmetries(place)
             if stated is None:
                 raise UserError(
                     f"The {sublayer} {getattr(block.spec, sublayer)} states no symmetries, so its models cannot be "
@@ -46,11 +45,8 @@ def symmetries(
 
 def _residual(config: ModelConfig, shapes: Specs) -> Iterator[Symmetry]:
     parts = [f"layers.{layer}.{sublayer}" for layer in range(config.layers) for sublayer in SUBLAYERS]
-    slots = [
-        Slot(name, spec.axes.index("embed"))
-        for name, spec in shapes.items()
-        if "embed" in spec.axes and name.startswith(DECODER)
-    ]
+    touching = [name for name, spec in shapes.items() if "embed" in spec.axes and name.startswith(DECODER)]
+    slots = [Slot(name, shapes[name].axes.index("embed")) for name in touching]
     anchors = tuple(slot.name for slot in slots if not slot.name.startswith("layers."))
     # A kernel reads the stream unless the stream is its last axis.
     readers = [slot for slot in slots if slot.name.endswith(".kernel") and shapes[slot.name].axes[-1] != "embed"]

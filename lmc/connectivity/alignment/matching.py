@@ -28,9 +28,8 @@ def match(symmetries: Sequence[Symmetry], a: Weights, b: Weights) -> Weights:
     for sweep in range(MAX_SWEEPS if repeat else 1):
         start = time.monotonic()
         for symmetry in symmetries:
-            b = symmetry.apply(
-                b, _shared(symmetry, a, b, sweep == 0, signed) if symmetry.anchors else fit(symmetry, a, b)
-            )
+            element = _fit_shared(symmetry, a, b, sweep == 0, signed) if symmetry.anchors else fit(symmetry, a, b)
+            b = symmetry.apply(b, element)
         now = distance(a, b)
         if (seconds := time.monotonic() - start) > SLOW_SECONDS:
             log.info("Sweep %d took %.0f s. The squared distance is %.6g.", sweep + 1, seconds, now)
@@ -53,7 +52,7 @@ def distance(a: Weights, b: Weights) -> float:
     return sum(float(np.square(a[name] - b[name]).sum()) for name in a if not is_activation(name))
 
 
-def _shared(symmetry: Symmetry, a: Weights, b: Weights, first: bool, signed: bool) -> Array:
+def _fit_shared(symmetry: Symmetry, a: Weights, b: Weights, first: bool, signed: bool) -> Array:
     slots = [slot for slot in symmetry.slots if slot.name in a and slot.power]
     if _captured(a):
         slots = [slot for slot in slots if is_activation(slot.name)]

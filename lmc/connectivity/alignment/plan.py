@@ -1,17 +1,20 @@
 """Which symmetries apply to a set of models, and the form in which they do."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
+from lmc.config import ModelConfig
 from lmc.connectivity.alignment.catalogue import DECODER, symmetries
-from lmc.connectivity.alignment.folding import fold, loosen, loosened
 from lmc.connectivity.options import Alignment
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder, shared_decoder
 from lmc.model.parameters import specs
+from lmc.ops.positions import sinusoids
 from lmc.symmetry.groups import Continuous
 from lmc.symmetry.slots import Slot, Symmetry, Weights
 
@@ -19,9 +22,10 @@ from lmc.symmetry.slots import Slot, Symmetry, Weights
 @dataclass(frozen=True)
 class AlignmentPlan:
     stored: Decoder
-    model: Decoder  # holds the weights once they are loosened
+    model: Decoder  # the same, but with its head untied or its sinusoids as a table where a symmetry needs that
     symmetries: list[Symmetry]
     unaligned: list[str]  # parts that differ but cannot be aligned, each with the reason
+    options: Alignment
 
     @property
     def norms(self) -> dict[str, tuple[Slot, ...]]:
@@ -36,8 +40,18 @@ class AlignmentPlan:
     def parameterization(self) -> str:
         return "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
 
+    def report(self) -> dict[str, object]:
+        return {"parameterization": self.parameterization, "symmetries": self.kinds, "unaligned": self.unaligned}
+
     def loosen(self, weights: Weights) -> Weights:
-        return loosen(weights, self.stored.config, self.model.config)
+        """Stored weights, for `model`. The change is linear, so the losses along a path stay as they were."""
+        weights, old, new = dict(weights), self.stored.config, self.model.config
+        if old.tie_embeddings and not new.tie_embeddings:
+            weights["head.table"] = weights["embed.table"]
+        if old.positions != new.positions:
+            weights["embed.table"] = weights["embed.table"] * np.float32(math.sqrt(old.width))
+            weights["positions.table"] = np.asarray(sinusoids(jnp.arange(new.max_positions or 0)[None], old.width))[0]
+        return weights
 
     def fold(self, weights: Weights) -> Weights:
         """Stored weights in the form on which the symmetries act."""
@@ -45,7 +59,7 @@ class AlignmentPlan:
 
 
 def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, length: int = 0) -> AlignmentPlan:
-    """Every allowed symmetry whose matrices all differ among `runs`: one that they share has fixed its basis.
+    """Every allowed symmetry whose matrices all differ among `runs`. A matrix that they share fixes the basis.
 
     `length` is that of the longest row that will be scored.
     """
@@ -79,12 +93,12 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         raise UserError(f"--align learned cannot refine {' or '.join(sorted(kinds))}. Give --align weights.")
     rotates, loose = "residual-rotation" in kinds, model
     if rotates or "residual-order" in kinds:
-        loose = shared_decoder(loosened(config, rotates, length), model.adapter)
+        loose = shared_decoder(_loosened(config, rotates, length), model.adapter)
         stream = symmetries(loose, options.expert_cost, even_gains)
         wanted = "residual-rotation" if rotates else "residual-order"
         chosen = [s for s in stream if s.kind == wanted] + [s for s in chosen if s.layer is not None]
 
-    return AlignmentPlan(model, loose, chosen, list(dict.fromkeys(unaligned)))
+    return AlignmentPlan(model, loose, chosen, list(dict.fromkeys(unaligned)), options)
 
 
 def _touches(names: set[str], part: str) -> bool:
@@ -101,3 +115,36 @@ def _obstacle(symmetry: Symmetry, matrices: set[str], weights: Weights, outside:
     if adapters if symmetry.layer is None else _touches(adapters, symmetry.part):
         return "it differs under an adapter; lmc export --merge folds LoRA and IA3 into the weights"
     return None
+
+
+def _loosened(config: ModelConfig, untie: bool, length: int) -> ModelConfig:
+    """The architecture in which the residual stream can move: a table for sinusoids, and with `untie` its own head."""
+    changes: dict[str, object] = {"tie_embeddings": False} if untie else {}
+    if config.positions == "sinusoidal":
+        changes |= {"positions": "learned", "max_positions": max(config.max_positions or 0, length)}
+        changes["tie_embeddings"] = False  # the embeddings take in their factor of sqrt(width), which the head lacks
+    return config.replace(changes)
+
+
+def fold(weights: Weights, norms: Mapping[str, Sequence[Slot]]) -> Weights:
+    """Move the gains of `norms` into the kernels that they feed. Unlike `loosen`, this changes the path between models.
+
+    A LayerNorm's bias goes into the readers' biases if all have one, and otherwise stays, divided by the gain.
+    """
+    weights = dict(weights)
+    for norm, slots in norms.items():
+        gain, shift = weights[f"{norm}.scale"], weights.get(f"{norm}.bias")
+        readers = {slot.name: slot.axis for slot in slots}
+        biases = [name.rpartition(".")[0] + ".bias" for name in readers]
+        if shift is not None and norm != "final_norm" and all(name in weights for name in biases):
+            for kernel, bias in zip(readers, biases, strict=True):
+                weights[bias] = weights[bias] + np.tensordot(shift, weights[kernel], 1)
+            weights[f"{norm}.bias"] = np.zeros_like(shift)
+        elif shift is not None:
+            if not gain.all():
+                raise UserError(f"{norm} has a gain of 0 and cannot be folded. Give --without residual-rotation.")
+            weights[f"{norm}.bias"] = shift / gain
+        for name, axis in readers.items():
+            weights[name] = weights[name] * gain.reshape(-1, *[1] * (weights[name].ndim - axis - 1))
+        weights[f"{norm}.scale"] = np.ones_like(gain)
+    return weights
