@@ -10,12 +10,13 @@ from scipy.special import log_softmax
 
 from lmc.connectivity.alignment.align import align
 from lmc.connectivity.alignment.matching import distance, fit, match
-from lmc.connectivity.alignment.plan import decoder, make_plan
+from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.barriers import barrier
 from lmc.connectivity.measurement import capture, mean_loss
-from lmc.connectivity.merge_methods import weighted_sum
+from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import EXPERT_COSTS, Alignment
 from lmc.errors import RunError, UserError
+from lmc.model.decoder import shared_decoder
 from lmc.symmetry.groups import General, Order, Orthogonal, Rotary, Scales, Signs
 from tests.connectivity.cases import (
     ADAPTED,
@@ -41,14 +42,14 @@ def training(seed):
 def path_barrier(model, a, b):
     """Of the loss against A's own predictions, which any other function raises."""
     truth = np.exp(log_softmax(logits(model, a), -1))
-    points = (log_softmax(logits(model, weighted_sum([a, b], [1 - t, t])), -1) for t in np.linspace(0, 1, 5))
+    points = (log_softmax(logits(model, average([a, b], [1 - t, t])), -1) for t in np.linspace(0, 1, 5))
     return barrier([-(truth * point).sum(-1).mean() for point in points])
 
 
 def assert_comes_back(plan, a, b, matched):
     assert path_barrier(plan.model, a, b) > 1e-3
     assert path_barrier(plan.model, a, matched) < 1e-5
-    assert gap(logits(plan.model, weighted_sum([a, matched], [1, 1])), logits(plan.model, a)) < 1e-3
+    assert gap(logits(plan.model, average([a, matched], [1, 1])), logits(plan.model, a)) < 1e-3
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -59,7 +60,7 @@ def test_a_scrambled_copy_aligns_back_by_its_weights(case):
         assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
 
 
-@pytest.mark.parametrize("case", ["grouped", "mla", "houlsby"])
+@pytest.mark.parametrize("case", ["grouped", "post", pytest.param("mla", marks=pytest.mark.slow), "houlsby"])
 def test_a_scrambled_copy_aligns_back_by_its_activations(case):
     plan, a = planned(case)
     b = scrambled(plan.symmetries, a)
@@ -117,14 +118,15 @@ def test_grouped_assignment_is_the_best_of_all_that_keep_the_groups():
         assert order.tolist() == allowed[matrix[np.arange(6), allowed].sum(1).argmax()].tolist()
 
 
+@pytest.mark.slow
 def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monkeypatch):
     runs, losses, rematched = two_runs("grouped"), {}, []
     monkeypatch.setattr("lmc.connectivity.alignment.refinement.fit", lambda *args: rematched.append(1) or fit(*args))
     for method in ("weights", "learned"):
         options = Alignment(method, steps=30)
         plan = make_plan(model_of("grouped"), runs, options)
-        a, b = align(plan, runs, options, training, BATCH).weights
-        losses[method] = mean_loss(plan.model, weighted_sum([a, b], [1, 1]), [BATCH])
+        a, b = align(plan, runs, training, BATCH).weights
+        losses[method] = mean_loss(plan.model, average([a, b], [1, 1]), [BATCH])
     assert losses["learned"] < losses["weights"] - 0.05
     assert len(rematched) == 2  # after step 20, and after the last
     assert gap(logits(plan.model, b), logits(model_of("grouped"), runs[1])) < 1e-4
@@ -133,15 +135,15 @@ def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monk
 def test_three_scrambled_copies_average_to_the_original():
     plan, a = planned("grouped")
     runs = [a, scrambled(plan.symmetries, a, 1), scrambled(plan.symmetries, a, 2)]
-    aligned = align(plan, runs, Alignment(), training, BATCH, shares=[1, 2, 3]).weights
-    assert gap(logits(plan.model, weighted_sum(aligned, [1, 2, 3])), logits(plan.model, a)) < 1e-3
+    aligned = align(plan, runs, training, BATCH, shares=[1, 2, 3]).weights
+    assert gap(logits(plan.model, average(aligned, [1, 2, 3])), logits(plan.model, a)) < 1e-3
 
 
 def test_an_alignment_that_changes_the_outputs_fails():
     plan, _ = planned("grouped", symmetries=("scales",))
     wrong = replace(plan, symmetries=[replace(plan.symmetries[0], group=Scales(degree=2))])
     with pytest.raises(RunError, match="changed the model's outputs"):
-        align(wrong, two_runs("grouped"), Alignment(), training, BATCH)
+        align(wrong, two_runs("grouped"), training, BATCH)
 
 
 def parts(plan):
@@ -187,7 +189,7 @@ def test_parts_that_cannot_be_aligned_are_named():
     assert planned("qk_norm")[0].unaligned == []  # it has fewer symmetries, and all of them are used
 
     config = tiny_config(ADAPTED, {"adapter.kind": "ia3", "adapter.targets": ("key",)})
-    model = decoder(config.model, config.adapter)
+    model = shared_decoder(config.model, config.adapter)
     plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
     assert [note.partition(":")[0] for note in plan.unaligned] == ["residual", "layers.0.attention"]
     assert parts(plan) == {("units", "layers.0.ffn")}
@@ -196,7 +198,7 @@ def test_parts_that_cannot_be_aligned_are_named():
     config = tiny_config(
         {f"model.image.encoder.{name}": value for name, value in tower.items()}, {"model.image.height": 8}
     )
-    model = decoder(config.model, config.adapter)
+    model = shared_decoder(config.model, config.adapter)
     plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
     assert [note.partition(":")[0] for note in plan.unaligned] == ["image", "residual"]
     assert plan.kinds == ["heads", "head-maps", "units"]

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -72,11 +73,11 @@ def variant(run, folder, changes=None, tokenizer=None, seed=0):
     """An untrained run like `run`; with an adapter, on top of it."""
     source = open_model(str(run))
     config = source.config.replace(changes or {})
-    params, base = randomized(Decoder(config.model, config.adapter), seed), None
+    params, like = randomized(Decoder(config.model, config.adapter), seed), None
     if config.adapter.kind:
         params = {name: value for name, value in params.items() if "lora" in name or name in config.optim.train}
-        base = BaseRef(source.name, source.step, source.fingerprint())
-    write_run(folder, config, tokenizer or source.tokenizer, jax.device_put(params), base)
+        like = replace(source, base=BaseRef(source.name, source.step, source.fingerprint()), files=None)
+    write_run(folder, config, tokenizer or source.tokenizer, jax.device_put(params), like)
     return folder
 
 
@@ -150,8 +151,8 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
 
 
 def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_path, monkeypatch):
-    traces, real = [], measurement.token_losses
-    monkeypatch.setattr(measurement, "token_losses", lambda *arrays: traces.append(1) or real(*arrays))
+    traces, real = [], measurement.bind
+    monkeypatch.setattr(measurement, "bind", lambda *arrays: traces.append(1) or real(*arrays))
     status, out, _ = command("connect", runs[0], *runs[2:], "--points=3", "--data.eval_batch_size=3")
     assert status == 0 and len(traces) == 1
     report = json.loads((tmp_path / "connectivity.json").read_text())
@@ -165,6 +166,7 @@ def test_a_run_has_no_barrier_to_itself_and_so_no_ratio(runs, result):
     assert (report["naive_barrier"], report["aligned_barrier"], report["ratio"]) == (0, 0, None)
 
 
+@pytest.mark.slow
 def test_a_merged_run_is_the_point_on_the_aligned_path_and_serves_every_command(runs, result, command, tiny_text):
     align = ("--align=activations", "--batches=all")
     merged = result("merge", *runs[:2], "--weights", 3, 1, "--out=merged", *align)
@@ -195,6 +197,7 @@ def test_each_method_writes_its_formula(runs, result, command):
     assert factor.min() > 0.51 and np.ptp(factor) < 0.01
 
 
+@pytest.mark.slow
 def test_adapters_merge_into_an_adapter_on_their_base(runs, result, command):
     lora = {"adapter.kind": "lora", "adapter.rank": 2, "init.base": str(runs[0])}
     adapters = [variant(runs[0], f"lora{seed}", lora, seed=seed) for seed in (0, 1)]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from lmc.connectivity.alignment.catalogue import symmetries
-from lmc.connectivity.alignment.folding import fold
-from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.alignment.plan import fold, make_plan
 from lmc.connectivity.options import KINDS, Alignment
 from lmc.errors import UserError
 from lmc.symmetry.groups import Continuous, General, Order, Orthogonal, Rotary, Scales, Signs

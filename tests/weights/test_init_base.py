@@ -39,6 +39,7 @@ def test_added_tokens_grow_the_table_and_start_as_the_average_token(train_from, 
     assert load_tokenizer(tmp_path / "run").encode("<b>") == [LETTERS.vocab_size + 1]
 
 
+@pytest.mark.slow
 def test_a_run_is_a_base_with_its_own_architecture_and_tokenizer(train_from, tiny_run, tmp_path):
     assert train_from(f"{tiny_run}@last", "--learning-rate=1e-5").status == 0
     before, after = loaded(f"{tiny_run}@last")[1], loaded(tmp_path / "run")[1]
