@@ -17,7 +17,7 @@ from lmc.model.layers import Linear, Norm
 from lmc.model.parameters import parameter
 from lmc.model.sublayers import Attention, FeedForward, LayerArgs, LayerCache, head_projection, output_projection
 from lmc.objectives import Metrics, Objective
-from lmc.ops.kernel_cases import Heads
+from lmc.ops.shapes import Heads
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Order, Orthogonal
 from lmc.symmetry.slots import Place, Slot, Symmetry

@@ -34,17 +34,15 @@ def check_devices(parser: argparse.ArgumentParser, config: Config, count: int) -
     """Refuse a run that `count` devices cannot serve, or that would leave some of them idle."""
     from jax.sharding import AbstractMesh
 
-    from lmc.parallel.mesh import check_batch, check_mesh, describe_mesh, mesh_shape
+    from lmc.parallel.mesh import check_mesh, describe_mesh, mesh_shape
 
     try:
         shape = mesh_shape(config.mesh, count)
         mesh = AbstractMesh(tuple(shape.values()), tuple(shape))
         if mesh.size < count:
             raise UserError(f"The mesh has only {mesh.size} of them: leave mesh.data unset")
-        if config.init.base:  # which has the model's sizes, and may exist only on the job's machines
-            check_batch(config, mesh)
-        else:
-            check_mesh(config, mesh)
+        # A base has the model's sizes, and may exist only on the job's machines.
+        check_mesh(config, mesh, model_known=not config.init.base)
     except UserError as error:
         parser.error(f"The job would have {count} device{'s' * (count > 1)}. {error}")
     print(f"Devices: {describe_mesh(mesh)}", file=sys.stderr)

@@ -5,19 +5,3 @@ from lmc.config.data import DataConfig
 from lmc.config.model import MlaConfig, ModelConfig, MoeConfig
 from lmc.config.rope import RopeConfig
 from lmc.config.schema import ComputeConfig, Config, HostsConfig, InitConfig, MeshConfig, OptimConfig, RunConfig
-
-__all__ = [
-    "AdapterConfig",
-    "ComputeConfig",
-    "Config",
-    "DataConfig",
-    "HostsConfig",
-    "InitConfig",
-    "MeshConfig",
-    "MlaConfig",
-    "ModelConfig",
-    "MoeConfig",
-    "OptimConfig",
-    "RopeConfig",
-    "RunConfig",
-]

@@ -4,18 +4,10 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from lmc.config.section import Section, option, setting, worked_out
+from lmc.config.section import Section, option, setting
 
 Init = Literal["xavier", "normal", "zero"]
 DEFAULT_RANK = {"houlsby": 32, "lora": 8}
-# The options that only some kinds read.
-KINDS = {
-    "rank": ("houlsby", "lora"),
-    "dropout": ("houlsby", "lora"),
-    "targets": ("ia3", "lora"),
-    "alpha": ("lora",),
-    **dict.fromkeys(("type", "norm_position", "column_init", "row_init"), ("houlsby",)),
-}
 
 
 class AdapterConfig(Section):
@@ -30,8 +22,8 @@ class AdapterConfig(Section):
     column_init: Init = option("xavier", "Initialisation of a parallel_adapter's down-projection")
     row_init: Init = option("zero", "Initialisation of a parallel_adapter's up-projection")
     output: str | None = setting(None, "Folder to which the final adapter is also exported")
-    new_tokens: int = worked_out(0, "Embedding rows that the adapter adds to its base", ge=0)
-    new_parts: tuple[str, ...] = worked_out((), "Encoders and projectors that it adds")
+    new_tokens: int = option(0, "Embedding rows that the adapter adds to its base", role="worked out", ge=0)
+    new_parts: tuple[str, ...] = option((), "Encoders and projectors that it adds", role="worked out")
 
     @property
     def size(self) -> int:
@@ -44,17 +36,18 @@ class AdapterConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        changed = [name for name, value in self if value != AdapterConfig.model_fields[name].default]
-        for name in changed:
-            if self.kind is None:
-                raise ValueError(f"adapter.{name} needs adapter.kind")
-            if name in KINDS and self.kind not in KINDS[name]:
-                raise ValueError(f"adapter.{name} is for {' and '.join(KINDS[name])} adapters, not {self.kind}")
-        if self.type == "linear_adapter":
-            if self.norm_position == "none":
-                raise ValueError("a linear_adapter needs adapter.norm_position pre or post")
-            if {"column_init", "row_init"} & set(changed):
-                raise ValueError("adapter.column_init and adapter.row_init need adapter.type parallel_adapter")
+        kind, linear = self.kind, self.type == "linear_adapter"
+        self.refuse_unused(
+            "adapter.",
+            ("*", kind, "adapter.kind"),
+            ("rank dropout", kind != "ia3", "a houlsby or lora adapter, not ia3"),
+            ("targets", kind != "houlsby", "an ia3 or lora adapter, not houlsby"),
+            ("alpha", kind == "lora", f"a lora adapter, not {kind}"),
+            ("type norm_position *_init", kind == "houlsby", f"a houlsby adapter, not {kind}"),
+            ("*_init", not linear, "adapter.type parallel_adapter"),
+        )
+        if linear and self.norm_position == "none":
+            raise ValueError("a linear_adapter needs adapter.norm_position pre or post")
         if self.column_init == self.row_init == "zero":
             raise ValueError("with adapter.column_init and adapter.row_init both zero, no gradient reaches either")
         if self.layers == () or self.targets == ():

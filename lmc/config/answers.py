@@ -45,11 +45,7 @@ class AnswersConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        changed = [name for name, value in self if value != AnswersConfig.model_fields[name].default]
-        if changed and not self.on:
-            raise ValueError(f"answers.{changed[0]} needs answers.scores")
-        if self.media_root and not self.path:
-            raise ValueError("answers.media_root needs answers.path")
+        self.refuse_unused("answers.", ("*", self.on, "answers.scores"), ("media_root", self.path, "answers.path"))
         if self.temperature == 0 and (self.top_k or self.top_p):
             raise ValueError("answers.top_k and answers.top_p need an answers.temperature above 0")
         return self

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from lmc import plugins
@@ -58,13 +59,17 @@ def listed(changes: Differences) -> str:
     return "; ".join(f"{name} was {old} and is now {new}" for name, (old, new) in changes.items())
 
 
+def digest(options: dict[str, Any], fingerprints: Iterable[str | None]) -> str:
+    text = json.dumps([options, [item for item in fingerprints if item]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
 def run_name(config: Config, *fingerprints: str | None) -> str:
     """A readable name for a resolved config, ending in a hash of its identity.
 
     `fingerprints` stand for all else that tells runs apart, such as the content of the data and the base.
     """
     model = config.model
-    text = json.dumps([identity(config), [item for item in fingerprints if item]], sort_keys=True)
     parts = [
         config.data.dataset,
         config.adapter.kind,
@@ -72,6 +77,6 @@ def run_name(config: Config, *fingerprints: str | None) -> str:
         model.mla_layers and "mla",
         model.moe_layers and f"shared{model.moe.shared_experts}-routed{model.moe.experts}-topk{model.moe.chosen}",
         f"lr{config.optim.learning_rate:g}-size{config.data.batch_size}-seed{config.seed}",
-        hashlib.sha256(text.encode()).hexdigest()[:8],
+        digest(identity(config), fingerprints),
     ]
     return re.sub(r"[^\w.-]", "_", "-".join(str(part) for part in parts if part))

@@ -230,17 +230,15 @@ def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[s
     for option, (exceptions, prefixes) in SUPERSEDES.items():
         if layer.get(option) and layer[option] not in exceptions:
             gone += prefixes
-    if "model.rope.dim" in gone and not _latent({**earlier, **layer}):  # latent attention always rotates
+    values = {**earlier, **layer}
+    kind = values.get("model.attention")
+    latent = kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
+    if "model.rope.dim" in gone and not latent:  # latent attention always rotates
         gone.append("model.rope.")
     with suppress(KeyError, TypeError, ValueError):
         if int(earlier["optim.warmup_steps"]) >= int(layer["optim.steps"]):
             gone.append("optim.warmup_steps")
     return tuple(gone)
-
-
-def _latent(values: Mapping[str, Any]) -> bool:
-    kind = values.get("model.attention")
-    return kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
 
 
 def load_config(argv: Sequence[str]) -> Config:

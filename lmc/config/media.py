@@ -1,4 +1,4 @@
-"""The senses of a model: how media are prepared, the encoders that read them, and how many tokens they take."""
+"""A model's modalities: how media are prepared, the encoders that read them, and how many tokens they take."""
 
 from typing import Any, Literal
 
@@ -238,7 +238,7 @@ class VideoConfig(Section):
 
 class AudioConfig(Modality):
     encoder: WhisperConfig = WhisperConfig()
-    more_encoders: tuple[WhisperConfig, ...] = option((), "Further encoders that hear the same clips (in YAML)")
+    more_encoders: tuple[WhisperConfig, ...] = option((), "Further encoders that read the same clips (in YAML)")
     seconds: float = option(30.0, "The window to which a clip is padded; a shorter one is faster", ge=0.02, le=30)
     mels: int = option(80, "Bands of the log-mel spectrogram", gt=0, le=512)
 

@@ -4,12 +4,10 @@ Format 2 changed defaults. A config of format 1 is read with the former ones, an
 in format 1. Such a run has `data.holdout: tail` for life, and keeps the folder name that format 1 gave it.
 """
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lmc.config.identity import identity
+from lmc.config.identity import digest, identity
 from lmc.config.schema import Config
 from lmc.errors import UserError
 
@@ -98,9 +96,5 @@ def continuing(command: Config, saved: Config) -> Config:
 
 def is_former_name(name: str, config: Config, fingerprints: Iterable[str | None]) -> bool:
     """Whether format 1 gave this default folder to a resolved config. The schedule had no part in that."""
-    text = json.dumps([_identity(config), [item for item in fingerprints if item]], sort_keys=True)
-    return config.data.holdout == "tail" and name.endswith(hashlib.sha256(text.encode()).hexdigest()[:8])
-
-
-def _identity(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in identity(config).items() if name not in FORMER_DEFAULTS}
+    options = {option: value for option, value in identity(config).items() if option not in FORMER_DEFAULTS}
+    return config.data.holdout == "tail" and name.endswith(digest(options, fingerprints))

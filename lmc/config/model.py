@@ -159,22 +159,19 @@ class ModelConfig(OpenSection):
 
     def layer_specs(self) -> list[LayerSpec]:
         """With `mla.layers` or `moe.layers`, the layers that they leave out are ordinary and dense."""
-        specs = []
+        specs, latent, routed = [], self.mla_layers, self.moe_layers
+        other = "ordinary" if self.attention in (None, "mla") else str(self.attention)
+        dense = self.ffn if self.ffn and not self.moe.experts else "mlp"
+        qk_norm: Any = "each head" if self.qk_norm else None
         for layer in range(self.layers):
-            latent = layer in self.mla_layers
-            attention = "mla" if latent else "ordinary" if self.mla_layers else self.attention or "ordinary"
-            ffn = "moe" if layer in self.moe_layers else "mlp"
-            if self.ffn and (layer in self.moe_layers or not self.moe.experts):
-                ffn = self.ffn
+            attention = "mla" if layer in latent else other
+            ffn = (self.ffn or "moe") if layer in routed else dense
             window = self.window if layer in self._or_all(self.window_layers) else None
-            rope = None
-            if (latent or self.positions == "rope") and layer in self._or_all(self.rope_layers):
-                rope = self.rope
+            rotates = (layer in latent or self.positions == "rope") and layer in self._or_all(self.rope_layers)
+            rope = self.rope if rotates else None
             if rope and window and self.window_rope_base:
                 rope = RopeConfig(dim=rope.dim, base=self.window_rope_base, pairing=rope.pairing)
-            specs.append(
-                LayerSpec(attention, ffn, window, rope, self.norm_placement, "each head" if self.qk_norm else None)
-            )
+            specs.append(LayerSpec(attention, ffn, window, rope, self.norm_placement, qk_norm))
         return specs
 
     def implied(self) -> dict[str, Any]:
@@ -217,29 +214,21 @@ class ModelConfig(OpenSection):
         if self.positions == "rope" and not self.rope.dim and size % 2:
             raise ValueError(f"a head of {size} values cannot rotate in pairs: give an even model.rope.dim")
 
-    def unused_options(self) -> dict[str, str]:
-        """Options that were moved off their default but change nothing here, each with what it needs."""
-        needs: dict[str, str] = {}
-        if not self.image.on:
-            needs |= dict.fromkeys(("image.", "video."), "model.image.encoder.kind or init.image")
-        if not self.audio.on:
-            needs["audio."] = "model.audio.encoder.kind or init.audio"
-        if not self.moe.experts:
-            needs["moe."] = "model.moe.experts above 0"
-        elif self.moe.top_groups is None:
-            needs["moe.groups"] = "model.moe.top_groups"
-        if not self.mla_layers:
-            needs["mla."] = "model.attention mla"
-            if self.positions != "rope":
-                needs |= dict.fromkeys(("rope.", "rope_layers", "window_rope_base"), "model.positions rope")
-        if not self.window:
-            needs["window_"] = "model.window"
-        if len(self.mla_layers) == self.layers:
-            needs |= dict.fromkeys(("kv_heads", "head_size", "qk_norm", "rope.dim"), "a layer with ordinary attention")
-        defaults = ModelConfig().flat()
-        return {
-            f"model.{name}": need
-            for name, value in self.flat().items()
-            for prefix, need in needs.items()
-            if name.startswith(prefix) and name in defaults and value != defaults[name]
-        }
+    def check_complete(self) -> None:
+        """The checks that must wait until a base has supplied the architecture."""
+        self.image.check("model.image")
+        self.audio.check("model.audio")
+        if 0 in self.slot_tokens.values():
+            raise ValueError("model.video.pool needs frames of at least 2 x 2 tokens")
+        latent = len(self.mla_layers)
+        self.refuse_unused(
+            "model.",
+            ("image.* video.*", self.image.on, "model.image.encoder.kind or init.image"),
+            ("audio.*", self.audio.on, "model.audio.encoder.kind or init.audio"),
+            ("moe.*", self.moe.experts, "model.moe.experts above 0"),
+            ("moe.groups", self.moe.top_groups, "model.moe.top_groups"),
+            ("mla.*", latent, "model.attention mla"),
+            ("rope.* rope_layers window_rope_base", latent or self.positions == "rope", "model.positions rope"),
+            ("window_*", self.window, "model.window"),
+            ("kv_heads head_size qk_norm rope.dim", latent < self.layers, "a layer with ordinary attention"),
+        )

@@ -23,15 +23,13 @@ class RopeConfig(Section):
     def _check(self) -> Self:
         if self.dim % 2:
             raise ValueError(f"model.rope.dim must be even, as values rotate in pairs; got {self.dim}")
-        if self.scaling == "none" and self.factor != 1:
-            raise ValueError("model.rope.factor needs model.rope.scaling")
-        if self.scaling in ("llama3", "yarn"):
-            if self.original_length is None:
-                raise ValueError(f"model.rope.scaling {self.scaling} needs model.rope.original_length")
-            if self.turns[0] >= self.turns[1]:
-                raise ValueError("model.rope.slow_turns must be below model.rope.fast_turns")
-        elif self.original_length or self.slow_turns or self.fast_turns:
-            raise ValueError("model.rope.original_length, slow_turns and fast_turns need llama3 or yarn scaling")
+        by_frequency = self.scaling in ("llama3", "yarn")
+        self.refuse_unused("model.rope.", ("factor", self.scaling != "none", "model.rope.scaling"))
+        self.refuse_unused("model.rope.", ("original_length *_turns", by_frequency, "llama3 or yarn scaling"))
+        if by_frequency and self.original_length is None:
+            raise ValueError(f"model.rope.scaling {self.scaling} needs model.rope.original_length")
+        if self.turns[0] >= self.turns[1]:
+            raise ValueError("model.rope.slow_turns must be below model.rope.fast_turns")
         return self
 
     @property

@@ -82,13 +82,8 @@ class OptimConfig(OpenSection):
             raise ValueError("optim.min_learning_rate exceeds optim.learning_rate")
         if self.steps and self.warmup_steps and self.warmup_steps > self.steps:
             raise ValueError(f"optim.warmup_steps ({self.warmup_steps}) exceeds optim.steps ({self.steps})")
-        for name, key, value in (
-            ("muon_learning_rate", "name", "muon"),
-            ("muon_momentum", "name", "muon"),
-            ("decay_fraction", "schedule", "wsd"),
-        ):
-            if getattr(self, name) != OptimConfig.model_fields[name].default and getattr(self, key) != value:
-                raise ValueError(f"optim.{name} needs optim.{key} {value}")
+        self.refuse_unused("optim.", ("muon_*", self.name == "muon", "optim.name muon"))
+        self.refuse_unused("optim.", ("decay_fraction", self.schedule == "wsd", "optim.schedule wsd"))
         return self
 
 
@@ -175,8 +170,7 @@ class RunConfig(OpenSection):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.probe_every and not self.probes:
-            raise ValueError("run.probe_every needs run.probes")
+        self.refuse_unused("run.", ("probe_every", self.probes, "run.probes"))
         if self.profile and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
             raise ValueError("run.profile takes a first and a last step, counted from 1")
         return self
@@ -217,25 +211,23 @@ class Config(Section):
             )
         if self.optim.rows_per_device and self.optim.accumulate > 1:
             raise ValueError("give optim.rows_per_device or optim.accumulate, not both")
-        keep, offload = self.compute.remat_keep, self.compute.remat_offload
-        if (keep or offload) and self.compute.remat != "full":
-            raise ValueError(f"compute.remat_{'keep' if keep else 'offload'} needs compute.remat full")
-        if both := set(keep) & set(offload):
+        if both := set(self.compute.remat_keep) & set(self.compute.remat_offload):
             raise ValueError(f"{min(both)} is in both compute.remat_keep and compute.remat_offload")
-        if self.compute.exchange != "auto" and self.mesh.expert == 1:
-            raise ValueError("compute.exchange needs mesh.expert above 1")
         if self.adapter.kind and not self.init.base:
             raise ValueError("adapter.kind needs a model to adapt: give init.base")
         if self.adapter.kind and self.init.layers:
             raise ValueError("init.layers redraws layers, which an adapter's base must keep: use adapter.layers")
-        if self.init.redraw and not (self.init.base and self.init.layers):
-            raise ValueError("init.redraw needs init.base and init.layers")
-        if not self.init.base_media and not self.init.base:
-            raise ValueError("init.base_media needs init.base")
         if self.model.moe.layers == () and not self.init.base:
             raise ValueError("model.moe.layers cannot be empty: for a dense model, set model.moe.experts to 0")
-        if self.optim.train and not (self.adapter.kind or (self.init.base and self.init.layers)):
-            raise ValueError("optim.train needs an adapter or redrawn layers; here all trains but optim.freeze")
+        redrawn = self.init.base and self.init.layers
+        self.refuse_unused(
+            "",
+            ("compute.remat_keep compute.remat_offload", self.compute.remat == "full", "compute.remat full"),
+            ("compute.exchange", self.mesh.expert > 1, "mesh.expert above 1"),
+            ("init.redraw", redrawn, "init.base and init.layers"),
+            ("init.base_media", self.init.base, "init.base"),
+            ("optim.train", self.adapter.kind or redrawn, "an adapter or redrawn layers. All trains but optim.freeze"),
+        )
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
             self.check_against_model()
         return self
@@ -263,20 +255,13 @@ class Config(Section):
         """The checks that must wait until a base has supplied the architecture."""
         check_layers("init.layers", self.init.layers, self.model.layers)
         check_layers("adapter.layers", self.adapter.layers, self.model.layers)
-        self.model.image.check("model.image")
-        self.model.audio.check("model.audio")
-        if 0 in self.model.slot_tokens.values():
-            raise ValueError("model.video.pool needs frames of at least 2 x 2 tokens")
-        for name, needed, on in (
-            ("remat_image", "a vision tower", self.model.image.on),
-            ("remat_audio", "an audio encoder", self.model.audio.on),
-            ("encoder_attention", "an encoder", self.model.slot_tokens),
-            ("remat_projectors", "a projector", self.model.slot_tokens),
-        ):
-            if getattr(self.compute, name) not in ("none", False, None) and not on:
-                raise ValueError(f"compute.{name} needs a model with {needed}")
-        for name, need in self.model.unused_options().items():
-            raise ValueError(f"{name} would change nothing: it needs {need}")
+        self.model.check_complete()
+        self.compute.refuse_unused(
+            "compute.",
+            ("remat_image", self.model.image.on, "a model with a vision tower"),
+            ("remat_audio", self.model.audio.on, "a model with an audio encoder"),
+            ("encoder_attention remat_projectors", self.model.slot_tokens, "a model with an encoder"),
+        )
         if self.model.positions == "learned":
             known = self.model.max_positions or self.data.row_length
             for name, length in (("length", self.data.row_length), ("eval_length", self.data.eval_row_length)):

@@ -1,5 +1,6 @@
 """What every group of options shares."""
 
+import fnmatch
 from collections.abc import Iterator, Mapping
 from copy import copy
 from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
@@ -17,7 +18,8 @@ S = TypeVar("S", bound="Section")
 def option(default: Any, description: str, *, role: str = "identity", kind: str | None = None, **bounds: Any) -> Any:
     """Declare an option that is part of a run's identity, and so is fixed when the run resumes.
 
-    With `kind`, it names entries of that table of `lmc.plugins`.
+    With `kind`, it names entries of that table of `lmc.plugins`. The `role` "worked out" is for a value that lmc
+    works out and saves, and that no user can give.
 
     A run saved before the option existed gets its default. So the default must mean what lmc did until then, and
     `resolve` must not replace it.
@@ -28,11 +30,6 @@ def option(default: Any, description: str, *, role: str = "identity", kind: str 
 def setting(default: Any, description: str, **bounds: Any) -> Any:
     """Declare an option that may change when a run resumes."""
     return option(default, description, role="setting", **bounds)
-
-
-def worked_out(default: Any, description: str, **bounds: Any) -> Any:
-    """Declare a part of a run's identity that lmc works out and saves, and that no user can give."""
-    return option(default, description, role="worked out", **bounds)
 
 
 def _notes(field: FieldInfo) -> dict[str, Any]:
@@ -98,6 +95,18 @@ class Section(BaseModel):
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A validated copy with `changes`, given by dotted name. An invalid result is a `UserError`."""
         return validated(type(self), self.flat(given=True) | dict(changes))
+
+    def refuse_unused(self, prefix: str, *needs: tuple[str, Any, str]) -> None:
+        """Refuse an option that is off its default but would change nothing.
+
+        Each of `needs` is patterns of names below `prefix`, whether those options have an effect, and what that takes.
+        """
+        values = self.flat()
+        changed = [name for name, field in self.options() if values[name] != field.default]
+        for patterns, met, need in needs:
+            unused = [name for pattern in patterns.split() for name in fnmatch.filter(changed, pattern)]
+            if unused and not met:
+                raise ValueError(f"{prefix}{unused[0]} would change nothing: it needs {need}")
 
     def field(self, name: str) -> FieldInfo:
         return type(self).model_fields[name]

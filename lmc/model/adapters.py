@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float
 
 from lmc.config import AdapterConfig
 from lmc.config.patterns import matches, select
@@ -14,6 +13,7 @@ from lmc.model.block import Block
 from lmc.model.layers import Dims, Key, Linear, Norm, axes, kernel, sizes
 from lmc.model.parameters import ONES, ZEROS, Init, dotted, parameter
 from lmc.ops.dropout import dropout
+from lmc.ops.shapes import Hidden
 
 DEFAULT_TARGETS = {"lora": ("query", "key", "value", "out"), "ia3": ("key", "value", "down")}
 # Targets that stand for several projections, which under LoRA then share one factor.
@@ -48,7 +48,7 @@ class Houlsby(nnx.Module):
             norm.scale = parameter((width,), (None,), "gain", ZEROS)
         self.norm = nnx.data(None if config.norm_position == "none" else norm)
 
-    def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
+    def __call__(self, x: Hidden, key: Key = None) -> Hidden:
         if self.norm is not None and not self.post:
             x = self.norm(x)
         y = self.up(jax.nn.silu(self.down(x)))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from lmc import plugins
 from lmc.config import ComputeConfig, ModelConfig
@@ -17,6 +17,7 @@ from lmc.model.layers import Identity, residual_norm
 from lmc.model.parameters import ONES, parameter
 from lmc.model.sublayers import Attention, FeedForward, LayerArgs, LayerCache
 from lmc.ops.dropout import add_with_dropout, fold
+from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain
 
 
@@ -41,8 +42,8 @@ class Block(nnx.Module):
         self.ffn_adapter: nnx.Module | None = nnx.data(None)
 
     def __call__(
-        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache, layer: int | Int[Array, ""]
-    ) -> tuple[Float[Array, "B T D"], LayerCache, Notes]:
+        self, x: Hidden, context: Context, cache: LayerCache, layer: int | Int[Array, ""]
+    ) -> tuple[Hidden, LayerCache, Notes]:
         context = replace(context, key=fold(context.key, layer), layer=layer, notes={})
         x = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
@@ -74,6 +75,6 @@ class Block(nnx.Module):
         return add_with_dropout(x, branch.astype(x.dtype), self.dropout, context.dropout_key(1))
 
 
-def _gathered(x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+def _gathered(x: Hidden) -> Hidden:
     """Sequence parallelism splits the stream between sublayers; inside one, the tensor axis needs every token."""
     return constrain(x, "batch", "length", None)

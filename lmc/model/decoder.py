@@ -23,11 +23,12 @@ from lmc.model.media import AudioEncoder, Encode, ImageEncoder, Projector, fill
 from lmc.model.parameters import ZEROS, parameter
 from lmc.model.routing import RouterStats
 from lmc.model.sublayers import LayerCache
-from lmc.ops import sharded_loss
 from lmc.ops.cpu import table_product
 from lmc.ops.dropout import dropout, fold
+from lmc.ops.loss import sharded_token_losses
 from lmc.ops.positions import rotation, sinusoids
 from lmc.ops.precision import full_precision
+from lmc.ops.shapes import Hidden
 from lmc.ops.stack import run_layers
 from lmc.parallel.axes import constrain
 
@@ -77,7 +78,7 @@ class Decoder(nnx.Module):
 
     def __call__(
         self, batch: Batch, cache: Cache | None = None, key: Key = None
-    ) -> tuple[Float[Array, "B T D"], Cache | None, dict[int, RouterStats]]:
+    ) -> tuple[Hidden, Cache | None, dict[int, RouterStats]]:
         """Hidden states, the cache with these tokens added, and each MoE layer's routing. No key means no dropout."""
         with full_precision(self.dtype):
             hidden, cache, notes = self._forward(batch, cache, key)
@@ -108,22 +109,13 @@ class Decoder(nnx.Module):
             segments = jax.lax.dynamic_update_slice_in_dim(cache.segments, batch.segments, filled, axis=1)
             context = replace(context, cached_segments=segments, cache_index=cache.filled)
 
-        x, layers, notes = run_layers(
-            list(self.layers),
-            x,
-            context,
-            None if cache is None else cache.layers,
-            remat=self.compute.remat,
-            scan=self.compute.scan_layers,
-            keep=self.compute.remat_keep,
-            offload=self.compute.remat_offload,
-            microbatches=self.pipeline_microbatches,
-        )
+        caches = None if cache is None else cache.layers
+        x, caches, notes = run_layers(list(self.layers), x, context, caches, self.compute, self.pipeline_microbatches)
         if cache is not None:
-            cache = Cache(layers, segments, filled + x.shape[1])
+            cache = Cache(caches, segments, filled + x.shape[1])
         return self.final_norm(x), cache, notes
 
-    def _embed(self, batch: Batch, key: Key) -> Float[Array, "B T D"]:
+    def _embed(self, batch: Batch, key: Key) -> Hidden:
         """Features of media take the place of their tokens' embeddings, and get positions as those do."""
         media, tokens, sinusoidal = batch.media or {}, batch.tokens, self.config.positions == "sinusoidal"
         for part in media.values():
@@ -166,9 +158,9 @@ class Decoder(nnx.Module):
             logits = table_product(hidden, table.astype(hidden.dtype))
         return logits if bias is None else logits + bias
 
-    def token_losses(self, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+    def token_losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
         """Each target's negative log-probability. Neither this nor its gradient holds all the logits at once."""
-        return sharded_loss.token_losses(hidden, *self.head_weights(), targets)
+        return sharded_token_losses(hidden, *self.head_weights(), targets)
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         layers = [block.attention.empty_cache(rows, length, self.dtype) for block in self.layers]

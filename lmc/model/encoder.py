@@ -35,8 +35,8 @@ class Encoder(nnx.Module):
         self, config: EncoderConfig, blocks: ModelConfig, spec: LayerSpec, compute: ComputeConfig, final_norm: bool
     ) -> None:
         self.depth, self.own_output = config.depth, config.feature_layer is None
-        self.remat, self.scan = compute.remat, compute.scan_layers
-        compute = compute.replace({"attention": compute.encoder_attention or compute.attention})
+        attention = compute.encoder_attention or compute.attention
+        self.compute = compute = compute.replace({"attention": attention, "remat_keep": (), "remat_offload": ()})
         self.blocks = nnx.List([Block(blocks, spec._replace(causal=False), compute) for _ in range(blocks.layers)])
         self.last_norm: Norm | None = nnx.data(residual_norm(blocks) if final_norm else None)
 
@@ -47,5 +47,5 @@ class Encoder(nnx.Module):
     def transform(self, x: Float[Array, "N T D"], key: Key) -> Float[Array, "N T D"]:
         context = Context(jnp.ones(x.shape[:2], jnp.int32), {}, fold(key, 0))
         x = constrain(x, "batch", "sequence", None)
-        x, _, _ = run_layers(self.running_blocks, x, context, None, remat=self.remat, scan=self.scan, pipeline=False)
+        x, _, _ = run_layers(self.running_blocks, x, context, None, self.compute, pipeline=False)
         return self.last_norm(x) if self.own_output and self.last_norm is not None else x

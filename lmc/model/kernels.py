@@ -14,8 +14,9 @@ from lmc.config import ComputeConfig, Config
 from lmc.errors import install_command
 from lmc.model.decoder import Decoder
 from lmc.ops import attention, cudnn_attention
-from lmc.ops.kernel_cases import Case, Heads, Usage, attention_case, experts_case
+from lmc.ops.kernel_cases import Case, Usage, attention_case, experts_case
 from lmc.ops.kernel_trials import UNCHECKED, Trial, try_kernels
+from lmc.ops.shapes import Heads
 from lmc.parallel import hosts
 from lmc.parallel.mesh import row_multiple
 
@@ -32,6 +33,7 @@ CANDIDATES = {
     "experts": {"cpu": ("tiled",), "gpu": ("tokamax", "tiled", "batched"), "tpu": ("megablox", "tokamax", "batched")},
     "exchange": {"cpu": ("gather",), "gpu": ("ragged", "gather"), "tpu": ("ragged", "gather")},
 }
+CPU_RIVALS = {"attention": ("plain",), "experts": ("batched",)}  # which a survey times too, for comparison
 # What a plan passes over unless it is asked for: it is seldom the fastest, or needs the device itself to compile.
 UNPLANNED = ("tiled", "tokamax", "ragged")
 # lmc's own kernels. Its tests cover them, so a run that names one takes it unchecked.
@@ -46,17 +48,12 @@ PLATFORMS = {
 TOKAMAX_JAX = (0, 11, 1)
 # `plan` runs nothing. `measure` runs what the choice needs. `survey` runs every kernel that can.
 Mode = Literal["plan", "measure", "survey"]
+_Call = tuple[Heads, int, int]  # of attention: its shape, rows and length
 
 
 class Choice(NamedTuple):
     names: dict[str, str]  # by op, which is also the name of an option under `compute`
     trials: list[Trial]
-
-
-class _Call(NamedTuple):
-    shape: Heads
-    rows: int
-    length: int
 
 
 class _Op(NamedTuple):
@@ -107,9 +104,9 @@ def compare_kernels(config: Config, mesh: Mesh, usage: Usage, mode: Mode = "meas
 
         return _Op(name, wish, partial(_experts_obstacle, dtype), cases)
 
-    in_decoder = Counter(_Call(block.attention.kernel_shape, usage.rows, usage.length) for block in model.layers)
+    in_decoder = Counter((block.attention.kernel_shape, usage.rows, usage.length) for block in model.layers)
     in_encoders = Counter(
-        _Call(block.attention.kernel_shape, usage.rows * slots, encoder.tokens)
+        (block.attention.kernel_shape, usage.rows * slots, encoder.tokens)
         for modality, slots in usage.slots.items()
         if slots
         for encoder in model.encoders(modality).values()
@@ -158,15 +155,17 @@ def _foreseen(op: _Op, platform: str, packed: bool) -> tuple[str, list[Trial]]:
 
 
 def _measured(op: _Op, platform: str, dtype: str, training: bool, survey: bool) -> tuple[str, list[Trial]]:
+    rivals = CPU_RIVALS.get(op.name, ()) if survey and platform == "cpu" else ()
     trials: list[Trial] = []
     for names in _groups(op, platform):
-        problems = _first_problems(hosts.gather([_obstacle(op, name, platform) for name in names]))
+        by_host = hosts.gather([_obstacle(op, name, platform) for name in names])
+        problems = [next(filter(None, found), None) for found in zip(*by_host, strict=True)]
         trials += [Trial(op.name, name, problem=why) for name, why in zip(names, problems, strict=True) if why]
         able = [name for name, why in zip(names, problems, strict=True) if not why]
         if len(able) == 1 and able[0] in OWN and not survey:
             return able[0], trials
         if able:
-            others = [name for name in _rivals_on_cpu(op.name) if survey and platform == "cpu" and name not in able]
+            others = [name for name in rivals if name not in able]
             logger.info("Checking and timing the kernels for %s.", op.name.replace("_", " "))
             trials += try_kernels(op.name, able + others, op.cases(), dtype, training)
         if sound := [trial for trial in trials if trial.name in able and not trial.problem]:
@@ -177,14 +176,6 @@ def _measured(op: _Op, platform: str, dtype: str, training: bool, survey: bool) 
                 logger.warning("Using %s as asked, though %s", trial.name, trial.problem)
                 return trial.name, [other for other in trials if other.problem != trial.problem]
     return CANDIDATES[op.name].get(platform, CANDIDATES[op.name]["cpu"])[-1], trials
-
-
-def _rivals_on_cpu(op: str) -> tuple[str, ...]:
-    return {"attention": ("plain",), "experts": ("batched",)}.get(op, ())
-
-
-def _first_problems(by_host: Sequence[Sequence[str | None]]) -> list[str | None]:
-    return [next(filter(None, problems), None) for problems in zip(*by_host, strict=True)]
 
 
 def _report(op: _Op, chosen: str, trials: Sequence[Trial]) -> None:
@@ -207,12 +198,10 @@ def _obstacle(op: _Op, name: str, platform: str) -> str | None:
 
 def _attention_obstacle(calls: Sequence[_Call], dtype: str, training: bool, name: str) -> str | None:
     for shape, _, length in calls:
-        dropout = shape.dropout if training else 0.0
+        dropout, grouped = shape.dropout if training else 0.0, shape.kv_heads < shape.heads
         problem = attention.obstacle(name, dtype=dtype, length=length, heads=shape.heads, dropout=dropout)
         if not problem and name.startswith("cudnn"):
-            problem = cudnn_attention.obstacle(
-                name, max(shape.key_size, shape.value_size), shape.kv_heads < shape.heads
-            )
+            problem = cudnn_attention.obstacle(name, max(shape.key_size, shape.value_size), grouped)
         if not problem and name.startswith("splash-") and length % int(name.partition("-")[2]):
             problem = f"its blocks do not divide rows of {length} tokens"
         if problem:

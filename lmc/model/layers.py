@@ -5,16 +5,17 @@ import math
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 from lmc.config import ModelConfig
 from lmc.model.parameters import ONES, ZEROS, Axes, Init, parameter
 from lmc.ops.cpu import project
-from lmc.ops.dropout import dropout
+from lmc.ops.dropout import RowKeys, dropout
 from lmc.ops.embedding import look_up
 from lmc.ops.norms import layer_norm, rms_norm
+from lmc.ops.shapes import Hidden
 
-Key = UInt32[Array, "B 2"] | None  # each row's dropout key; None means no dropout
+Key = RowKeys | None  # each row's dropout key; None means no dropout
 Dims = tuple[tuple[str | None, int], ...]  # (logical axis, size) pairs
 
 
@@ -128,7 +129,7 @@ class Table(nnx.Module):
         self.bias = nnx.data(parameter((rows,), (axis,), "bias", ZEROS) if bias else None)
         self.added: nnx.Param | None = nnx.data(None)
 
-    def __call__(self, ids: Int[Array, "B T"], dtype: DTypeLike = jnp.float32) -> Float[Array, "B T D"]:
+    def __call__(self, ids: Int[Array, "B T"], dtype: DTypeLike = jnp.float32) -> Hidden:
         return look_up(self.rows(), ids, self.table.spec.axes[0], dtype)
 
     def rows(self) -> Float[Array, "V D"]:

@@ -16,6 +16,7 @@ from lmc.model.layers import Key, Linear, Norm
 from lmc.model.vision import VisionTower
 from lmc.ops.activations import ACTIVATIONS
 from lmc.ops.dropout import fold
+from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain, per_row
 
 # From slots to what the encoders make of each, one encoder's tokens after another's.
@@ -45,7 +46,7 @@ class Projector(nnx.Module):
         return self.output(x)
 
 
-def fill(x: Float[Array, "B T D"], media: Media, encode: Encode, projector: Projector, key: Key) -> Array:
+def fill(x: Hidden, media: Media, encode: Encode, projector: Projector, key: Key) -> Array:
     """Put projected features in the place of the embeddings that `media.index` marks."""
     rows, count = media.slots.shape[:2]
     keys = None if key is None else jnp.asarray(fold(key[:, None], jnp.arange(count))).reshape(-1, 2)
@@ -55,7 +56,7 @@ def fill(x: Float[Array, "B T D"], media: Media, encode: Encode, projector: Proj
     return jnp.where(media.index[..., None] >= 0, found.astype(x.dtype), x)
 
 
-def _pick(features: Float[Array, "B F D"], index: Int[Array, "B T"]) -> Float[Array, "B T D"]:
+def _pick(features: Float[Array, "B F D"], index: Int[Array, "B T"]) -> Hidden:
     """An index past the row's features gives NaN, rather than some other feature."""
     return jnp.take_along_axis(features, index[..., None], axis=1, mode="fill")
 

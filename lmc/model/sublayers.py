@@ -13,9 +13,9 @@ from lmc.config.layers import LayerSpec
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Key, Linear, output_init
 from lmc.ops.attention import attend
-from lmc.ops.kernel_cases import Experts, Heads
 from lmc.ops.local_attention import Mask, attention_weights
 from lmc.ops.positions import Rope, rotate
+from lmc.ops.shapes import Experts, Heads, Hidden, Keys, Mixed, Queries, Values
 from lmc.parallel.axes import constrain
 from lmc.symmetry.slots import Place, Symmetry
 
@@ -54,7 +54,7 @@ class FeedForward(Sublayer):
 
     kernel_shape: Experts | None = None  # of its routed experts
 
-    def __call__(self, x: Float[Array, "B T D"], context: Context) -> Float[Array, "B T D"]:
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
         raise NotImplementedError
 
 
@@ -78,9 +78,7 @@ class Attention(Sublayer):
         )
         self.lora_a: nnx.Param | None = nnx.data(None)
 
-    def __call__(
-        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache
-    ) -> tuple[Float[Array, "B T D"], LayerCache]:
+    def __call__(self, x: Hidden, context: Context, cache: LayerCache) -> tuple[Hidden, LayerCache]:
         raise NotImplementedError
 
     def empty_cache(self, rows: int, length: int, dtype: jax.typing.DTypeLike) -> LayerCache:
@@ -101,9 +99,7 @@ class Attention(Sublayer):
         index = 0 if context.cache_index is None else context.cache_index
         return {name: jax.lax.dynamic_update_slice_in_dim(cache[name], new[name], index, axis=1) for name in cache}
 
-    def attend(
-        self, q: Array, k: Array, v: Array, context: Context, cache: LayerCache
-    ) -> tuple[Float[Array, "B T H V"], LayerCache]:
+    def attend(self, q: Queries, k: Keys, v: Values, context: Context, cache: LayerCache) -> tuple[Mixed, LayerCache]:
         """Softmax attention over these tokens' keys and values and those in the cache, to which they are added."""
         if cache is not None:
             cache = self.remember(cache, context, key=k, value=v)
@@ -111,7 +107,7 @@ class Attention(Sublayer):
                 k, v = cache["key"], cache["value"]
         return self.mix(q, k, v, context), cache
 
-    def mix(self, q: Array, k: Array, v: Array, context: Context) -> Float[Array, "B T H V"]:
+    def mix(self, q: Queries, k: Keys, v: Values, context: Context) -> Mixed:
         """The same, where `k` and `v` are already all that there is to see."""
         shape = self.kernel_shape
         if context.cache_index is None:

@@ -22,13 +22,8 @@ class VisionTower(Encoder):
     """`config` is a filled `VisionConfig`, and `patches` the rows and columns of patches in a tile."""
 
     def __init__(self, config: Any, patches: tuple[int, int], compute: ComputeConfig) -> None:
-        blocks = block_config(
-            config,
-            activation=config.activation,
-            norm=config.norm,
-            norm_eps=config.norm_eps,
-            attention_bias=config.qkv_bias,
-        )
+        norms = {"norm": config.norm, "norm_eps": config.norm_eps}
+        blocks = block_config(config, activation=config.activation, attention_bias=config.qkv_bias, **norms)
         spec = LayerSpec(qk_norm="all heads" if config.qk_norm else None, layer_scale=config.layer_scale)
         super().__init__(config, blocks, spec, compute, config.final_norm)
         self.tokens, self.stem = math.prod(patches) + config.class_tokens, (("patches", math.prod(patches)),)

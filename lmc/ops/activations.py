@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from lmc.ops.cpu import stored, worth_steering
+from lmc.ops.cpu import recomputed
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -25,13 +25,5 @@ def activate(name: str, up: Array, gate: Array | None) -> Array:
 
 
 def activate_leanly(name: str, up: Array, gate: Array | None) -> Array:
-    """`activate`. On a CPU its gradient recomputes the values in between, which the compiler would keep in memory."""
-    return _lean(name, up, gate) if worth_steering(up) else activate(name, up, gate)
-
-
-def _backward(name: str, inputs: tuple[Array, Array | None], grad: Array) -> tuple[Array, Array | None]:
-    return jax.vjp(partial(activate, name), *jax.tree.map(stored, inputs))[1](grad)
-
-
-_lean = jax.custom_vjp(activate, nondiff_argnums=(0,))
-_lean.defvjp(lambda name, up, gate: (activate(name, up, gate), (up, gate)), _backward)
+    """`activate`, for a gradient that keeps only `up` and `gate` where that is faster."""
+    return recomputed(partial(activate, name), up, gate)

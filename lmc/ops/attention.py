@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array
 
 from lmc.ops import cudnn_attention, local_attention
-from lmc.ops.local_attention import Mask
+from lmc.ops.dropout import RowKeys
+from lmc.ops.local_attention import Dropout, Mask
+from lmc.ops.shapes import Keys, Mixed, Queries, Values
 from lmc.ops.splash_attention import LANES, splash
 from lmc.parallel.axes import free_axes, layout, per_device, split
 
@@ -38,16 +40,16 @@ WHOLE_ROWS = ("cudnn", "cudnn-packed")
 
 
 def attend(
-    q: Float[Array, "B T H K"],
-    k: Float[Array, "B S G K"],
-    v: Float[Array, "B S G V"],
+    q: Queries,
+    k: Keys,
+    v: Values,
     mask: Mask,
     *,
     scale: float,
     dropout: float = 0.0,
-    key: UInt32[Array, "B 2"] | None = None,
+    key: RowKeys | None = None,
     kernel: str = "auto",
-) -> Float[Array, "B T H V"]:
+) -> Mixed:
     """Softmax attention of H query heads over G key/value heads. The result does not depend on the mesh.
 
     `auto` is the portable kernel: vendors' kernels are used only once `choose_kernels` has checked them.
@@ -67,9 +69,7 @@ def attend(
         mask = replace(mask, q_index=mask.queries[order])
 
     def local(q: Array, k: Array, v: Array, mask: Mask, key: Any, head_numbers: Array, shard: Array) -> Array:
-        options: dict[str, Any] = {}
-        if dropout:
-            options = {"dropout": dropout, "key": key, "first_head": head_numbers[0] if heads else 0}
+        options: dict[str, Any] = {"dropout": Dropout(dropout, key, head_numbers[0] if heads else 0)} if dropout else {}
         if not context:
             return KERNELS[kernel](q, k, v, mask, scale=scale, **options)
         if by_heads:
@@ -109,7 +109,7 @@ def obstacle(kernel: str, *, dtype: Any, length: int, heads: int, dropout: float
     return None
 
 
-def _whole_rows(x: Float[Array, "B T H K"], shards: int) -> Array:
+def _whole_rows(x: Queries, shards: int) -> Array:
     """Trade a share of the tokens for a share of the heads. Key heads that are too few to share out are repeated."""
     x = jnp.repeat(x, shards // math.gcd(x.shape[2], shards), axis=2)
     return jax.lax.all_to_all(x, "context", split_axis=2, concat_axis=1, tiled=True)

@@ -1,15 +1,12 @@
-"""Dropless routed experts in plain XLA: equal room for each expert, and one batched product that copies no weights.
-
-Letters: N tokens, k choices per token, E experts, D width.
-"""
+"""Dropless routed experts in plain XLA: equal room for each expert, and one batched product that copies no weights."""
 
 import math
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from lmc.ops.expert_buffer import Buffer, queue_up, through_buffer
-from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 from lmc.ops.tiled_experts import tiled
 
 # Each expert has room for this many times its even share of the choices.
@@ -17,13 +14,8 @@ SLACK = 1.25
 
 
 def batched(
-    x: Float[Array, "N D"],
-    choices: Int[Array, "N k"],
-    gates: Float[Array, "N k"],
-    weights: ExpertWeights,
-    activation: str,
-    share: float = 1.0,
-) -> Float[Array, "N D"]:
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+) -> Vectors:
     """Each token's sum over its chosen experts, weighted by `gates`.
 
     A choice outside [0, E) adds nothing. Under even routing, `share` of the choices would lie inside.

@@ -7,6 +7,8 @@ stride, ten times slower than from one.
 
 import math
 import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +44,11 @@ def fence(x: Array) -> Array:
 def transposed(x: Array) -> Array:
     """`x.mT` in memory of its own. Folded into a product's left side, it would select a kernel of half the speed."""
     return lax.optimization_barrier(stored(x).mT) if worth_steering(x) else x.mT
+
+
+def recomputed(function: Callable[..., Array], *inputs: Any) -> Array:
+    """`function(*inputs)`. Its gradient recomputes the values in between, which the compiler would keep in memory."""
+    return _recomputed(function, inputs) if worth_steering(inputs[0]) else function(*inputs)
 
 
 def project(x: Array, kernel: Array, axes: int) -> Array:
@@ -86,6 +93,11 @@ def wait_for_scratch(result: Array, step_seconds: float | None) -> None:
 
 _product = jax.custom_vjp(lambda x, kernel: x @ kernel)
 _product.defvjp(_forward, _backward)
+_recomputed = jax.custom_vjp(lambda function, inputs: function(*inputs), nondiff_argnums=(0,))
+_recomputed.defvjp(
+    lambda function, inputs: (function(*inputs), inputs),
+    lambda function, inputs, grad: (jax.vjp(function, *jax.tree.map(stored, inputs))[1](grad),),
+)
 _barrier = jax.jit(lax.optimization_barrier)
 _fence = jax.custom_vjp(lambda x: x)
 _fence.defvjp(lambda x: (stored(x), None), lambda _, grad: (stored(grad),))

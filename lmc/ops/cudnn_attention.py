@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as library
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from lmc.ops.leftovers import Method, with_leftovers
 from lmc.ops.local_attention import Mask, blockwise
+from lmc.ops.shapes import Keys, Mixed, Queries, Values
 
 # The most segments in a row that `packed` gives to cuDNN, which keeps a row's worth of statistics for each.
 MAX_SEGMENTS = 32
@@ -37,9 +38,7 @@ def obstacle(form: str, head_size: int, grouped: bool) -> str | None:
     return None
 
 
-def unmasked(
-    q: Float[Array, "B T H K"], k: Float[Array, "B T G K"], v: Float[Array, "B T G V"], mask: Mask, *, scale: float
-) -> Float[Array, "B T H V"]:
+def unmasked(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float) -> Mixed:
     """For rows of one segment, as plain text has. cuDNN skips the blocks that causality or the window hides."""
 
     def call(inputs: tuple[Array, Array, Array], mask: Mask) -> Array:
@@ -55,9 +54,7 @@ def unmasked(
     return _redoing(call, strays.any(1), q, k, v, mask, scale)
 
 
-def packed(
-    q: Float[Array, "B T H K"], k: Float[Array, "B T G K"], v: Float[Array, "B T G V"], mask: Mask, *, scale: float
-) -> Float[Array, "B T H V"]:
+def packed(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float) -> Mixed:
     """For packed or left-padded rows: cuDNN is told where each segment starts. Padding counts as one."""
 
     def call(inputs: tuple[Array, Array, Array], mask: Mask) -> Array:
@@ -73,9 +70,7 @@ def packed(
     return _redoing(call, reopens.any(1) | (opens.sum(1) > MAX_SEGMENTS), q, k, v, mask, scale)
 
 
-def masked(
-    q: Float[Array, "B T H K"], k: Float[Array, "B S G K"], v: Float[Array, "B S G V"], mask: Mask, *, scale: float
-) -> Float[Array, "B T H V"]:
+def masked(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float) -> Mixed:
     """For any rows on any GPU, at the cost of a T x S bias for each row."""
     kind = library.MaskType.CAUSAL if mask.causal and mask.q_index is None else library.MaskType.NO_MASK
     return _call(q, k, v, False, mask=mask.dense()[:, None], scale=scale, mask_type=kind)

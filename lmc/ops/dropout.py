@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from lmc.ops.cpu import fence
 
-Keys = UInt32[Array, "B 2"]
+RowKeys = UInt32[Array, "B 2"]
 _GOLDEN = 0x9E3779B9
 
 
@@ -32,17 +32,17 @@ def _absorb(left: Array, right: Array, n: ArrayLike) -> tuple[Array, Array]:
     return left, right
 
 
-def row_keys(seed: ArrayLike, step: ArrayLike, rows: Int[Array, " B"]) -> Keys:
+def row_keys(seed: ArrayLike, step: ArrayLike, rows: Int[Array, " B"]) -> RowKeys:
     """One key for each row of a step; `rows` are numbers within the global batch."""
     return jnp.stack(_absorb(*_absorb(_word(seed), _word(_GOLDEN), step), rows), axis=-1)
 
 
-def fold(key: Keys | None, n: ArrayLike) -> Keys | None:
+def fold(key: RowKeys | None, n: ArrayLike) -> RowKeys | None:
     """Independent keys for site or layer `n`, which may be traced."""
     return None if key is None else jnp.stack(_absorb(key[..., 0], key[..., 1], n), axis=-1)
 
 
-def keep_mask(key: Keys, rate: float, *indices: Array) -> Bool[Array, "B ..."]:
+def keep_mask(key: RowKeys, rate: float, *indices: Array) -> Bool[Array, "B ..."]:
     """Which elements survive. `indices` are their coordinates, and broadcast together behind a leading row axis.
 
     Put the fastest-varying coordinate last: the work on the others is done once for many elements.
@@ -55,7 +55,7 @@ def keep_mask(key: Keys, rate: float, *indices: Array) -> Bool[Array, "B ..."]:
     return _mix(left + _word(column) * _word(_GOLDEN), right) >= _word(int(rate * 2**32))
 
 
-def dropout(x: Float[Array, "B ..."], rate: float, key: Keys | None) -> Float[Array, "B ..."]:
+def dropout(x: Float[Array, "B ..."], rate: float, key: RowKeys | None) -> Float[Array, "B ..."]:
     """Zero a share `rate` of the values and scale the rest up to keep the mean. No key means no dropout."""
     if key is None or rate == 0:
         return x
@@ -63,6 +63,8 @@ def dropout(x: Float[Array, "B ..."], rate: float, key: Keys | None) -> Float[Ar
     return jnp.where(keep_mask(key, rate, *indices), x * (1 / (1 - rate)), 0)
 
 
-def add_with_dropout(x: Float[Array, "B ..."], branch: Float[Array, "B ..."], rate: float, key: Keys | None) -> Array:
+def add_with_dropout(
+    x: Float[Array, "B ..."], branch: Float[Array, "B ..."], rate: float, key: RowKeys | None
+) -> Array:
     """A residual connection."""
     return fence(x + dropout(branch, rate, key))

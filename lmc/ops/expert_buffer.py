@@ -1,7 +1,4 @@
-"""What the accelerators' expert kernels share: sorting tokens into a buffer by expert, and serving its overflow.
-
-Letters: N tokens, k choices per token, E experts, D width, R rows of the buffer.
-"""
+"""What the accelerators' expert kernels share: sorting tokens into a buffer by expert, and serving its overflow."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -13,8 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.activations import activate
-from lmc.ops.expert_weights import ExpertWeights
-from lmc.ops.leftovers import Method, with_leftovers
+from lmc.ops.leftovers import Method, take, with_leftovers
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
 # A trip through the overflow multiplies at least this many rows, if the expert's even share has as many.
 MIN_TILE = 512
@@ -32,14 +29,14 @@ class Queue(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Each expert's first `served` choices lie in the buffer, from row `offsets` on."""
+    """Each expert's first `served` choices lie among the buffer's R rows, from row `offsets` on."""
 
     offsets: Int[Array, " E"]
     served: Int[Array, " E"]
     sources: Int[Array, " R"]  # the flat choice in each row; N k in a row of padding
 
 
-def queue_up(choices: Int[Array, "N k"], count: int) -> Queue:
+def queue_up(choices: Choices, count: int) -> Queue:
     experts = jnp.where((choices >= 0) & (choices < count), choices, count).ravel()
     order = jnp.argsort(experts)
     loads = jnp.sum(experts == jnp.arange(count)[:, None], axis=1, dtype=jnp.int32)
@@ -47,14 +44,8 @@ def queue_up(choices: Int[Array, "N k"], count: int) -> Queue:
 
 
 def through_buffer(
-    product: Product,
-    queue: Queue,
-    buffer: Buffer,
-    x: Float[Array, "N D"],
-    gates: Float[Array, "N k"],
-    weights: ExpertWeights,
-    activation: str,
-) -> Float[Array, "N D"]:
+    product: Product, queue: Queue, buffer: Buffer, x: Vectors, gates: Gates, weights: ExpertWeights, activation: str
+) -> Vectors:
     """Each token's sum over its chosen experts. Choices that missed the buffer follow in tiles of one expert's."""
     room = len(buffer.sources) // len(weights.up)
     tile = max(room // 4, min(room, MIN_TILE), 1)
@@ -115,7 +106,7 @@ def sum_rows(x: Float[Array, "I D"], index: Int[Array, "O m"], inverse: Int[Arra
 
     `inverse[i]` lists where row i goes, so that the gradient is a gather too. A scatter is slower, and has no order.
     """
-    parts = (x.at[rows].get(mode="fill", fill_value=0).astype(jnp.float32) for rows in index.T)
+    parts = (take(x, rows).astype(jnp.float32) for rows in index.T)
     return reduce(jnp.add, parts).astype(x.dtype)
 
 

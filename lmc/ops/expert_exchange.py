@@ -1,6 +1,6 @@
 """Sending each choice's token to the one device that holds its expert, and the result back.
 
-Letters: N tokens on this device, k choices per token, D width, P devices along `expert`, E experts on each.
+Letters: N tokens on this device, P devices along `expert`, E experts on each.
 """
 
 import math
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from lmc.ops.expert_buffer import Queue, queue_up, sum_rows
-from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.leftovers import Method, with_leftovers
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
 # In one round, a device can receive this many times its even share of the choices.
 SLACK = 1.25
@@ -40,13 +40,13 @@ class _Plan(NamedTuple):
 
 def exchanged(
     kernel: Callable[..., Array],
-    device: Int[Array, ""],
-    x: Float[Array, "N D"],
-    choices: Int[Array, "N k"],
-    gates: Float[Array, "N k"],
+    device: Array,
+    x: Vectors,
+    choices: Choices,
+    gates: Gates,
     weights: ExpertWeights,
     activation: str,
-) -> Float[Array, "N D"]:
+) -> Vectors:
     """`kernel` over the experts of all devices along `expert`, of which this is number `device`.
 
     One round serves all but very uneven routing. All devices know all loads, and so agree on any further rounds.

@@ -12,20 +12,15 @@ from jaxtyping import Array, Float, Int
 from lmc.ops.activations import activate
 from lmc.ops.batched_experts import batched
 from lmc.ops.expert_exchange import exchanged
-from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.grouped_experts import grouped, megablox_product, tokamax_product
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Hidden, Vectors
 from lmc.ops.tiled_experts import tiled
 from lmc.parallel.axes import layout, on_cpu, per_device, split
 
 
 def every_expert(
-    x: Float[Array, "N D"],
-    choices: Int[Array, "N k"],
-    gates: Float[Array, "N k"],
-    weights: ExpertWeights,
-    activation: str,
-    share: float = 1.0,
-) -> Float[Array, "N D"]:
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+) -> Vectors:
     """The definition that every kernel must match. Each expert in turn multiplies all the tokens."""
 
     @jax.checkpoint
@@ -47,14 +42,14 @@ KERNELS: dict[str, Callable[..., Array]] = {
 
 
 def run_experts(
-    x: Float[Array, "B T D"],
+    x: Hidden,
     choices: Int[Array, "B T k"],
     gates: Float[Array, "B T k"],
     weights: ExpertWeights,
     activation: str,
     kernel: str = "auto",
     exchange: str = "auto",
-) -> Float[Array, "B T D"]:
+) -> Hidden:
     """Each token's chosen experts, weighted by its gates and summed. No token is dropped, however uneven the load.
 
     Under `mesh.expert`, a device gathers all its group's tokens, or with the `ragged` exchange is sent those it needs.

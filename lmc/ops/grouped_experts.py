@@ -1,16 +1,13 @@
-"""Routed experts through a vendor's grouped product, which multiplies runs of rows of any length: megablox or tokamax.
-
-Letters: N tokens, k choices per token, E experts, D width.
-"""
+"""Routed experts through a vendor's grouped product, megablox or tokamax, which takes runs of rows of any length."""
 
 import math
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from lmc.ops.expert_buffer import Buffer, Product, queue_up, through_buffer
-from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
 # Both libraries work on multiples of this many rows.
 LANES = 128
@@ -19,14 +16,8 @@ SLACK = 1.125
 
 
 def grouped(
-    product: Product,
-    x: Float[Array, "N D"],
-    choices: Int[Array, "N k"],
-    gates: Float[Array, "N k"],
-    weights: ExpertWeights,
-    activation: str,
-    share: float = 1.0,
-) -> Float[Array, "N D"]:
+    product: Product, x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float
+) -> Vectors:
     """As `batched`, but the experts share their room.
 
     Spare rows hold zeros and count as the last expert's, since the libraries leave rows of no group unwritten.

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from lmc.ops import attention
 from lmc.ops.cudnn_attention import MAX_SEGMENTS
-from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.experts import run_experts
 from lmc.ops.local_attention import Mask
+from lmc.ops.shapes import Experts, ExpertWeights, Heads
 from lmc.parallel.axes import constrain
 
 # The deviation of the experts' biases: a trained router's unevenness for timing, and a collapsed one's for checking.
@@ -32,28 +31,6 @@ class Usage:
     segments: Callable[[], np.ndarray] | None = None
 
 
-class Heads(NamedTuple):
-    """The shape of a layer's attention."""
-
-    heads: int
-    kv_heads: int
-    key_size: int
-    value_size: int
-    causal: bool = True
-    window: int | None = None
-    dropout: float = 0.0
-
-
-class Experts(NamedTuple):
-    """The shape of a layer's routed experts."""
-
-    experts: int
-    chosen: int  # by each token
-    width: int
-    hidden: int
-    gated: bool
-
-
 class Case(NamedTuple):
     """`call(kernel, inputs, pattern)` is traced under the mesh. A pattern is the rows' segments, or their routing."""
 
@@ -68,8 +45,7 @@ def attention_case(shape: Heads, rows: int, length: int, layers: int, dtype: str
     """An encoder's rows are one segment each. A decoder's are those of `typical`, over and over."""
 
     def inputs() -> Any:
-        sizes = (shape.heads, shape.key_size), (shape.kv_heads, shape.key_size), (shape.kv_heads, shape.value_size)
-        arrays = _normal(dtype, *((rows, length, *size) for size in sizes))
+        arrays = _normal(dtype, *((rows, length, *size) for size in shape.per_token))
         return [constrain(x, "batch", "length", "heads", None) for x in arrays]
 
     def call(kernel: str, inputs: Any, segments: jax.Array) -> jax.Array:
@@ -110,12 +86,6 @@ def experts_case(moe: Experts, usage: Usage, layers: int, dtype: str, kernel: st
 
     bias = np.random.default_rng(0).standard_normal(moe.experts, np.float32)
     return Case(layers, inputs, call, USUAL_BIAS * bias, HARD_BIAS * bias)
-
-
-def on_devices(pattern: np.ndarray) -> jax.Array:
-    """A pattern that every host has made alike, whole on each device of the active mesh."""
-    sharding = jax.NamedSharding(jax.sharding.get_mesh(), PartitionSpec())
-    return jax.make_array_from_callback(pattern.shape, sharding, pattern.__getitem__)
 
 
 def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[jax.Array]:

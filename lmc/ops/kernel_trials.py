@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lmc.ops.kernel_cases import Case, on_devices
+from lmc.ops.kernel_cases import Case
 from lmc.ops.precision import full_precision
 from lmc.parallel import hosts
 from lmc.parallel.compiler_flags import compiler_flags
@@ -107,8 +107,11 @@ def _outcome(case: Case, name: str, dtype: str, training: bool, inputs: Any, pat
         return y, pull_back(jnp.asarray((phases % 17 - 8) / 8, y.dtype))
 
 
-def _arguments(case: Case) -> tuple[Any, list[jax.Array]]:
-    return jax.jit(case.inputs)(), [on_devices(case.usual), on_devices(case.hard)]
+def _arguments(case: Case) -> tuple[Any, Sequence[jax.Array]]:
+    """Every host has made the patterns alike, and each device gets them whole."""
+    whole = jax.NamedSharding(jax.sharding.get_mesh(), jax.P())
+    patterns = [jax.make_array_from_callback(x.shape, whole, x.__getitem__) for x in (case.usual, case.hard)]
+    return jax.jit(case.inputs)(), patterns
 
 
 def _run(program: Any, inputs: Any, patterns: Sequence[jax.Array], wanted: Sequence[Any]) -> tuple[float, float]:

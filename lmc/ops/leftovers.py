@@ -25,14 +25,14 @@ class Method(NamedTuple):
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def with_leftovers(method: Method, inputs: Any, plan: Any, trips: Int[Array, ""]) -> Array:
-    """`method.main`, completed by `trips` calls of `method.extra`. An index that is out of range reads zeros."""
+    """`method.main`, completed by `trips` calls of `method.extra`. Inputs are read with `take`."""
     return _finish(method, method.main(inputs, plan), inputs, plan, trips)
 
 
 def _finish(method: Method, result: Array, inputs: Any, plan: Any, trips: Array) -> Array:
     def trip(number: Array, result: Array) -> Array:
         sources, target = method.places(plan, number)
-        part = method.extra(jax.tree.map(_take, inputs, sources), plan, number)
+        part = method.extra(jax.tree.map(take, inputs, sources), plan, number)
         return _put(method, result, target, part)
 
     return lax.fori_loop(0, trips, trip, result)
@@ -48,14 +48,15 @@ def _backward(method: Method, saved: Any, grad: Array) -> tuple[Any, None, None]
 
     def trip(number: Array, totals: Any) -> Any:
         sources, target = method.places(plan, number)
-        parts = jax.tree.map(_take, inputs, sources)
+        parts = jax.tree.map(take, inputs, sources)
         _, pull_back = jax.vjp(lambda parts: method.extra(parts, plan, number), parts)
-        return jax.tree.map(partial(_put, method), totals, sources, pull_back(_take(grad, target))[0])
+        return jax.tree.map(partial(_put, method), totals, sources, pull_back(take(grad, target))[0])
 
     return lax.fori_loop(0, trips, trip, pull_back(grad)[0]), None, None
 
 
-def _take(array: Array, index: Any) -> Array:
+def take(array: Array, index: Any) -> Array:
+    """An index that is out of range reads zeros."""
     return array if index is ... else array.at[index].get(mode="fill", fill_value=0)
 
 

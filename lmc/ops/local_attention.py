@@ -1,12 +1,9 @@
-"""Attention on one device, in plain XLA.
-
-Letters: B rows, T queries, S keys, H heads, G key/value heads, R = H / G, K key size, V value size.
-"""
+"""Attention on one device, in plain XLA. Each key/value head serves R = H / G query heads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.ops.cpu import fence, transposed
-from lmc.ops.dropout import Keys, keep_mask
+from lmc.ops.dropout import RowKeys, keep_mask
+from lmc.ops.precision import float32_einsum
+from lmc.ops.shapes import Keys, Mixed, Queries, Values
 from lmc.parallel.axes import on_cpu
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
@@ -57,34 +56,31 @@ class Mask:
         return seen
 
 
-def attention_weights(
-    q: Float[Array, "B T H K"], k: Float[Array, "B S G K"], mask: Mask, scale: float
-) -> Float[Array, "B H T S"]:
+class Dropout(NamedTuple):
+    """A weight's fate depends on its row's key and the indices of its head, query and key, and on nothing else."""
+
+    rate: float
+    key: RowKeys
+    first_head: ArrayLike = 0  # of those on this device
+
+    def kept(self, groups: int, heads: int, queries: Array, keys: Array) -> Bool[Array, "B G R T S"]:
+        numbers = jnp.arange(heads).reshape(groups, -1, 1, 1) + self.first_head
+        return keep_mask(self.key, self.rate, numbers, queries[:, None], keys.reshape(1, 1, 1, 1, -1))
+
+
+def attention_weights(q: Queries, k: Keys, mask: Mask, scale: float) -> Float[Array, "B H T S"]:
     (rows, length, heads, size), groups = q.shape, k.shape[2]
-    scores = _product("btgrk,bsgk->bgrts", q.reshape(rows, length, groups, heads // groups, size), k) * scale
+    scores = float32_einsum("btgrk,bsgk->bgrts", q.reshape(rows, length, groups, heads // groups, size), k) * scale
     return jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _HIDDEN)).reshape(rows, heads, length, -1)
 
 
-def plain(
-    q: Float[Array, "B T H K"],
-    k: Float[Array, "B S G K"],
-    v: Float[Array, "B S G V"],
-    mask: Mask,
-    *,
-    scale: float,
-    dropout: float = 0.0,
-    key: Keys | None = None,
-    first_head: ArrayLike = 0,
-) -> Float[Array, "B T H V"]:
-    """The definition that every other kernel must match. It holds all T x S scores.
-
-    Dropout depends on the row's key, `first_head` + the head, and the indices of query and key, and on nothing else.
-    """
+def plain(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None) -> Mixed:
+    """The definition that every other kernel must match. It holds all T x S scores."""
     (rows, length, heads), (keys, groups) = q.shape[:3], k.shape[1:3]
     weights = attention_weights(q, k, mask, scale).reshape(rows, groups, -1, length, keys)
-    if key is not None and dropout:
-        kept = _kept(key, dropout, first_head + jnp.arange(heads).reshape(groups, -1), mask.queries, jnp.arange(keys))
-        weights = jnp.where(kept, weights / (1 - dropout), 0)
+    if dropout:
+        kept = dropout.kept(groups, heads, mask.queries, jnp.arange(keys))
+        weights = jnp.where(kept, weights / (1 - dropout.rate), 0)
     return jnp.einsum("bgrts,bsgv->btgrv", weights.astype(v.dtype), v).reshape(rows, length, heads, -1)
 
 
@@ -99,23 +95,12 @@ def plain_in_slices(q: Array, k: Array, v: Array, mask: Mask, *, scale: float) -
     return _in_blocks(attend, 0, q.shape[1], CPU_BLOCK)
 
 
-def blockwise(
-    q: Float[Array, "B T H K"],
-    k: Float[Array, "B S G K"],
-    v: Float[Array, "B S G V"],
-    mask: Mask,
-    *,
-    scale: float,
-    dropout: float = 0.0,
-    key: Keys | None = None,
-    first_head: ArrayLike = 0,
-) -> Float[Array, "B T H V"]:
+def blockwise(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None) -> Mixed:
     """`plain` for a block of queries at a time, skipping most keys that are in its future or beyond its window.
 
     Short rows keep their weights for the gradient. Long ones recompute them, so memory is linear in the length.
     """
     (rows, length, heads, _), (keys, groups) = q.shape, k.shape[1:3]
-    head_numbers = first_head + jnp.arange(heads).reshape(groups, -1)
     q, k, v = fence(q), fence(k.swapaxes(1, 2)), fence(v.swapaxes(1, 2))
 
     def attend(width: int, start: Any, q: Array, segments: Array, index: Array) -> Array:
@@ -124,10 +109,10 @@ def blockwise(
         near_segments = lax.dynamic_slice_in_dim(mask.kv_segments, start, width, 1)
         near = start + jnp.arange(width)
         seen = Mask(segments, near_segments, index, mask.causal, mask.window).dense(near)
-        kept = _kept(key, dropout, head_numbers, index, near) if key is not None and dropout else None
+        kept = dropout.kept(groups, heads, index, near) if dropout else None
         q = (q * scale).swapaxes(1, 2).reshape(rows, groups, -1, q.shape[-1])
         out = _weighted_values(q, near_k, near_v, seen, kept)
-        out = out if kept is None else out / (1 - dropout)
+        out = out / (1 - dropout.rate) if dropout else out
         return out.reshape(rows, heads, len(index), -1).swapaxes(1, 2).astype(v.dtype)
 
     def attend_block(width: int, places: Array) -> Array:
@@ -160,14 +145,6 @@ def _in_blocks(attend: Callable[[Array], Array], first: int, stop: int, size: in
     return out.reshape(len(out), -1, *out.shape[3:])[:, : stop - first]
 
 
-def _product(letters: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)
-
-
-def _kept(key: Keys, rate: float, heads: ArrayLike, queries: Array, keys: Array) -> Bool[Array, "B G R T S"]:
-    return keep_mask(key, rate, jnp.expand_dims(heads, (-2, -1)), queries[:, None], keys.reshape(1, 1, 1, 1, -1))
-
-
 def _drop(x: Array, kept: Array | None) -> Array:
     return x if kept is None else jnp.where(kept.reshape(x.shape), x, 0)
 
@@ -183,17 +160,17 @@ def _weighted_values(q: Array, k: Array, v: Array, seen: Array, kept: Array | No
 
 def _forward(q: Array, k: Array, v: Array, seen: Array, kept: Array | None) -> tuple[Array, Any]:
     seen = jnp.tile(seen, (1, q.shape[2] // seen.shape[1], 1))[:, None]
-    scores = jnp.where(seen, _product("bgtk,bgsk->bgts", q, k), _HIDDEN)
+    scores = jnp.where(seen, float32_einsum("bgtk,bgsk->bgts", q, k), _HIDDEN)
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     share = 1 / weights.sum(-1, keepdims=True)
-    out = _product("bgts,bgsv->bgtv", _drop(weights, kept).astype(v.dtype), v) * share
+    out = float32_einsum("bgts,bgsv->bgtv", _drop(weights, kept).astype(v.dtype), v) * share
     return out, (q, k, v, kept, weights, share, out)
 
 
 def _backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None, None]:
     q, k, v, kept, weights, share, out = saved
     grad = (grad * share).astype(v.dtype)
-    d_weights = _drop(_product("bgtv,bgsv->bgts", grad, v), kept)
+    d_weights = _drop(float32_einsum("bgtv,bgsv->bgts", grad, v), kept)
     d_scores = (weights * (d_weights - jnp.sum(grad * out, -1, keepdims=True))).astype(q.dtype)
     dk, dv = transposed(q) @ d_scores, transposed(grad) @ _drop(weights, kept).astype(v.dtype)
     return d_scores @ k, transposed(dk), transposed(dv), None, None

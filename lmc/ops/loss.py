@@ -1,29 +1,38 @@
 """Cross-entropy over a large vocabulary, a chunk of tokens at a time, so that the logits never exist all at once.
 
-Letters: B rows, T tokens in a row, C tokens in a chunk, D width, V vocabulary.
+Letters: C tokens in a chunk, V vocabulary.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lmc.ops.cpu import stored, transposed, worth_steering
-from lmc.parallel.axes import free_axes, on_cpu
+from lmc.ops.embedding import assembled
+from lmc.ops.precision import float32_einsum, full_precision
+from lmc.ops.shapes import Hidden
+from lmc.parallel.axes import constrain, free_axes, layout, on_cpu, per_device
 
 # A chunk holds about this many logits, but enough tokens to repay reading the table, on a CPU and elsewhere.
 CHUNK_LOGITS = 2**24
 MIN_CHUNK, MIN_ACCELERATOR_CHUNK = 256, 2048
+# The logit of a row that only pads the table. It is finite, so that no difference of logits is NaN.
+_NEVER = -1e30
+# On an accelerator the table is padded to a multiple of this, or it and the logits would be padded in every chunk.
+ROW_MULTIPLE = 128
+
+Embeddings = Float[Array, "V D"]
+Bias = Float[Array, " V"] | None
+Targets = Int[Array, "B T"]
+PerToken = Float[Array, "B T"]
 
 
-def token_losses(
-    hidden: Float[Array, "B T D"],
-    table: Float[Array, "V D"],
-    bias: Float[Array, " V"] | None,
-    targets: Int[Array, "B T"],
-) -> Float[Array, "B T"]:
+def token_losses(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets) -> PerToken:
     """Each target's loss in nats. Its gradient computes each chunk's logits again, which `cross_entropy` avoids."""
     table = table.astype(hidden.dtype)
     score = jax.checkpoint(lambda chunk: _softmax(table, bias, *chunk)[0], prevent_cse=False)
@@ -32,19 +41,39 @@ def token_losses(
 
 
 @jax.custom_vjp
-def cross_entropy(
-    hidden: Float[Array, "B T D"],
-    table: Float[Array, "V D"],
-    bias: Float[Array, " V"] | None,
-    targets: Int[Array, "B T"],
-    weights: Float[Array, "B T"],
-) -> Float[Array, ""]:
+def cross_entropy(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets, weights: PerToken) -> Array:
     """The weighted sum of the targets' losses, in float32.
 
     Under differentiation each chunk's gradients are computed along with its loss, so no logits are kept or
     recomputed. Gradients that nothing reads, such as a frozen table's, are dead code to the compiler.
     """
     return jnp.sum(token_losses(hidden, table, bias, targets) * weights)
+
+
+def sharded_cross_entropy(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets, weights: PerToken) -> Array:
+    """`cross_entropy` on the active mesh, if there is one."""
+    return _shared_out(lambda *args: cross_entropy(*args)[None, None], hidden, table, bias, targets, weights).sum()
+
+
+def sharded_token_losses(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets) -> PerToken:
+    """`token_losses` on the active mesh, if there is one."""
+    return _shared_out(token_losses, hidden, table, bias, targets)
+
+
+def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
+    """Chunks must be cut from a device's own tokens. `tensor` splits the vocabulary, and the compiler sums over it."""
+    table = assembled(table, hidden.dtype) if free_axes() else table
+    if padding := -len(table) % (free_axes().get("tensor", 1) * (1 if on_cpu() else ROW_MULTIPLE)):
+        bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=_NEVER)
+        table = jnp.pad(table, ((0, padding), (0, 0)))
+
+    def local(hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
+        return score(constrain(hidden, None, None, None), constrain(table, "vocab", None), bias, *others)
+
+    tokens = layout(hidden.shape[:2], "batch", "length")
+    run = per_device(local, (tokens, P(), P(), *[tokens] * len(others)), tokens, automatic=("tensor",))
+    with full_precision(hidden.dtype):
+        return (run if free_axes() else score)(hidden, table, bias, *others)
 
 
 def _chunks(vocabulary: int, *arrays: Array) -> list[Array]:
@@ -60,13 +89,9 @@ def _unchunk(x: Array, shape: tuple[int, ...]) -> Array:
     return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
 
 
-def _product(letters: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)
-
-
 def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
     """A chunk's losses [C], its unnormalised probabilities [C, V] and their sums [C]."""
-    logits = _product("cd,vd->cv", hidden, table)
+    logits = float32_einsum("cd,vd->cv", hidden, table)
     logits = logits if bias is None else logits + bias
     top = lax.stop_gradient(logits.max(1))
     odds = jnp.exp(logits - top[:, None])
@@ -94,8 +119,9 @@ def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, we
             errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
             errors = errors.astype(x.dtype)
         weighted = transposed((x * weight[:, None]).astype(x.dtype))
-        parts = _product("dc,cv->dv", weighted, errors), None if bias is None else weight @ errors
-        return jax.tree.map(jnp.add, sums, parts), (losses, _product("cv,vd->cd", errors, narrow) * weight[:, None])
+        parts = float32_einsum("dc,cv->dv", weighted, errors), None if bias is None else weight @ errors
+        sums = jax.tree.map(jnp.add, sums, parts)
+        return sums, (losses, float32_einsum("cv,vd->cd", errors, narrow) * weight[:, None])
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1], jnp.float32), (table, bias))
     (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, _chunks(len(table), hidden, targets, weights))

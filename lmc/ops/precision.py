@@ -15,3 +15,7 @@ def full_precision(dtype: Any) -> AbstractContextManager[Any]:
     if jnp.dtype(dtype) != jnp.float32 or on_cpu() or chosen:
         return nullcontext()
     return jax.default_matmul_precision("highest")
+
+
+def float32_einsum(letters: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(letters, left, right, preferred_element_type=jnp.float32)

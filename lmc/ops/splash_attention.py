@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from lmc.ops.local_attention import Mask
+from lmc.ops.shapes import Keys, Mixed, Queries, Values
 
 # It works on multiples of this many tokens.
 LANES = 128
@@ -17,9 +18,9 @@ SMALL_BLOCK = 512
 
 
 def splash(
-    q: Float[Array, "B T H K"],
-    k: Float[Array, "B S G K"],
-    v: Float[Array, "B S G V"],
+    q: Queries,
+    k: Keys,
+    v: Values,
     mask: Mask,
     *,
     scale: float,
@@ -27,7 +28,7 @@ def splash(
     order: np.ndarray | None = None,
     shard: Any = 0,
     interpret: bool = False,
-) -> Float[Array, "B T H V"]:
+) -> Mixed:
     """It must know while compiling where the queries lie, so `mask.q_index` is not read.
 
     Under context parallelism, `order` lists the places of all devices' queries, and this device has the `shard`-th

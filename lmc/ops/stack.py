@@ -1,4 +1,4 @@
-"""Running a list of layers: one by one, scanned, or as a pipeline."""
+"""Running a list of layers: one by one, scanned or as a pipeline, and rematerialised or not."""
 
 import functools
 import itertools
@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 
+from lmc.config import ComputeConfig
+from lmc.ops.cudnn_attention import FORWARD_PRIMITIVE
 from lmc.ops.pipeline import run_pipeline
-from lmc.ops.remat import policy
 from lmc.parallel.axes import free_axes
 
 logger = logging.getLogger(__name__)
@@ -18,18 +20,16 @@ logger = logging.getLogger(__name__)
 # A block, its cache and its number; and what running one leaves: its new cache and its stats.
 Layer = tuple[Any, Any, Any]
 Result = tuple[Any, Any]
+# The products that `dots_with_no_batch_dims_saveable` does not see: they are batched, or lie within a kernel.
+KERNEL_RESULTS = ("attention", "mlp")
 
 
 def run_layers(
     blocks: Sequence[Any],
     x: Any,
     context: Any,
-    caches: Sequence[Any] | None,
-    *,
-    remat: str,
-    scan: bool,
-    keep: Sequence[str] = (),
-    offload: Sequence[str] = (),
+    caches: Any,
+    compute: ComputeConfig,
     microbatches: int | None = None,
     pipeline: bool = True,
 ) -> tuple[Any, Any, list[Any]]:
@@ -45,9 +45,9 @@ def run_layers(
         x, cache, stats = block(x, context, cache, index)
         return x, (cache, stats)
 
-    if remat != "none":
-        apply = jax.checkpoint(apply, policy=policy(remat, keep, offload))
-    in_turn = functools.partial(_in_turn, apply, scan)
+    if compute.remat != "none":
+        apply = jax.checkpoint(apply, policy=functools.partial(_remat_policy, compute))
+    in_turn = functools.partial(_in_turn, apply, compute.scan_layers)
     layers = list(zip(blocks, caches or [None] * len(blocks), range(len(blocks)), strict=True))
 
     stages = free_axes().get("stage", 1)
@@ -65,6 +65,19 @@ def run_layers(
     x, last = in_turn(layers[end:], x, context)
     results += last
     return x, None if caches is None else [cache for cache, _ in results], [stats for _, stats in results]
+
+
+def _remat_policy(compute: ComputeConfig, primitive: Any, *inputs: Any, **parameters: Any) -> Any:
+    """What a recomputed layer keeps, on the device or in the host's memory, by the names given to `checkpoint_name`."""
+    products = compute.remat == "matmuls"
+    name = parameters["name"] if primitive.name == "name" else None
+    if primitive.name == FORWARD_PRIMITIVE:
+        name = "attention"
+    if name in compute.remat_offload:
+        return Offloadable(src="device", dst="pinned_host")
+    if products and jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *inputs, **parameters):
+        return Saveable
+    return Saveable if name in compute.remat_keep or (products and name in KERNEL_RESULTS) else Recompute
 
 
 def pipeline_span(forms: Sequence[Any], stages: int) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """Dropless routed experts for a CPU: a loop over the experts in use, and within it over tiles of their tokens.
 
 The cost follows the choices made, not the number of experts. Trip counts vary, so the gradient is written out.
-Letters: N tokens, k choices per token, E experts, D width.
 """
 
 import math
@@ -13,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from lmc.ops.activations import activate
 from lmc.ops.cpu import transposed
-from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.leftovers import take
+from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
 # With fewer choices per expert than this, a second length of tile is not worth compiling.
 BUSY = 64
@@ -30,13 +30,8 @@ class _Queue(NamedTuple):
 
 
 def tiled(
-    x: Float[Array, "N D"],
-    choices: Int[Array, "N k"],
-    gates: Float[Array, "N k"],
-    weights: ExpertWeights,
-    activation: str,
-    share: float = 1.0,
-) -> Float[Array, "N D"]:
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+) -> Vectors:
     """Each token's sum over its chosen experts, weighted by `gates`. A choice outside [0, E) is never multiplied."""
     experts = len(weights.up)
     # Long tiles are efficient and short ones waste less on padding. Tiles of 4 and 3 units mix to within a unit of
@@ -72,10 +67,6 @@ def _each_tile(queue: _Queue, expert: Array, lengths: tuple[int, ...], visit: Ca
     return carry
 
 
-def _take(x: Array, index: Array) -> Array:
-    return x.at[index].get(mode="fill", fill_value=0)
-
-
 def _forward(
     activation: str, lengths: tuple[int, ...], x: Array, gates: Array, weights: ExpertWeights, queue: _Queue
 ) -> tuple[Array, Any]:
@@ -84,9 +75,9 @@ def _forward(
 
         def run_tile(start: Array, picks: Array, carry: Any) -> Any:
             (y, kept), tokens = carry, picks // gates.shape[1]
-            rows = _take(x, tokens)
+            rows = take(x, tokens)
             inner = rows @ up, None if gate is None else rows @ gate
-            out = (activate(activation, *inner) @ down) * _take(gates.ravel(), picks)[:, None]
+            out = (activate(activation, *inner) @ down) * take(gates.ravel(), picks)[:, None]
             # The next expert overwrites the padding.
             kept = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0), kept, inner)
             return y.at[tokens].add(out, mode="drop"), kept
@@ -110,7 +101,7 @@ def _backward(activation: str, lengths: tuple[int, ...], saved: Any, grad: Array
 
         def run_tile(start: Array, picks: Array, carry: Any) -> Any:
             (dx, d_gates, d_own), tokens = carry, picks // gates.shape[1]
-            rows, dy, share = _take(x, tokens), _take(grad, tokens), _take(gates.ravel(), picks)[:, None]
+            rows, dy, share = take(x, tokens), take(grad, tokens), take(gates.ravel(), picks)[:, None]
             inner = jax.tree.map(lambda whole: lax.dynamic_slice_in_dim(whole, start, len(picks)), kept)
             hidden, pull_back = jax.vjp(partial(activate, activation), *inner)
             d_hidden = jnp.matmul(dy, down.T, preferred_element_type=jnp.float32)

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -38,9 +37,10 @@ def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
         )
     if config.data is None:
         if count % needed:
+            below = max(size for size in range(1, needed) if count % size == 0)
+            above = min(size for size in range(needed, count + 1) if count % size == 0)
             raise UserError(
-                f"{_product(shape)} does not divide the {count} devices. "
-                f"Nearest products that do: {_nearest_divisors(count, needed)}"
+                f"{_product(shape)} does not divide the {count} devices. Nearest products that do: {below} or {above}"
             )
         shape["data"] = count // needed
     return shape | ({SEQUENCE_PARALLEL: 1} if config.sequence_parallel else {})
@@ -91,24 +91,18 @@ def describe_mesh(mesh: Mesh | AbstractMesh) -> str:
     return sizes + (", sequence parallel" if SEQUENCE_PARALLEL in mesh.shape else "")
 
 
-def check_mesh(config: Config, mesh: Mesh | AbstractMesh) -> None:
-    """Refuse a run with sizes that the mesh cannot split evenly, naming all of them at once."""
+def check_mesh(config: Config, mesh: Mesh | AbstractMesh, model_known: bool = True) -> None:
+    """Refuse a run with sizes that the mesh cannot split evenly, naming all of them at once.
+
+    The model is not known until a base has supplied its sizes.
+    """
     model = config.model
-    if mesh.shape["expert"] > 1 and not model.moe_layers:
+    if model_known and mesh.shape["expert"] > 1 and not model.moe_layers:
         raise UserError("mesh.expert splits routed experts, but the model has none: use mesh.fsdp instead")
-    if mesh.shape["stage"] > model.layers:
+    if model_known and mesh.shape["stage"] > model.layers:
         raise UserError(f"mesh.stage ({mesh.shape['stage']}) exceeds model.layers ({model.layers})")
-    _check_sizes([*_batch_sizes(config, mesh), *_model_sizes(config, mesh)], mesh)
-
-
-def check_batch(config: Config, mesh: Mesh | AbstractMesh) -> None:
-    """The part of `check_mesh` that need not wait for a base to supply the model's sizes."""
-    _check_sizes(_batch_sizes(config, mesh), mesh)
-
-
-def _check_sizes(sizes: Iterable[Split], mesh: Mesh | AbstractMesh) -> None:
     problems = []
-    for name, size, factors in sizes:
+    for name, size, factors in _splits(config, mesh, model_known):
         multiple = math.prod(factors.values())
         if size % multiple:
             below = size - size % multiple
@@ -119,12 +113,13 @@ def _check_sizes(sizes: Iterable[Split], mesh: Mesh | AbstractMesh) -> None:
         raise UserError(f"The mesh ({describe_mesh(mesh)}) does not suit this run: " + ". ".join(problems))
 
 
-def _axis_sizes(mesh: Mesh | AbstractMesh, *names: str) -> dict[str, int]:
-    return {f"mesh.{name}": mesh.shape[name] for name in names}
+def _splits(config: Config, mesh: Mesh | AbstractMesh, model_known: bool) -> Iterator[Split]:
+    """The vocabulary may be any size."""
 
+    def axes(*names: str) -> dict[str, int]:
+        return {f"mesh.{name}": mesh.shape[name] for name in names}
 
-def _batch_sizes(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[Split]:
-    data, axes = config.data, partial(_axis_sizes, mesh)
+    data, model = config.data, config.model
     rows = axes(*ROW_AXES) | {"optim.accumulate": config.optim.accumulate}
     if config.mesh.microbatches:
         stages = rows.pop("mesh.stage")
@@ -141,11 +136,8 @@ def _batch_sizes(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[Split]:
     yield f"data.length{plus}", data.row_length, tokens
     if data.eval_length:
         yield f"data.eval_length{plus}", data.eval_row_length, tokens
-
-
-def _model_sizes(config: Config, mesh: Mesh | AbstractMesh) -> Iterator[Split]:
-    """The vocabulary may be any size."""
-    model, axes = config.model, partial(_axis_sizes, mesh)
+    if not model_known:
+        return
     yield "model.heads", model.heads, axes("tensor")
     if model.kv_heads:
         yield "model.kv_heads", model.kv_heads, axes("tensor")
@@ -178,8 +170,3 @@ def to_devices(batch: Batch, mesh: Mesh) -> Batch:
 
 def _product(shape: dict[str, int]) -> str:
     return " x ".join(f"mesh.{name} {size}" for name, size in shape.items() if size > 1)
-
-
-def _nearest_divisors(count: int, wanted: int) -> str:
-    divisors = [size for size in range(1, count + 1) if count % size == 0]
-    return f"{max(size for size in divisors if size < wanted)} or {min(size for size in divisors if size > wanted)}"

@@ -3,8 +3,7 @@
 import importlib.util
 import math
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -62,17 +61,16 @@ def card_of(device: Any) -> Card | None:
     return next((card for card in CARDS.values() if described and card.kind == device.device_kind), None)
 
 
-@contextmanager
-def answering_for(device: Any) -> Iterator[None]:
+def answering_for(device: Any) -> AbstractContextManager[Any]:
     """While it traces cuDNN's attention, JAX asks the driver about the GPU. Answer for a described one."""
-    with ExitStack() as patches:
-        if card := card_of(device):
-            answers: dict[str, Any] = {
-                "check_cudnn_version": lambda: 10_000 * CUDNN_VERSION[0] + 100 * CUDNN_VERSION[1],
-                "check_compute_capability": lambda least: card.capability >= tuple(map(int, least.split("."))),
-            }
-            patches.enter_context(mock.patch.multiple(cudnn, **answers))
-        yield
+    card = card_of(device)
+    if card is None:
+        return nullcontext()
+    return mock.patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: 10_000 * CUDNN_VERSION[0] + 100 * CUDNN_VERSION[1],
+        check_compute_capability=lambda least: card.capability >= tuple(map(int, least.split("."))),
+    )
 
 
 def _tpus(topology: str, slices: int) -> list[Any]:

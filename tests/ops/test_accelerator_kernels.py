@@ -11,8 +11,8 @@ from lmc.config import MeshConfig
 from lmc.model.kernels import compare_kernels, training_usage
 from lmc.ops import attention, experts
 from lmc.ops.cudnn_attention import MAX_SEGMENTS
-from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.local_attention import Mask, plain
+from lmc.ops.shapes import ExpertWeights
 from lmc.parallel.mesh import build_mesh
 from tests.ops import stand_ins
 from tests.support import MOE, tiny_config

@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.ops import cpu, embedding, experts, local_attention, loss, precision, sharded_loss
+from lmc.ops import cpu, embedding, experts, local_attention, loss, precision
 from lmc.parallel.mesh import to_devices
 from tests.parallel.layouts import placed, trainer_on
 from tests.support import MLA, MOE, assert_close, random_batch
 
 
 def leave_the_cpu(patch):
-    for module in (embedding, experts, cpu, local_attention, loss, precision, sharded_loss):
+    for module in (embedding, experts, cpu, local_attention, loss, precision):
         patch.setattr(module, "on_cpu", lambda: False)
     patch.setattr(loss, "CHUNK_LOGITS", 1)
     patch.setattr(loss, "MIN_ACCELERATOR_CHUNK", 24)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lmc.ops.batched_experts import batched
-from lmc.ops.expert_weights import ExpertWeights
+from lmc.ops.shapes import ExpertWeights
 from lmc.ops.tiled_experts import BUSY, tiled
 
 TOKENS, EXPERTS = 210, 5

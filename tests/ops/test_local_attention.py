@@ -7,7 +7,7 @@ import pytest
 
 from lmc.ops import local_attention
 from lmc.ops.dropout import row_keys
-from lmc.ops.local_attention import Mask, blockwise, plain
+from lmc.ops.local_attention import Dropout, Mask, blockwise, plain
 
 LENGTH = 22
 SEGMENTS = np.array([[1] * 9 + [2] * 10 + [0] * 3, [1] * LENGTH])
@@ -73,7 +73,8 @@ def cut_into_small_blocks(monkeypatch, looped):
 )
 def test_blockwise_equals_plain(monkeypatch, name, looped, dropout):
     cut_into_small_blocks(monkeypatch, looped)
-    ours, expected = (output_and_gradients(f, MASKS[name], dropout=dropout, key=KEY) for f in (blockwise, plain))
+    dropout = Dropout(dropout, KEY) if dropout else None
+    ours, expected = (output_and_gradients(f, MASKS[name], dropout=dropout) for f in (blockwise, plain))
     for a, b in zip(ours, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5)
 
@@ -90,11 +91,15 @@ def test_blockwise_in_half_precision(dtype, error):
 
 def test_dropout_does_not_depend_on_how_heads_and_queries_are_shared_out():
     q, k, v, _ = inputs(MASKS["causal"])
-    run = jax.jit(partial(blockwise, scale=0.4, dropout=0.5))
     key = row_keys(0, 0, np.arange(2))
-    whole = run(q, k, v, MASKS["causal"], key=key)
+
+    @jax.jit
+    def run(*arguments, first_head=0):
+        return blockwise(*arguments, scale=0.4, dropout=Dropout(0.5, key, first_head))
+
+    whole = run(q, k, v, MASKS["causal"])
     mask = Mask(SEGMENTS[:, PIECES], SEGMENTS, PIECES)
-    part = partial(run, q[:, PIECES, 2:], k[:, :, 1:], v[:, :, 1:], mask, key=key)
+    part = partial(run, q[:, PIECES, 2:], k[:, :, 1:], v[:, :, 1:], mask)
     np.testing.assert_allclose(part(first_head=2), whole[:, PIECES, 2:], atol=1e-5)
     assert not np.allclose(part(first_head=0), whole[:, PIECES, 2:], atol=0.1)
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from lmc.config import MeshConfig
-from lmc.ops import sharded_loss
 from lmc.ops.embedding import look_up
+from lmc.ops.loss import sharded_cross_entropy, sharded_token_losses
 from lmc.parallel.axes import param_sharding
 from lmc.parallel.mesh import build_mesh
 
@@ -22,8 +22,8 @@ def test_tied_embeddings_and_their_loss_with_any_vocabulary(vocabulary, mesh):
 
     def ours(table, bias):
         hidden = look_up(table, ids)
-        total = sharded_loss.cross_entropy(hidden, table, bias, targets, weights)
-        return total, sharded_loss.token_losses(hidden, table, bias, targets)
+        total = sharded_cross_entropy(hidden, table, bias, targets, weights)
+        return total, sharded_token_losses(hidden, table, bias, targets)
 
     mesh = build_mesh(MeshConfig(**mesh))
     with jax.set_mesh(mesh):

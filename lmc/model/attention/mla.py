@@ -6,12 +6,12 @@ from functools import partial
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, Norm, input_init
 from lmc.model.sublayers import Attention, LayerArgs, LayerCache, output_projection
-from lmc.ops.kernel_cases import Heads
+from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Orthogonal, Rotary
 from lmc.symmetry.heads import head_order, value_map
@@ -45,9 +45,7 @@ class LatentAttention(Attention):
         self.value = Linear(kv_latent, (heads, (None, mla.value_size)), init)
         self.out = output_projection(config, mla.value_size, out_bias)
 
-    def __call__(
-        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache
-    ) -> tuple[Float[Array, "B T D"], LayerCache]:
+    def __call__(self, x: Hidden, context: Context, cache: LayerCache) -> tuple[Hidden, LayerCache]:
         source, rank = x, self.mla.kv_rank
         if self.query_down is not None and self.query_norm is not None:
             source = self.query_norm(self.query_down(x, context.dropout_key(5)))

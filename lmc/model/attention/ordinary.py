@@ -10,8 +10,8 @@ from lmc.model.context import Context
 from lmc.model.layers import Norm
 from lmc.model.parameters import ONES, parameter
 from lmc.model.sublayers import Attention, LayerArgs, LayerCache, head_projection, output_projection
-from lmc.ops.kernel_cases import Heads
 from lmc.ops.norms import rms_norm
+from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Group, Orthogonal, Rotary, Signs
 from lmc.symmetry.heads import head_order, value_map
@@ -49,9 +49,7 @@ class OrdinaryAttention(Attention):
 
         self.query_norm, self.key_norm = nnx.data(norm(config.heads)), nnx.data(norm(kv_heads))
 
-    def __call__(
-        self, x: Float[Array, "B T D"], context: Context, cache: LayerCache
-    ) -> tuple[Float[Array, "B T D"], LayerCache]:
+    def __call__(self, x: Hidden, context: Context, cache: LayerCache) -> tuple[Hidden, LayerCache]:
         q = checkpoint_name(self.query(x, self.fused_key(context, 1), self.lora_a), "qkv")
         k = checkpoint_name(self.key(x, self.fused_key(context, 2), self.lora_a), "qkv")
         v = checkpoint_name(self.value(x, self.fused_key(context, 3), self.lora_a), "qkv")

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, input_init, output_init
 from lmc.model.sublayers import FeedForward, LayerArgs
 from lmc.ops.activations import activate_leanly
+from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain
 from lmc.plugins import register
 from lmc.symmetry.groups import Scales
@@ -32,7 +33,7 @@ class Mlp(FeedForward):
         self.gate = nnx.data(Linear(stream, hidden, input_init(config), bias, stack) if config.gated_mlp else None)
         self.down = Linear(hidden, stream, output_init(config), bias, stack)
 
-    def __call__(self, x: Float[Array, "B T D"], context: Context) -> Float[Array, "B T D"]:
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
         up = checkpoint_name(self.up(x, context.dropout_key(0)), "mlp")
         gate = None if self.gate is None else checkpoint_name(self.gate(x, context.dropout_key(1)), "mlp")
         hidden = activate_leanly(self.activation, up, gate)

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from flax import nnx
-from jaxtyping import Array, Float
 
 from lmc.model.context import Context
 from lmc.model.ffn.mlp import Mlp
 from lmc.model.routing import Router
 from lmc.model.sublayers import FeedForward, LayerArgs
-from lmc.ops.expert_weights import ExpertWeights
 from lmc.ops.experts import run_experts
-from lmc.ops.kernel_cases import Experts
+from lmc.ops.shapes import Experts, ExpertWeights, Hidden
 from lmc.plugins import register
 from lmc.symmetry.groups import Order
 from lmc.symmetry.slots import Place, Slot, Symmetry
@@ -32,7 +30,7 @@ class Moe(FeedForward):
         self.experts = Mlp(args, width, bias=False, stack=(("experts", moe.experts),))
         self.shared = nnx.data(Mlp(args, width * moe.shared_experts, bias=False) if moe.shared_experts else None)
 
-    def __call__(self, x: Float[Array, "B T D"], context: Context) -> Float[Array, "B T D"]:
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
         choices, gates, context.notes["routing"] = self.router(x, context.real)
         context.observe("ffn.choices", lambda: choices)
         context.observe("ffn.gates", lambda: gates)
