@@ -1,5 +1,6 @@
 """Tiny models, weights and batches for equivalence tests."""
 
+import argparse
 import zlib
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.config import Config
+from lmc.config.loading import FIELDS, merge, parse_flags, read_options
 from lmc.config.resolve import resolve
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind, specs
@@ -40,6 +42,14 @@ LLAMA = {
     "model.bias": False,
     "model.tie_embeddings": False,
 }
+
+
+def load_config(argv):
+    """The config that some files and flags describe."""
+    parser = argparse.ArgumentParser("lmc train")
+    parser.add_argument("files", nargs="*")
+    args, flags = parse_flags(parser, argv, FIELDS)
+    return merge([*map(read_options, args.files), flags])
 
 
 def tiny_config(*changes, vocab_size=VOCAB):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import lmc
-from lmc.config.loading import load_config
 from tests.runs import TINY, checksums
+from tests.support import load_config
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -239,12 +239,3 @@ def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[s
         if int(earlier["optim.warmup_steps"]) >= int(layer["optim.steps"]):
             gone.append("optim.warmup_steps")
     return tuple(gone)
-
-
-def load_config(argv: Sequence[str]) -> Config:
-    """The config that the arguments of `lmc train` describe."""
-    parser = argparse.ArgumentParser("lmc train")
-    parser.add_argument("files", nargs="*")
-    plugins.load_installed()
-    args, flags = parse_flags(parser, argv, FIELDS)
-    return merge([*map(read_options, args.files), flags])

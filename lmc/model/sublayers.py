@@ -13,7 +13,7 @@ from lmc.config.layers import LayerSpec
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Key, Linear, output_init
 from lmc.ops.attention import attend
-from lmc.ops.local_attention import Mask, attention_weights
+from lmc.ops.local_attention import Dropout, Mask, attention_weights
 from lmc.ops.positions import Rope, rotate
 from lmc.ops.shapes import Experts, Heads, Hidden, Keys, Mixed, Queries, Values
 from lmc.parallel.axes import constrain
@@ -120,7 +120,8 @@ class Attention(Sublayer):
         q = constrain(q, "batch", "length", "heads", None)
         context.observe("attention.weights", lambda: attention_weights(q, k, mask, self.scale))
         key = context.dropout_key(0)
-        return attend(q, k, v, mask, scale=self.scale, dropout=shape.dropout, key=key, kernel=self.kernel_name)
+        dropout = Dropout(shape.dropout, key) if shape.dropout and key is not None else None
+        return attend(q, k, v, mask, scale=self.scale, dropout=dropout, kernel=self.kernel_name)
 
     def fused_key(self, context: Context, site: int) -> Key:
         """Projections that share a LoRA factor also share its dropout mask."""

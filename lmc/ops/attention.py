@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from lmc.ops import cudnn_attention, local_attention
-from lmc.ops.dropout import RowKeys
 from lmc.ops.local_attention import Dropout, Mask
 from lmc.ops.shapes import Keys, Mixed, Queries, Values
 from lmc.ops.splash_attention import LANES, splash
@@ -40,28 +39,20 @@ WHOLE_ROWS = ("cudnn", "cudnn-packed")
 
 
 def attend(
-    q: Queries,
-    k: Keys,
-    v: Values,
-    mask: Mask,
-    *,
-    scale: float,
-    dropout: float = 0.0,
-    key: RowKeys | None = None,
-    kernel: str = "auto",
+    q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None, kernel: str = "auto"
 ) -> Mixed:
     """Softmax attention of H query heads over G key/value heads. The result does not depend on the mesh.
 
     `auto` is the portable kernel: vendors' kernels are used only once `choose_kernels` has checked them.
     """
-    length, dropout = q.shape[1], 0.0 if key is None else dropout
+    length, rate, key = q.shape[1], dropout.rate if dropout else 0.0, dropout and dropout.key
     kv_heads = split(k.shape[2], "kv_heads")
     heads = split(q.shape[2], "heads") if k.shape[2] == 1 else kv_heads
     context = split(length // 2, "length") if length % 2 == 0 else ()
     rows = layout((len(q), length if context else 1), "batch", "length")[0]
     kv_context = split(k.shape[1], "length") if context else ()
     shards = free_axes()["context"] if context else 1
-    kernel = _serving(kernel, q, mask, dropout)
+    kernel = _serving(kernel, q, mask, rate)
     by_heads = bool(context) and kernel in WHOLE_ROWS
 
     order = balanced_order(length, shards) if context and not by_heads else None
@@ -69,7 +60,7 @@ def attend(
         mask = replace(mask, q_index=mask.queries[order])
 
     def local(q: Array, k: Array, v: Array, mask: Mask, key: Any, head_numbers: Array, shard: Array) -> Array:
-        options: dict[str, Any] = {"dropout": Dropout(dropout, key, head_numbers[0] if heads else 0)} if dropout else {}
+        options: dict[str, Any] = {"dropout": Dropout(rate, key, head_numbers[0] if heads else 0)} if dropout else {}
         if not context:
             return KERNELS[kernel](q, k, v, mask, scale=scale, **options)
         if by_heads:

@@ -6,11 +6,11 @@ import yaml
 
 from lmc.config.files import MAX_BYTES, dump_config, parse_saved_config, recipes
 from lmc.config.identity import differences, identity, run_name
-from lmc.config.loading import OPTIONS, load_config
+from lmc.config.loading import OPTIONS
 from lmc.config.patterns import matches, select
 from lmc.config.resolve import resolve
 from lmc.errors import UserError
-from tests.support import LLAMA, MLA, MOE, tiny_config
+from tests.support import LLAMA, MLA, MOE, load_config, tiny_config
 
 TEXT = "model:\n  layers: 3\n\noptim:\n  learning_rate: 1e-4\ndata: {path: données/文.txt}\n"
 

@@ -5,9 +5,10 @@ import pytest
 
 from lmc.cli.main import COMMANDS, main
 from lmc.config.aliases import ALIASES
-from lmc.config.loading import OPTIONS, load_config
+from lmc.config.loading import OPTIONS
 from lmc.config.resolve import resolve
 from lmc.errors import UserError
+from tests.support import load_config
 
 # flag: the option behind it, its default once resolved, and another value
 REFERENCE = {

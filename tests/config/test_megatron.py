@@ -5,10 +5,10 @@ import logging
 import pytest
 
 from lmc.config.files import dump_config, parse_saved_config
-from lmc.config.loading import load_config
 from lmc.config.megatron import LANGUAGE_MODELS
 from lmc.config.resolve import resolve
 from lmc.errors import UserError
+from tests.support import load_config
 
 INTERN = "--vision-model-type internvit --img-h 448 --img-w 448 --patch-dim 14 --disable-vision-class-token"
 

@@ -22,9 +22,9 @@ import yaml
 
 from lmc.config import Config
 from lmc.config.files import dump_config
-from lmc.config.loading import load_config
 from lmc.parallel.mesh import build_mesh
 from lmc.training.prepare import prepare
+from tests.support import load_config
 
 MODEL = "--n_layer 1 --n_head 2 --n_embd 16 --n_inner 16 --batch-size 8 --max_step 10 --seed 3"
 ROWS = "--tgt_len 64"

@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 
-from lmc.config.loading import load_config
 from lmc.data.loader import open_data
 from lmc.errors import UserError
 from tests.data.kinds import SIGHT, TASKS, prepared
 from tests.data.media.making import grey
 from tests.data.samples import assert_same, chat, marked, steps, write
+from tests.support import load_config
 
 FORMS = {
     "--dataset chat": lambda answer: chat("?", answer),

@@ -10,7 +10,6 @@ import pytest
 from lmc import plugins
 from lmc.config.data import DataConfig
 from lmc.config.identity import identity
-from lmc.config.loading import load_config
 from lmc.data.loader import open_data
 from lmc.data.tokenizers import BYTES
 from lmc.errors import UserError
@@ -18,6 +17,7 @@ from lmc.extend import Example, Span, Turn, medium, register
 from tests.data.kinds import prepared
 from tests.data.media import making
 from tests.data.samples import chat, counts, everything, marked, opened, prompt_of, stream_of, write
+from tests.support import load_config
 
 FLASHCARDS = Path(__file__).parents[2] / "examples/plugin/lmc_example/flashcards.py"
 CARDS = [{"front": f"{number} + 1", "back": str(number + 1)} for number in range(20)]

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import pytest
 
 from lmc.cli.main import main
-from lmc.config.loading import load_config
 from lmc.config.resolve import resolve
 from lmc.errors import UserError
+from tests.support import load_config
 
 TRIED = set()  # "model.width" or "lmc plan --devices", for each row
 POINTERS = {}  # the same names, and the tests that show them

@@ -41,7 +41,8 @@ def watching():
         patch.setitem(table, name, watched)
 
     def attending(q, k, v, mask, scale, dropout, **_):
-        return {"query": q, "window": mask.window, "scale": scale, "attention dropout": dropout, "type": q.dtype.name}
+        rate = dropout.rate if dropout else 0
+        return {"query": q, "window": mask.window, "scale": scale, "attention dropout": rate, "type": q.dtype.name}
 
     with pytest.MonkeyPatch.context() as patch:
         watch(vars(decoder), "dropout", lambda x, rate, key: {"embedded": x, "embedding dropout": rate})

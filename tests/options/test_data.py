@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from lmc.config.loading import load_config
 from lmc.data.loader import open_data
 from tests.data.samples import chat, everything, marked, steps, write
 from tests.options.cases import Has, cases, shown_by
+from tests.support import load_config
 
 shown_by("test_a_subset_is_chosen_by_name", "data.subset")
 shown_by("test_splits_with_other_names_are_chosen", "data.splits")

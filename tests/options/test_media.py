@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 from pytest import approx
 
-from lmc.config.loading import load_config
 from lmc.data.loader import open_data
 from tests.data.media.making import SENSES, beep, chat, encoded, film, folder, grey, texts, valid_batch
 from tests.options.cases import Has, cases
+from tests.support import load_config
 
 STRIPES = Image.fromarray(np.repeat(np.uint8([[0, 100, 200]] * 8), 8, axis=1))  # three tiles, side by side
 FILES = {"a_png": encoded(STRIPES), "a_wav": beep(0.11), "b_wav": beep(1), "a_mp4": film([40, 80, 120, 160, 200])}

@@ -4,8 +4,8 @@ import logging
 
 import yaml
 
-from lmc.config.loading import load_config
 from tests.options.cases import Has, cases
+from tests.support import load_config
 
 TOWER = "--model.image.encoder.kind siglip"
 

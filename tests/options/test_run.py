@@ -8,7 +8,6 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from lmc.config.loading import load_config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, END
 from lmc.inference.answers import AnswerEvaluator
@@ -22,7 +21,7 @@ from lmc.weights.run_folder import RunFolder, write_run
 from tests.data.samples import chat, write
 from tests.modalities import whisper
 from tests.options.cases import TINY, cases, resolved, shown_by
-from tests.support import build, randomized, tiny_config
+from tests.support import build, load_config, randomized, tiny_config
 
 shown_by("test_each_part_comes_from_the_model_named_for_it", "init.image", "init.projector")
 shown_by("test_a_base_can_lend_its_decoder_alone", "init.base_media")

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from lmc.config.identity import SETTINGS
-from lmc.config.loading import load_config
 from lmc.parallel.mesh import build_mesh
 from lmc.training.prepare import prepare
 from tests.runs import TINY, checkpoints, checksums, contents, metrics, write_text
+from tests.support import load_config
 
 # Of the options that may change on a resume, those that change what is trained, each with a change.
 DIFFERENT = {

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.config.loading import load_config
 from lmc.data.rows.windows import Shuffled
 from lmc.training import loop
 from lmc.training.run import train
 from lmc.training.trackers import Tracker
 from tests.runs import TINY, checkpoints, checksums, contents, metrics, write_text
+from tests.support import load_config
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(tiny_run):

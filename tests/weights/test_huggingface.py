@@ -12,7 +12,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from lmc.config import MeshConfig
-from lmc.config.loading import load_config
 from lmc.data.hub import is_hub_name
 from lmc.data.records import Record
 from lmc.data.tokenizers import BYTES, END, Vocabulary
@@ -25,7 +24,7 @@ from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import read_config
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
-from tests.support import LLAMA, MOE, assert_close, logits, random_batch
+from tests.support import LLAMA, MOE, assert_close, load_config, logits, random_batch
 
 
 @pytest.fixture(scope="module")

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from lmc.config.loading import load_config
 from lmc.config.migration import continuing
 from lmc.data.tokenizers import load_tokenizer
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_base import apply_base
 from tests.exports import GPT2, LETTERS, in_memory, loaded
+from tests.support import load_config
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from lmc.config import Config
-from lmc.config.loading import load_config
 from lmc.config.patterns import matches
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES
@@ -22,7 +21,7 @@ from lmc.weights.loading import abstract_params, load_model, open_model
 from lmc.weights.run_folder import write_run
 from tests.modalities import media_batch, tower, whisper
 from tests.runs import checksums, metrics
-from tests.support import LLAMA, assert_close, build, logits, randomized, tiny_config
+from tests.support import LLAMA, assert_close, build, load_config, logits, randomized, tiny_config
 
 DECODER = LLAMA | {"model.layers": 1}
 SEEING = DECODER | tower("clip", feature_layer=-1)
