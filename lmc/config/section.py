@@ -152,8 +152,15 @@ class OpenSection(Section):
 
     def plugin_values(self) -> dict[str, Any]:
         """The options of the chosen plug-ins, defaults included."""
-        every = [self.options_of(kind, name) for kind, name in self.chosen_plugins()]
-        return {key: value for options in every for key, value in options or ()}
+        values, owners = {}, dict[str, tuple[type, str]]()
+        for kind, name in self.chosen_plugins():
+            options = self.options_of(kind, name)
+            for key, value in options or ():
+                owner, other = owners.setdefault(key, (type(options), name))
+                if owner is not type(options):
+                    raise UserError(f"Both {other} and {name} have an option {self.section}.{key}: rename one.")
+                values[key] = value
+        return values
 
     def field(self, name: str) -> FieldInfo:
         owners = [type(self), *(type(self.options_of(*chosen)) for chosen in self.chosen_plugins())]

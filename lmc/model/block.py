@@ -48,10 +48,8 @@ class Block(nnx.Module):
         x = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
             y, filled = self.attention(_gathered(self.attention_norm(x)), context.at(0), cache)
-            if cache is not None and (filled is cache or filled is None):
-                raise UserError(
-                    f"The attention {self.spec.attention} adds nothing to its cache, so it cannot generate."
-                )
+            if context.cached_segments is not None and not _adds_to(cache, filled):
+                raise UserError(f"The attention {self.spec.attention} does not fill its cache, so it cannot generate.")
             x = self._add(x, y, "attention", context.at(1))
         with jax.named_scope("ffn"):
             y = self.ffn(_gathered(self.ffn_norm(x)), context.at(2))
@@ -73,6 +71,10 @@ class Block(nnx.Module):
             branch = branch * gain[...].astype(x.dtype)
         context.observe(f"{sublayer}.output", lambda: branch)
         return add_with_dropout(x, branch.astype(x.dtype), self.dropout, context.dropout_key(1))
+
+
+def _adds_to(cache: LayerCache, filled: LayerCache) -> bool:
+    return bool(cache and filled and all(filled[name] is not cache[name] for name in cache))
 
 
 def _gathered(x: Hidden) -> Hidden:

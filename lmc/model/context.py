@@ -12,7 +12,7 @@ from lmc.model.routing import RouterStats
 from lmc.ops.dropout import fold
 from lmc.ops.positions import Rotation
 
-Notes = dict[str, Array | RouterStats]  # each leaf starts with the row axis
+Notes = dict[str, Array | RouterStats | None]  # each leaf starts with the row axis
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
+from lmc.errors import UserError
+from lmc.parallel.axes import RULES
+
 Params = dict[str, jax.Array]
 Axes = tuple[str | None, ...]
-Init = tuple[Literal["normal", "uniform", "constant", "waves"], float]
+Distribution = Literal["normal", "uniform", "constant", "waves"]
+Init = tuple[Distribution, float]
 Role = Literal["kernel", "embedding", "router", "gain", "bias", "buffer"]
 M = TypeVar("M", bound=nnx.Module)
 
@@ -40,6 +44,11 @@ class Spec:
 
 
 def parameter(shape: tuple[int, ...], axes: Axes, role: Role, init: Init, inputs: tuple[int, ...] = ()) -> nnx.Param:
+    for words, known in (([role], get_args(Role)), ([init[0]], get_args(Distribution)), (axes, RULES)):
+        for word in set(words) - set(known):
+            raise UserError(f"A parameter has {word!r} in place of one of: {', '.join(map(str, known))}.")
+    if len(axes) != len(shape) or (role == "kernel" and not inputs):
+        raise UserError(f"A parameter of shape {shape} needs a name for each axis, and a kernel needs its `inputs`.")
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=Spec(shape, axes, role, init, inputs))
 
 
@@ -48,7 +57,10 @@ def dotted(path: tuple[Any, ...]) -> str:
 
 
 def specs(model: nnx.Module) -> dict[str, Spec]:
-    return {dotted(path): variable.spec for path, variable in nnx.to_flat_state(nnx.state(model))}
+    variables = {dotted(path): variable for path, variable in nnx.to_flat_state(nnx.state(model))}
+    for name in (name for name, variable in variables.items() if not hasattr(variable, "spec")):
+        raise UserError(f"{name} must be made with the `parameter`, `Linear` or `Norm` of lmc.extend.")
+    return {name: variable.spec for name, variable in variables.items()}
 
 
 def bind(model: M, params: Mapping[str, Any]) -> M:

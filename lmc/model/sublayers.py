@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from lmc.config import ComputeConfig, ModelConfig
 from lmc.config.layers import LayerSpec
+from lmc.errors import UserError
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Key, Linear, output_init
 from lmc.ops.attention import attend
@@ -97,10 +98,19 @@ class Attention(Sublayer):
     def remember(self, cache: dict[str, Array], context: Context, **new: Array) -> dict[str, Array]:
         """The cache with these tokens' entries written in."""
         index = 0 if context.cache_index is None else context.cache_index
-        return {name: jax.lax.dynamic_update_slice_in_dim(cache[name], new[name], index, axis=1) for name in cache}
+        filled = dict(cache)
+        for name, x in new.items():
+            if f"cached {name}" in context.notes:
+                raise UserError(f"{type(self).__name__} caches its {name} twice: join the calls along the heads.")
+            context.notes[f"cached {name}"] = None
+            filled[name] = jax.lax.dynamic_update_slice_in_dim(cache[name], x.astype(cache[name].dtype), index, axis=1)
+        return filled
 
     def attend(self, q: Queries, k: Keys, v: Values, context: Context, cache: LayerCache) -> tuple[Mixed, LayerCache]:
         """Softmax attention over these tokens' keys and values and those in the cache, to which they are added."""
+        found, stated = tuple(x.shape[2:] for x in (q, k, v)), self.kernel_shape.per_token
+        if found != stated:
+            raise UserError(f"{type(self).__name__} attends with heads and sizes {found}, but its Heads say {stated}.")
         if cache is not None:
             cache = self.remember(cache, context, key=k, value=v)
             if context.cache_index is not None:

@@ -128,9 +128,7 @@ def test_a_layer_is_saved_by_name_and_is_aligned_only_once_it_has_symmetries(com
 @pytest.mark.slow
 def test_a_layer_that_ignores_its_cache_does_not_generate(command, train_tiny, plugin, tmp_path):
     assert train_tiny(tmp_path / "run", plugin(FORGETFUL), "--model.attention=forgetful").status == 0
-    assert (
-        "The attention forgetful adds nothing to its cache" in command("generate", tmp_path / "run", "--prompt=a").err
-    )
+    assert "The attention forgetful does not fill its cache" in command("generate", tmp_path / "run", "--prompt=a").err
 
 
 @pytest.mark.parametrize("flag", ["--model.attention=forgetful", "--model.ffn=bottleneck"])
