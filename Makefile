@@ -4,6 +4,7 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+QUICK_OR_SLOW := not parity and not full and not compiled and not example
 EQUIVALENCES := tests/model tests/training/test_step.py tests/parallel/test_equivalence.py
 
 .PHONY: demo test test-slow test-example test-parity test-full test-core test-compiled lint docs
@@ -16,7 +17,7 @@ test: $(VENV)/.dev
 
 # The slow equivalences, and the jobs of several processes.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m 'slow and not parity'
+	$(PYTEST) -m 'slow and $(QUICK_OR_SLOW)'
 
 # The package goes in a folder of its own, so that other tests do not see its plug-ins.
 test-example: $(VENV)/.dev
@@ -34,13 +35,13 @@ test-full: $(VENV)/.parity
 test-core: $(VENV)/.core
 	$(BIN)/python -m pip install -q pytest pytest-xdist
 	$(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
-	$(PYTEST) $(EQUIVALENCES)
+	$(PYTEST) -m '$(QUICK_OR_SLOW)' $(EQUIVALENCES)
 
 # Compiles for GPUs with none here, on the JAX that GPU images ship: make test-compiled PYTHON=python3.12 VENV=.venv-gpu
 test-compiled: | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[plan-gpu,hf,media]' jax==0.11.2 pytest pytest-xdist
 	$(PYTEST) --dist load -m compiled tests/parallel/test_gpus.py
-	$(PYTEST) --dist load tests/parallel/test_equivalence.py tests/ops/test_accelerator_kernels.py
+	$(PYTEST) --dist load -m '$(QUICK_OR_SLOW)' tests/parallel/test_equivalence.py tests/ops/test_accelerator_kernels.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

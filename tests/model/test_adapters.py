@@ -86,6 +86,7 @@ def test_houlsby_starts_as_in_nemo(options, down, up):
     assert deviations == pytest.approx([down, up], rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["houlsby", "lora"])
 def test_adapter_dropout_acts_in_training_only(kind):
     model = adapted({"kind": kind, "dropout": 0.5}, {"model.dropout": 0, "model.layers": 1})

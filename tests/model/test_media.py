@@ -145,6 +145,7 @@ def _gradient(model, batch):
     return jax.grad(lambda params: jnp.square(bind(model, params)(batch)[0] - 1).sum())
 
 
+@pytest.mark.slow
 def test_a_batch_with_empty_slots_gives_its_encoders_zero_gradients_and_no_nan():
     model = build(tiny_config(ONE_LAYER, tower("internvit")))
     empty = Media(np.zeros((8, 1, 8, 8, 3), np.uint8), np.full((8, 8), -1, np.int32))

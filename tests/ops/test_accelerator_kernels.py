@@ -89,6 +89,7 @@ def test_attention_with_segments_grouped_heads_and_unequal_sizes(
         assert_close(outcome(real(partial(attention.attend, kernel=kernel)), *inputs), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "exchange", "mesh", "gated"),
     [

@@ -24,6 +24,7 @@ def traced(layout):
         return trainer, state, batch, jax.jit(trainer.gradients).lower(state, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["", "fsdp tensor"])
 def test_the_padded_vocabulary_and_the_batched_experts_change_no_gradient(layout, monkeypatch):
     _, *arguments, on_cpu = traced(layout)

@@ -65,6 +65,7 @@ def test_tiles_cover_any_load(tokens, top_k):
         assert_close(output_and_gradients(tiled, *arguments), output_and_gradients(every_expert, *arguments), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
     [

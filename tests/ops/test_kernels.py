@@ -69,6 +69,7 @@ def test_nothing_is_timed_on_a_cpu(monkeypatch):
     assert choose({}, "measure") == "blockwise tiled"
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_absent_fails_or_is_wrong_gives_way_to_a_sound_one(said, monkeypatch):
     def blind_to_segments(q, k, v, mask, scale):
         return local_attention.plain(q, k, v, Mask(mask.q_segments * 0, mask.kv_segments * 0), scale=scale)
@@ -118,6 +119,7 @@ def test_the_advice_to_install_tokamax_leaves_jax_as_it_is(said, monkeypatch, ve
     assert choose({"compute.experts": "tokamax"}, "plan") == "cudnn batched" and advice in said.text
 
 
+@pytest.mark.slow
 def test_the_fastest_kernel_is_kept_with_the_run_and_a_resume_measures_nothing(train_tiny, tmp_path, monkeypatch):
     def timed(program, *arguments):
         seconds.append(next(clock))
@@ -184,6 +186,7 @@ def test_context_parallelism_gives_every_device_the_same_causal_work():
 WIDE = POD | MLA | {"model.layers": 1, "model.width": 128, "model.ffn_width": 256}
 
 
+@pytest.mark.slow
 def test_the_whole_step_lowers_for_tpu():
     vendors = {"compute.attention": "splash", "compute.experts": "megablox", "compute.exchange": "ragged"}
     trainer = trainer_on("expert context tensor", WIDE, vendors)
@@ -191,6 +194,7 @@ def test_the_whole_step_lowers_for_tpu():
     assert all(name in program for name in ("tpu_custom_call", "splash_mha_dkv", "tgmm", "ragged_all_to_all"))
 
 
+@pytest.mark.slow
 def test_the_whole_step_lowers_for_cuda_with_no_bias(monkeypatch):
     # Only the questions to the driver are answered here. JAX's checks of shapes and types still run.
     monkeypatch.setattr(cudnn_attention.library, "check_cudnn_version", lambda: 91_000)

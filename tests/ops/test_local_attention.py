@@ -110,6 +110,7 @@ def gradient_program(kernel, length):
     return jax.jit(gradient).lower(x, x, x, segments)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length():
     short, long = (gradient_program(blockwise, n).compile().memory_analysis().temp_size_in_bytes for n in (2048, 16384))
     assert long < 9 * short

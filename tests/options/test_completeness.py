@@ -24,12 +24,11 @@ def test_every_option_and_flag_has_a_row_or_a_pointer():
     assert sorted(shown - names) == [], "these are neither options nor flags"
 
 
-def test_every_pointer_names_a_test_that_make_test_runs():
-    quick = set()
+def test_every_pointer_names_a_test_that_ci_runs():
+    rare, usual = re.compile(r"pytest\.mark\.(full|parity|compiled)\b"), set()
     for file in HERE.parent.rglob("test_*.py"):
-        if "pytestmark" not in (text := file.read_text(encoding="utf-8")):
-            for node in ast.parse(text).body:
-                marks = {ast.unparse(mark) for mark in getattr(node, "decorator_list", ())}
-                if isinstance(node, ast.FunctionDef) and not marks & {"pytest.mark.full", "pytest.mark.parity"}:
-                    quick.add(node.name)
-    assert {name: test for name, test in POINTERS.items() if test not in quick} == {}
+        text = file.read_text(encoding="utf-8")
+        if not any(rare.search(line) for line in text.splitlines() if line.startswith("pytestmark")):
+            tests = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+            usual |= {test.name for test in tests if not any(rare.match(ast.unparse(x)) for x in test.decorator_list)}
+    assert {name: test for name, test in POINTERS.items() if test not in usual} == {}

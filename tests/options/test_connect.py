@@ -70,6 +70,7 @@ BOTH, PAIR = ["connect", "merge"], "a b --out result --batches 1"
 UNITS = "--symmetries units --layers 1"
 
 
+@pytest.mark.slow
 @cases(
     {
         "--symmetries heads units --symmetries heads": {"moved": {"0.attention", "1.attention"}},

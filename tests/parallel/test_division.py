@@ -44,6 +44,7 @@ def share_of_flops(model, layout):
     return compiled(model, layout).cost_analysis()["flops"] / compiled(model).cost_analysis()["flops"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout", "devices"),
     [
@@ -70,6 +71,7 @@ def test_a_tick_of_the_pipeline_runs_one_stage_on_one_microbatch():
     assert 0.9 < share_of_flops("deep", "stage microbatches") * 2 * 4 < 1.35
 
 
+@pytest.mark.slow
 def test_each_device_holds_its_share_of_the_activations():
     whole, part = (compiled("dense", layout).memory_analysis() for layout in ("", "data context tensor sequence"))
     assert part.temp_size_in_bytes < whole.temp_size_in_bytes / 4

@@ -63,13 +63,15 @@ def assert_same(model, layout, tolerance=1e-5):
 
 
 QUICK = [
-    ("gpt2", "data=8"),
-    ("gpt2", "fsdp=8"),
-    ("gpt2", "tensor=4"),
     ("gpt2", "context=4"),
     ("gpt2", "stage microbatches"),
     ("gpt2", "data fsdp tensor"),
     ("routed", "expert=4"),
+]
+SLOW = [
+    ("gpt2", "data=8"),
+    ("gpt2", "fsdp=8"),
+    ("gpt2", "tensor=4"),
     ("routed", "data fsdp context accumulate"),
     ("routed", "expert context tensor sequence"),
     ("adapters", "data stage expert remat"),
@@ -92,7 +94,14 @@ FULL = [
 ]
 
 
-@pytest.mark.parametrize(("model", "layout"), QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in FULL])
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        *QUICK,
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in FULL),
+    ],
+)
 def test_loss_gradients_and_routing_match_one_device(model, layout):
     assert_same(model, layout)
 

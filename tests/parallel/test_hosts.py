@@ -32,6 +32,7 @@ def assert_same_run(folder, reference):
     assert metrics(folder) == [pytest.approx(line, rel=1e-4) for line in metrics(reference)]
 
 
+@pytest.mark.slow
 def test_sigterm_to_either_host_saves_all_and_the_run_resumes_on_other_hosts(
     children, train, train_tiny, tiny_run, tmp_path
 ):
@@ -54,6 +55,7 @@ def test_sigterm_to_either_host_saves_all_and_the_run_resumes_on_other_hosts(
     assert_same_run(folder, tiny_run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "devices"), [(1, 1), pytest.param(0, 2, marks=pytest.mark.full)])
 def test_when_a_host_is_killed_the_other_ends_and_the_job_can_start_again(
     children, train, tiny_run, tmp_path, victim, devices
@@ -94,6 +96,7 @@ def check_small_models():
     check.ON_CPU = check.Size(1, 2, 12, 16, 1, 50)
 
 
+@pytest.mark.slow
 def test_two_hosts_check_their_kernels_together_and_one_reports(children):
     leader, other = children.job("check", "--json", traps=[check_small_models] * 2)
     assert statuses([leader, other]) == [0, 0] and not other.out, leader.err + other.err
@@ -102,6 +105,7 @@ def test_two_hosts_check_their_kernels_together_and_one_reports(children):
     assert "exchange" in {row["op"] for row in report["kernels"]} and not report["skipped"]
 
 
+@pytest.mark.slow
 def test_packed_documents_neither_leak_nor_change_weight_across_hosts(
     children, command, train, train_tiny, tiny_run, tmp_path
 ):

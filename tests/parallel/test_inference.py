@@ -33,6 +33,7 @@ def test_eleven_rows_of_unequal_length_score_alike_on_any_mesh_and_in_any_batche
         assert (found.tokens, found.loss) == (wanted.tokens, pytest.approx(wanted.loss, rel=1e-5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "rows"),
     [

@@ -43,6 +43,7 @@ FULL = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [("image", "stage context tensor"), *(pytest.param(*case, marks=pytest.mark.full) for case in FULL)],
