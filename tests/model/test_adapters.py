@@ -34,6 +34,7 @@ def base_logits():
     return logits(model, randomized(model), random_batch())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_a_fresh_adapter_changes_no_logit_and_a_trained_one_does(name, base_logits):
     model = adapted(ADAPTERS[name])

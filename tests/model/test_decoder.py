@@ -38,7 +38,7 @@ def test_a_token_sees_only_the_earlier_tokens_of_its_document(name):
     assert np.abs(other_end[5] - packed[5]).max() > 1e-2
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "mixed")) for name in MODELS])
 def test_decoding_from_the_cache_equals_one_pass(name):
     model = build(tiny_config(MODELS[name]))
     params = randomized(model)

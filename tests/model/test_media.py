@@ -85,6 +85,7 @@ def test_the_tokens_of_several_encoders_follow_one_another():
     assert_close(features(both, params, "image", slots)[:, 5:], features(second, alone, "image", slots))
 
 
+@pytest.mark.slow
 def test_a_row_of_text_among_media_gives_what_the_bare_decoder_gives(joined):
     model, params, forward = joined
     batch = media_batch(model.config)

@@ -55,7 +55,7 @@ def awkward_rows(length):
 @pytest.mark.parametrize(
     ("kernel", "mesh", "length", "causal", "window"),
     [
-        ("splash", {"context": 2}, 512, True, None),
+        pytest.param("splash", {"context": 2}, 512, True, None, marks=pytest.mark.slow),
         full("splash", {}, 256, True, None),
         full("splash", {"context": 2, "tensor": 2}, 512, True, 150),
         full("splash", {"context": 4, "fsdp": 2}, 1024, True, None),

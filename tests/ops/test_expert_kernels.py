@@ -53,6 +53,7 @@ def test_equals_running_every_expert(kernel, gated, routing):
     assert_close(output_and_gradients(kernel, *arguments), output_and_gradients(every_expert, *arguments), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "top_k"), [(TOKENS, 2), (40, 2), (1, 1)])
 def test_tiles_cover_any_load(tokens, top_k):
     """Both lengths of tile, one length, and a decoded token; under routings from even to lopsided."""

@@ -153,6 +153,7 @@ def test_kernels_are_tried_under_the_flags_that_they_will_run_under(monkeypatch,
     assert compiler_flags(mesh) and given == [compiler_flags(mesh) if training else None] * 3
 
 
+@pytest.mark.slow
 def test_a_choice_is_made_again_in_a_folder_that_reached_no_checkpoint(train_tiny, tmp_path, monkeypatch):
     stand_ins.install(monkeypatch)
     stand_ins.pretend(monkeypatch, "gpu")

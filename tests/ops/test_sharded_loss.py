@@ -9,6 +9,7 @@ from lmc.parallel.axes import param_sharding
 from lmc.parallel.mesh import build_mesh
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocabulary", "mesh"),
     [(50_257, {"fsdp": 2, "tensor": 4}), (267_735, {"context": 2, "tensor": 2}), (64, {"data": 2, "tensor": 4})],

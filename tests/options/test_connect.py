@@ -90,6 +90,7 @@ def test_alignment_and_scoring(case, compared):
     case.assert_shown(compared)
 
 
+@pytest.mark.slow
 @cases({f"{UNITS} --align learned --refine-steps 1 --seed 1": {}}, PAIR, BOTH)
 def test_the_seed_decides_the_batches_of_a_fit(case, compared):
     assert (

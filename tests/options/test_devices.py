@@ -3,6 +3,7 @@
 from functools import cache
 
 import jax
+import pytest
 
 from lmc.inference.perplexity import eval_batch_size
 from lmc.model.parameters import bind
@@ -96,6 +97,7 @@ def residuals(*words):
     }
 
 
+@pytest.mark.slow
 @cases(
     {
         "--optim.accumulate 4": {QUERY: [(2, 8, 4, 4)], "program": Has("length=4")},

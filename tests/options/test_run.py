@@ -66,6 +66,7 @@ ATTENTION, FFN = "layers.1.attention.out.kernel", "layers.1.ffn.up.kernel"
 TABLE, EAR = "embed.table", "audio.encoders.0.first_conv.kernel"
 
 
+@pytest.mark.slow
 @cases(
     {
         "--seed 1": {TABLE: "seed 1"},

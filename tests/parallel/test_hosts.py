@@ -71,6 +71,7 @@ def test_when_a_host_is_killed_the_other_ends_and_the_job_can_start_again(
     assert_same_run(tmp_path / "run", tiny_run)
 
 
+@pytest.mark.slow
 def test_hosts_that_were_given_different_runs_all_refuse(children, train, tmp_path):
     other_text = write_text(tmp_path / "other.txt", seed=1)
     for outcome in children.job(*train, extra=([], ["--seed=1", f"--data-path={other_text}"])):
