@@ -94,7 +94,7 @@ def obstacle(kernel: str, *, dtype: Any, length: int, heads: int, dropout: float
     own_heads = heads // axes["tensor"] if split(heads, "heads") else heads
     if kernel in WHOLE_ROWS and own_heads % shards:
         return f"mesh.context ({shards}) does not divide a device's {own_heads} heads"
-    multiple = 2 * shards * LANES if family == "splash" and shards > 1 else 2 if kernel == "cudnn-masked" else 1
+    multiple = 2 * shards * LANES if family == "splash" and shards > 1 else 2 if kernel.startswith("cudnn-") else 1
     if length % multiple:
         return f"rows of {length} tokens are not a multiple of {multiple}"
     return None

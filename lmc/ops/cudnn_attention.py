@@ -43,8 +43,13 @@ def unmasked(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float) -> Mix
 
     def call(inputs: tuple[Array, Array, Array], mask: Mask) -> Array:
         unequal = on_hopper() and library.check_cudnn_version() >= 91000
-        kind = library.MaskType.CAUSAL if mask.causal else library.MaskType.NO_MASK
-        return _call(*inputs, unequal, scale=scale, mask_type=kind, sliding_window_length=_window(mask))
+        rows, length = inputs[0].shape[:2]
+        options: Any = {"mask_type": library.MaskType.CAUSAL if mask.causal else library.MaskType.NO_MASK}
+        if length % 2:  # as a picture has with its class token. JAX refuses the gradient of an odd length.
+            inputs = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))), inputs)
+            kind = library.MaskType.PADDING_CAUSAL if mask.causal else library.MaskType.PADDING
+            options = {"mask_type": kind} | dict.fromkeys(("q_seqlen", "kv_seqlen"), jnp.full(rows, length, jnp.int32))
+        return _call(*inputs, unequal, scale=scale, sliding_window_length=_window(mask), **options)[:, :length]
 
     if mask.single:
         return call((q, k, v), mask)

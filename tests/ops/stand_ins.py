@@ -13,7 +13,7 @@ MaskType = cudnn_attention.library.MaskType
 
 
 def cudnn(q, k, v, *, scale, mask_type, mask=None, sliding_window_length=None, q_offsets=None, **extents):
-    assert all(x.shape[-1] % 8 == 0 for x in (q, k, v))
+    assert all(x.shape[-1] % 8 == 0 for x in (q, k, v)) and q.shape[1] % 2 == 0
     queries, keys = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
     seen = jnp.ones((len(q), 1, len(queries), len(keys)), bool) if mask is None else mask
     if mask_type in (MaskType.CAUSAL, MaskType.PADDING_CAUSAL):
@@ -25,6 +25,8 @@ def cudnn(q, k, v, *, scale, mask_type, mask=None, sliding_window_length=None, q
         starts, lengths = q_offsets[:, :-1, None], extents["q_seqlen"][..., None]
         within = (starts >= 0) & (starts <= keys) & (keys < starts + lengths)
         seen &= (within[..., None] & within[:, :, None]).any(1, keepdims=True)
+    elif mask_type in (MaskType.PADDING, MaskType.PADDING_CAUSAL):
+        seen &= keys < extents["kv_seqlen"][:, None, None, None]
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
     scores = scale * jnp.einsum("bthk,bshk->bhts", q, k, preferred_element_type=jnp.float32)
     return jnp.einsum("bhts,bshv->bthv", jax.nn.softmax(jnp.where(seen, scores, -1e30)).astype(v.dtype), v)

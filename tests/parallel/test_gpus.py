@@ -119,7 +119,7 @@ def filled(program, instruction):
 
 @pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe(recipe):
-    options = {}
+    options = {"data.length": 3072} if recipe == "dense-7b" else {}  # or its width would pass for a row's length
     if recipe in SECOND_STAGE:
         first = lmc.load_config("llava-pretrain")
         options = {f"init.{name}": getattr(first.init, name) for name in ("base", "image", "allow_missing_projector")}
