@@ -39,7 +39,8 @@ def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weigh
     Rounding can tip a router's choice between two experts, so a tenth of an MoE model's tokens are excused.
     """
     old, new = (np.asarray(_token_losses(*pair, batch))[batch.segments > 0] for pair in (before, after))
-    change = float(np.quantile(np.abs(new - old), 0.9 if before[0].config.moe_layers else 1.0))
+    routed = any(block.ffn.kernel_shape for block in before[0].layers)
+    change = float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
     if not change <= TOLERANCE:
         raise RunError(
             f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {TOLERANCE}, so "
