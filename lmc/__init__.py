@@ -4,23 +4,12 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
+from lmc.errors import RunError, UserError
 from lmc.escapes import LogCleaner
 
 if TYPE_CHECKING:
-    from lmc.api import (
-        Config,
-        Model,
-        RunError,
-        UserError,
-        evaluate,
-        export,
-        forward,
-        generate,
-        harness_model,
-        load_config,
-        load_model,
-        train,
-    )
+    from lmc.api import Model, evaluate, export, forward, generate, harness_model, load_config, load_model, train
+    from lmc.config import Config
 
 __all__ = [
     "Config",

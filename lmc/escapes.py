@@ -1,5 +1,6 @@
-"""Names in data and models may hold what a terminal takes for commands. Messages spell those characters out."""
+"""Text that is safe for its reader: no characters that a terminal takes for commands, and no NaN in JSON."""
 
+import json
 import logging
 import re
 
@@ -8,6 +9,11 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tabs and line
 
 def spelt_out(text: str) -> str:
     return CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+
+
+def as_json(value: object) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
 
 class LogCleaner(logging.Handler):

@@ -155,6 +155,7 @@ def table(results: dict[str, dict[str, "Report"]]) -> str:
 
 
 def experiment(argv: Sequence[str]) -> None:
+    tune()
     config, args = parse_run(["connectivity", *argv], "", add_flags)
     for name in config.flat(given=True):
         if name.startswith(OURS):
@@ -170,7 +171,6 @@ def experiment(argv: Sequence[str]) -> None:
         raise UserError("--seeds must be at least 2, to make a pair.")
     studies = {name: [run_config(config, args, name, number) for number in range(args.seeds)] for name in args.studies}
     bases = {name: [run_config(config, args, base, 0)] if (base := STUDIES[name].base) else [] for name in studies}
-    tune()
 
     from lmc.connectivity.figure import draw_paths
     from lmc.weights.storage import locate, write_file, writing

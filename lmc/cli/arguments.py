@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmc import plugins
-from lmc.cli.process import tune
 from lmc.config import Config
 from lmc.config.files import parse_saved_config, recipes
 from lmc.config.loading import FIELDS, WORKED_OUT, merge, parse_flags, read_options
@@ -55,19 +54,11 @@ def parse_with_options(
     parser: argparse.ArgumentParser, argv: Sequence[str], sections: Sequence[str] = ()
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """A command's own arguments, and the values that it was given for the options or groups that `sections` names."""
-    _load_plugins(parser, argv)
-    options = [name for name in FIELDS if name in sections or name.partition(".")[0] in sections]
-    return parse_flags(parser, argv, options)
-
-
-def _load_plugins(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    """They bring options, and so come before the other flags. They import JAX, and so come after `tune`."""
-    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)  # plug-ins bring flags
     for each in (early, parser):
         each.add_argument("--plugin", action="append", default=[], metavar="MODULE", help="import this, or a FILE.py")
-    sources = early.parse_known_args(argv)[0].plugin
-    if sources or plugins.installed():
-        tune()
-    for source in sources:
+    for source in early.parse_known_args(argv)[0].plugin:
         plugins.load(source)
     plugins.load_installed()
+    options = [name for name in FIELDS if name in sections or name.partition(".")[0] in sections]
+    return parse_flags(parser, argv, options)

@@ -2,20 +2,11 @@
 
 import argparse
 import json
-import platform
-from collections.abc import Sequence
-from importlib.metadata import distributions
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lmc.cli.arguments import parse_with_options
-from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
-
-if TYPE_CHECKING:
-    from lmc.training.check import Workload
-
-PACKAGES = ("lmc", "jax", "flax", "libtpu", "tokamax", "nvidia-cudnn", "nvidia-nccl")
 
 
 def run(argv: list[str]) -> int:
@@ -26,35 +17,13 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args, options = parse_with_options(parser, argv, ("hosts",))
-    hosts = Config().replace(options).hosts
-    tune()
-    with one_of_many(hosts) as leader:
+    with one_of_many(Config().replace(options).hosts) as leader:
         from lmc.training.check import check_devices
 
-        report = _report(check_devices())
+        report = check_devices()
         if leader:
             print(json.dumps(report) if args.json else _as_text(report))
     return int(any(row["problem"] for row in (*report["kernels"], *report["workloads"])))
-
-
-def _report(workloads: Sequence["Workload"]) -> dict[str, Any]:
-    """`kernels` are those that ran, and `skipped` those that are absent or refused."""
-    import jax
-
-    rows = []
-    for workload in workloads:
-        for trial in workload.kernels:
-            op = "latent_attention" if (workload.name, trial.op) == ("moe", "attention") else trial.op
-            rows.append(trial._replace(op=op)._asdict())
-    versions = {found.name: found.version for found in distributions() if found.name.startswith(PACKAGES)}
-    return {
-        "device": jax.devices()[0].device_kind,
-        "devices": jax.device_count(),
-        "versions": {"python": platform.python_version()} | dict(sorted(versions.items())),
-        "kernels": [row for row in rows if row["seconds"] is not None],
-        "skipped": [{key: row[key] for key in ("op", "name", "problem")} for row in rows if row["seconds"] is None],
-        "workloads": [{key: value for key, value in vars(w).items() if key != "kernels"} for w in workloads],
-    }
 
 
 def _as_text(report: dict[str, Any]) -> str:

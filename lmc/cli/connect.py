@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.main import say, show
-from lmc.cli.process import tune
 from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, Alignment
 from lmc.errors import UserError
 
@@ -26,7 +25,6 @@ def run(argv: list[str]) -> int:
         raise UserError("Give at least two models to connect.")
     options = alignment(args)
     assert options
-    tune()
 
     from lmc.connectivity.barriers import connect
     from lmc.connectivity.compared_models import ComparedModels

@@ -1,14 +1,13 @@
 """lmc eval: a model's loss and perplexity on a split of its data, or on other text."""
 
-import argparse
 from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
-from lmc.cli.main import as_json, printable, show
-from lmc.cli.process import tune
+from lmc.cli.main import printable, show
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
 from lmc.errors import UserError
+from lmc.escapes import as_json
 
 
 def run(argv: list[str]) -> int:
@@ -20,26 +19,20 @@ def run(argv: list[str]) -> int:
     sections = ("data", "objective", "answers", "mesh", "compute", "hosts", "online_evaluation_config")
     args, overrides = parse_with_options(parser, argv, sections)
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
-    tune()
     with one_of_many(hosts) as leader:
-        result = _score(args, overrides)
+        from lmc.inference.evaluation import score_model
+        from lmc.weights.loading import open_together
+        from lmc.weights.run_source import is_run, parse_ref
+
+        ref = args.model
+        if args.checkpoint:
+            if not is_run(ref) or parse_ref(ref)[1] not in (None, args.checkpoint):
+                raise UserError(f"--checkpoint chooses within a run folder, and {ref} is not just a run folder.")
+            ref = f"{parse_ref(ref)[0].path}@{args.checkpoint}"
+        result = score_model(open_together(ref, args.base, not args.no_adapter), overrides, args.split)
         if leader:
             show(as_json(result) if args.json else printable(_as_table(result)))
     return 0
-
-
-def _score(args: argparse.Namespace, overrides: dict[str, Any]) -> dict[str, Any]:
-    from lmc.inference.evaluation import score_model
-    from lmc.weights.loading import open_together
-    from lmc.weights.run_source import is_run, parse_ref
-
-    ref = args.model
-    if args.checkpoint:
-        if not is_run(ref) or parse_ref(ref)[1] not in (None, args.checkpoint):
-            raise UserError(f"--checkpoint chooses within a run folder, and {ref} is not just a run folder.")
-        ref = f"{parse_ref(ref)[0].path}@{args.checkpoint}"
-    source = open_together(ref, args.base, not args.no_adapter)
-    return score_model(source, overrides, args.split)
 
 
 def _as_table(result: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.main import show
-from lmc.cli.process import tune
 from lmc.cli.signals import stop_requests
 
 
@@ -18,7 +17,6 @@ def run(argv: list[str]) -> int:
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, exact")
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)
-    tune()
     from lmc.weights.huggingface.export import check_destination, export
     from lmc.weights.loading import open_model
 

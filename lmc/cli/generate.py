@@ -5,22 +5,16 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
 from lmc.cli.main import printable
-from lmc.cli.process import tune
 from lmc.cli.signals import one_of_many
 from lmc.config import Config
 from lmc.data.media.files import ANYWHERE, MediaRoot
 from lmc.data.records import Record
 from lmc.data.sources.readers import read_records
 from lmc.errors import UserError
-
-if TYPE_CHECKING:
-    from lmc.data.prompts import Prompt
-    from lmc.inference.generation import Decoding
-    from lmc.inference.serving import Served
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +60,7 @@ def run(argv: list[str]) -> int:
     records = None if args.input is None else list(read_records(args.input))
     if records == []:
         raise UserError(f"{args.input} has no records.")
-    hosts = Config().replace(options).hosts
-    tune()
-    with one_of_many(hosts) as leader:
+    with one_of_many(Config().replace(options).hosts) as leader:
         _generate(args, options, records, leader)
     return 0
 
@@ -95,17 +87,13 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     if args.ignore_eos:
         prompts = [prompt._replace(stop_ids=[]) for prompt in prompts]
     if leader and len(prompts) == 1 and sys.stdout.isatty() and not args.json:
-        _stream(served, prompts[0], decoding)
+        try:
+            next(served.generate(prompts, decoding, lambda news: print(printable(news), end="", flush=True)))
+        finally:
+            print()
         return
     for prompt, completion in zip(prompts, served.generate(prompts, decoding), strict=True):
         if leader and args.json:
             print(json.dumps(completion._asdict() | {"prompt_tokens": len(prompt.ids)}), flush=True)
         elif leader:
             print(printable(completion.text), flush=True)
-
-
-def _stream(served: "Served", prompt: "Prompt", decoding: "Decoding") -> None:
-    try:
-        next(served.generate([prompt], decoding, lambda _, news: print(printable(news), end="", flush=True)))
-    finally:
-        print()

@@ -6,8 +6,8 @@ import sys
 from contextlib import redirect_stdout
 from traceback import walk_tb
 
+from lmc.api import harness_model, load_model
 from lmc.cli.arguments import model_parser, parse_with_options
-from lmc.cli.process import tune
 from lmc.errors import UserError, import_extra, suggestion
 
 
@@ -27,12 +27,7 @@ def run(argv: list[str]) -> int:
         raise UserError("--num-fewshot cannot be negative, and --limit must be at least 1.")
     if args.include_path and not os.path.isdir(args.include_path):
         raise UserError(f"--include-path: there is no folder {args.include_path}.")
-    tune()
-    from lmc.inference.harness import HarnessModel
-    from lmc.inference.serving import Served
-    from lmc.weights.loading import open_model
-
-    model = HarnessModel(Served(open_model(args.model, args.base, not args.no_adapter), options), args.batch_size)
+    model = harness_model(load_model(args.model, options, base=args.base, adapter=not args.no_adapter), args.batch_size)
     names = [name for word in args.tasks for name in word.split(",") if name]
     tasks = import_extra("lm_eval.tasks", "harness")
     # Otherwise even a local task reports its use to the datasets library's server.
@@ -58,7 +53,7 @@ def run(argv: list[str]) -> int:
     except OSError as error:
         raise UserError(f"A task's data cannot be loaded: {str(error).partition(chr(10))[0]}") from None
     except Exception as error:  # A faulty task raises whatever Jinja, datasets or the harness ran into.
-        if any(frame.f_globals.get("__name__") == HarnessModel.__module__ for frame, _ in walk_tb(error.__traceback__)):
+        if any(frame.f_globals.get("__name__") == type(model).__module__ for frame, _ in walk_tb(error.__traceback__)):
             raise
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise UserError(f"The harness cannot run the tasks ({reason}). Check their YAML files and data.") from None

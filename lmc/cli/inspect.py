@@ -75,9 +75,8 @@ def run(argv: list[str]) -> int:
         print(f"epoch: {data.steps_per_epoch:,.2f} steps of {config.data.batch_size:,} rows")
     for row, segments in zip(shown, rows, strict=True):
         counts = f"{(batch.weights[row] > 0).sum():,} targets {OPEN}marked{CLOSE}"
-        print(
-            f"\n{args.split} batch {args.step}, row {row + 1}: {counts}, {(batch.segments[row] == 0).sum():,} padding"
-        )
+        padding = (batch.segments[row] == 0).sum()
+        print(f"\n{args.split} batch {args.step}, row {row + 1}: {counts}, {padding:,} padding")
         for segment in segments:
             print("  " + "".join(map(_marked, segment)))
     return 0

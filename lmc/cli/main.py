@@ -3,7 +3,6 @@
 import errno
 import importlib
 import io
-import json
 import logging
 import os
 import sys
@@ -12,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
+from lmc.cli.process import tune
 from lmc.errors import RunError, UserError, is_out_of_memory, suggestion
 from lmc.escapes import CONTROLS, spelt_out
 
@@ -28,6 +28,7 @@ COMMANDS = {
     "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }
+UNTUNED = ("inspect", "plan", "plot")  # they run no model
 LESS_MEMORY = {
     "train": "Try a lower --optim.rows_per_device, --compute.remat full or --mesh.fsdp. lmc plan, with the same "
     "arguments, shows what takes the memory.",
@@ -66,11 +67,6 @@ def printable(text: str) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
-def as_json(result: object) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
-
-
 def _escape_other_messages() -> None:
     """Escape control characters in libraries' logs and warnings and in tracebacks, since they name files too."""
 
@@ -89,15 +85,12 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def usage() -> str:
-    rows = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
-    return f"usage: lmc COMMAND [arguments]\n\n{rows}\nlmc COMMAND --help lists its options. To start: lmc train demo"
-
-
 def main(argv: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     if not argv or argv[0] in ("-h", "--help", "help"):
-        print(usage(), file=sys.stdout if argv else sys.stderr)
+        rows = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+        hint = "lmc COMMAND --help lists its options. To start: lmc train demo"
+        print(f"usage: lmc COMMAND [arguments]\n\n{rows}\n{hint}", file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
     logger = logging.getLogger("lmc")
     logger.handlers, logger.propagate = [Messages()], False
@@ -108,6 +101,8 @@ def main(argv: Sequence[str]) -> int:
             return 0
         if argv[0] not in COMMANDS:
             raise UserError(f"There is no command '{argv[0]}'.{suggestion(argv[0], COMMANDS)} See lmc --help.")
+        if argv[0] not in UNTUNED:
+            tune()  # before the arguments are read, since plug-ins import JAX
         return int(importlib.import_module(f"lmc.cli.{argv[0]}").run(list(argv[1:])))
     except (UserError, RunError) as error:
         say(f"error: {error}")

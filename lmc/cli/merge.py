@@ -4,10 +4,10 @@ import os
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.connect import alignment, new_parser
-from lmc.cli.main import as_json, show
-from lmc.cli.process import tune
+from lmc.cli.main import show
 from lmc.connectivity.options import MERGES, METHODS, Merge
 from lmc.errors import UserError
+from lmc.escapes import as_json
 
 
 def run(argv: list[str]) -> int:
@@ -39,7 +39,6 @@ def run(argv: list[str]) -> int:
     path = os.path.expanduser(overrides.get("data.path") or "")
     if os.path.exists(path):
         overrides["data.path"] = os.path.abspath(path)  # the new run remembers it
-    tune()
 
     from lmc.connectivity.compared_models import ComparedModels
     from lmc.connectivity.merge import merge

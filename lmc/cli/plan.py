@@ -37,13 +37,13 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 def run(argv: list[str]) -> int:
     if any(word.startswith("--topology") for word in argv):  # before parsing, since plug-ins import JAX
         os.environ.update(COMPILE_ONLY)
+    claim_gpu_memory()
     config, args = parse_run(argv, "plan", _flags)
     for name in ("devices", "slices"):
         if getattr(args, name) is not None and getattr(args, name) < 1:
             raise UserError(f"--{name} must be 1 or more.")
     if args.slices and not args.topology:
         raise UserError("--slices needs --topology, which describes one slice.")
-    claim_gpu_memory()
 
     from lmc.parallel.mesh import build_mesh, describe_mesh
     from lmc.training.plan import imagined_mesh, plan, pod_mesh

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
 from lmc.cli.main import printable, show
-from lmc.cli.process import tune
 from lmc.cli.signals import end_stalled_run, one_of_many, stop_requests
 from lmc.inference.grading import as_error
 
@@ -17,7 +16,6 @@ log = logging.getLogger(__name__)
 
 def run(argv: list[str]) -> int:
     config, _ = parse_run(argv, "train")
-    tune()
     with one_of_many(config.hosts) as leader:
         with stop_requests() as stop:
             from lmc.cli.progress import Display

@@ -2,13 +2,14 @@
 
 import logging
 import math
+import platform
 import time
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from importlib.metadata import distributions
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from lmc.batch import Batch
 from lmc.config import Config
@@ -16,7 +17,7 @@ from lmc.config.resolve import resolve
 from lmc.model.accounting import describe, flops_per_token
 from lmc.model.decoder import Decoder
 from lmc.model.kernels import compare_kernels, training_usage
-from lmc.ops.kernel_trials import Trial, summary
+from lmc.ops.kernel_trials import summary
 from lmc.parallel.mesh import build_mesh, describe_mesh, local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training import memory
@@ -25,6 +26,7 @@ from lmc.weights.init_base import initial_params
 
 log = logging.getLogger(__name__)
 
+PACKAGES = ("lmc", "jax", "flax", "libtpu", "tokamax", "nvidia-cudnn", "nvidia-nccl")
 WARM_STEPS, TIMED_STEPS, EXPERTS = 2, 8, 8
 COMMON = {
     "model.dropout": 0.0,
@@ -45,8 +47,7 @@ SPARSE = {
 }
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
     layers: int
     heads: int
     head_size: int
@@ -59,19 +60,34 @@ class Size:
 ON_ACCELERATOR, ON_CPU = Size(12, 12, 64, 1024, 8, 50_257), Size(2, 4, 32, 128, 4, 1024)
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    model: str
-    mesh: str
-    kernels: list[Trial]
-    tokens_per_second: float | None = None
-    mfu: float | None = None  # None where the device's peak is not known
-    peak_bytes: int | None = None  # on one device, by the compiler's count
-    problem: str | None = None
+def check_devices() -> dict[str, Any]:
+    """What `lmc check --json` prints. `kernels` are those that ran, and `skipped` those that are absent or refused."""
+    rows, workloads = [], []
+    for name, config in _configs().items():
+        mesh = build_mesh(config.mesh)
+        choice = compare_kernels(config, mesh, training_usage(config, mesh), "survey")
+        ops = {"attention": "latent_attention"} if name == "moe" else {}
+        rows += [trial._replace(op=ops.get(trial.op, trial.op))._asdict() for trial in choice.trials]
+        log.info("Training the %s model.", name)
+        model = Decoder(config.model, compute=config.compute.replace(choice.names))
+        workload = {"name": name, "model": describe(model), "mesh": describe_mesh(mesh)}
+        try:
+            workloads.append(workload | _train(Trainer(config, model, mesh)))
+        except Exception as failure:  # Drivers and compilers raise errors of every type, and the report is for those.
+            unmeasured = dict.fromkeys(["tokens_per_second", "mfu", "peak_bytes"])
+            workloads.append(workload | unmeasured | {"problem": summary(failure)})
+    versions = {found.name: found.version for found in distributions() if found.name.startswith(PACKAGES)}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "versions": {"python": platform.python_version()} | dict(sorted(versions.items())),
+        "kernels": [row for row in rows if row["seconds"] is not None],
+        "skipped": [{key: row[key] for key in ("op", "name", "problem")} for row in rows if row["seconds"] is None],
+        "workloads": workloads,
+    }
 
 
-def check_devices() -> list[Workload]:
+def _configs() -> dict[str, Config]:
     """A dense model on replicas, and one with MoE and MLA whose experts are spread over the devices."""
     accelerator, devices = jax.default_backend() != "cpu", jax.device_count()
     size = ON_ACCELERATOR if accelerator else ON_CPU
@@ -82,35 +98,14 @@ def check_devices() -> list[Workload]:
     sparse = SPARSE | {f"model.mla.{name}": value for name, value in latent.items()}
     sparse |= {"model.mla.value_size": 2 * size.head_size, "model.heads": size.heads // 2}
     sparse |= {"model.moe.expert_width": 4 * width // 3 // 8 * 8, "mesh.expert": math.gcd(devices, EXPERTS)}
-
-    workloads = []
-    for name, options in (("dense", dense), ("moe", dense | sparse)):
-        config = Config().replace(COMMON | options)
-        config = resolve(config, vocab_size=size.vocabulary, steps_per_epoch=None, accelerator=accelerator)
-        workloads.append(_check(name, config))
-    return workloads
+    resolved = partial(resolve, vocab_size=size.vocabulary, steps_per_epoch=None, accelerator=accelerator)
+    config = Config().replace(COMMON | dense)
+    return {"dense": resolved(config), "moe": resolved(config.replace(sparse))}
 
 
-def _check(name: str, config: Config) -> Workload:
-    mesh = build_mesh(config.mesh)
-    choice = compare_kernels(config, mesh, training_usage(config, mesh), "survey")
-    known = name, describe(Decoder(config.model)), describe_mesh(mesh), choice.trials
-    log.info("Training the %s model.", name)
-    try:
-        trainer = Trainer(config, Decoder(config.model, compute=config.compute.replace(choice.names)), mesh)
-        rate, peak_bytes, losses = _train(trainer, mesh)
-    except Exception as failure:  # Drivers and compilers raise errors of every type, and the report is for those.
-        return Workload(*known, problem=summary(failure))
-    peak = peak_flops(mesh.devices.flat[0], trainer.model.dtype)
-    mfu = peak and rate * flops_per_token(trainer.model, config.data.length) / (peak * mesh.size)
-    learned = 0 < losses[-1] < losses[0]  # a step that was not finite reports 0
-    problem = None if learned else f"the loss on one batch went from {losses[0]:.3f} to {losses[-1]:.3f}"
-    return Workload(*known, rate, mfu, peak_bytes, problem)
-
-
-def _train(trainer: Trainer, mesh: Mesh) -> tuple[float, int, list[float]]:
-    """Tokens a second, the peak memory, and each step's loss, on one batch over and over."""
-    config = trainer.config
+def _train(trainer: Trainer) -> dict[str, Any]:
+    """On one batch, over and over. `peak_bytes` is for one device, by the compiler's count."""
+    config, mesh, device = trainer.config, trainer.mesh, trainer.mesh.devices.flat[0]
     shape = config.data.batch_size, config.data.length
     tokens, targets = np.random.default_rng(0).integers(config.model.vocab_size or 0, size=(2, *shape), dtype=np.int32)
     positions = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
@@ -128,5 +123,12 @@ def _train(trainer: Trainer, mesh: Mesh) -> tuple[float, int, list[float]]:
             losses.append(metrics["loss"])
         jax.block_until_ready(state)
     rate = TIMED_STEPS * math.prod(shape) / (time.perf_counter() - start)
-    means = [float(total) / math.prod(shape) for total, _ in losses]
-    return rate, memory.peak_bytes(step, mesh.devices.flat[0]), means
+    peak = peak_flops(device, trainer.model.dtype)
+    first, last = (float(total) / math.prod(shape) for total, _ in (losses[0], losses[-1]))
+    learned = 0 < last < first  # a step that was not finite reports 0
+    return {
+        "tokens_per_second": rate,
+        "mfu": peak and rate * flops_per_token(trainer.model, config.data.length) / (peak * mesh.size),
+        "peak_bytes": memory.peak_bytes(step, device),
+        "problem": None if learned else f"the loss on one batch went from {first:.3f} to {last:.3f}",
+    }

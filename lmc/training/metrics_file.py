@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from lmc.errors import TransientError
+from lmc.escapes import as_json
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import exists, is_remote, write_file, writing
 
@@ -56,7 +56,7 @@ class MetricsFile:
             self._encoded.pop()
         else:
             self._last = {"step": step}
-        self._last |= {name: _finite(value) for name, value in values.items()}
+        self._last |= values
         self._encoded.append(_encode(self._last))
         if is_remote(self._folder.path):
             self._behind = True
@@ -64,7 +64,10 @@ class MetricsFile:
         elif amends:
             self._replace(self._encoded)
         else:
-            self._append(self._encoded[-1])
+            with writing(self._folder.metrics):
+                self._folder.check_owner()
+                with open(self._folder.metrics, "ab") as file:
+                    file.write(self._encoded[-1])
 
     def flush(self) -> None:
         """Return once every line is stored."""
@@ -94,19 +97,6 @@ class MetricsFile:
             self._folder.check_owner()
             write_file(self._folder.metrics, b"".join(lines))
 
-    def _append(self, line: bytes) -> None:
-        with writing(self._folder.metrics):
-            self._folder.check_owner()
-            with open(self._folder.metrics, "ab") as file:
-                file.write(line)
-
 
 def _encode(line: dict[str, Any]) -> bytes:
-    return (json.dumps(line) + "\n").encode()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return f"{as_json(line)}\n".encode()
