@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmc.config import Config, ModelConfig
 from lmc.config.loading import flatten, merge, read_options
-from lmc.errors import RunError, UserError
+from lmc.errors import UserError
 
 if TYPE_CHECKING:
     from lmc.data.tokenizers import Tokenizer
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from lmc.training.run import Result
     from lmc.weights.huggingface.export import Exported
     from lmc.weights.source import Source
-
-__all__ = ["Config", "RunError", "UserError"]  # only passed on; lmc.__all__ is the whole list
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any]  # dotted or nested, in any spelling that YAML takes
@@ -70,7 +68,7 @@ class Model:
     def params(self, params: "Params") -> None:
         from lmc.weights.edits import find_edits
 
-        find_edits(self._served.stored, params)
+        find_edits(self._served.stored, params)  # refuses names and shapes that the model lacks
         self._served.params = params
 
     @property
@@ -99,10 +97,9 @@ def evaluate(model: Model, options: Options | None = None, *, split: str | None 
     from lmc.inference.evaluation import score_model
 
     flat = _flat(options)
-    if foreign := [
-        name for name in flat if not name.startswith(("data.", "objective.", "answers.", "mesh.", "compute."))
-    ]:
-        raise UserError(f"{foreign[0]} does not apply to evaluation.")
+    for name in flat:
+        if name.partition(".")[0] not in ("data", "objective", "answers", "mesh", "compute"):
+            raise UserError(f"{name} does not apply to evaluation.")
     if split not in (None, "valid", "test"):
         raise UserError(f"The split is valid or test; got {split}.")
     return score_model(model._source, dict(model._options) | flat, split)
@@ -122,30 +119,24 @@ def generate(
     batch_size: int = 8,
 ) -> list["Completion"]:
     """A completion for each prompt, which is a text as for `--prompt` or a record as in `--input`."""
-    from lmc.data.records import Record
     from lmc.inference.generation import Decoding
     from lmc.inference.sampling import Sampling
 
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     decoding = Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed, stops, batch_size)
-    served = model._served
-    records = (
-        Record(f"Prompt {number}", dict(prompt) if isinstance(prompt, Mapping) else served.text_record(prompt, chat))
-        for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1)
-    )
-    return list(served.generate([served.prompt(record) for record in records], decoding))
+    served, given = model._served, [prompts] if isinstance(prompts, str | Mapping) else prompts
+    encoded = [served.typed_prompt(prompt, chat, f"Prompt {number}") for number, prompt in enumerate(given, 1)]
+    return list(served.generate(encoded, decoding))
 
 
 def forward(
     model: Model, prompt: str | Mapping[str, Any], *, chat: bool | None = None, activations: Iterable[str] = ()
 ) -> "Forward":
     """Logits, hidden states, attention weights and routing for one prompt, with any `activations` that match."""
-    from lmc.data.records import Record
     from lmc.inference.activations import forward as run
 
     served, patterns = model._served, (activations,) if isinstance(activations, str) else tuple(activations)
-    fields = dict(prompt) if isinstance(prompt, Mapping) else served.text_record(prompt, chat)
-    return run(*served.loaded, served.mesh, served.prompt(Record("The prompt", fields)), patterns)
+    return run(*served.loaded, served.mesh, served.typed_prompt(prompt, chat, "The prompt"), patterns)
 
 
 def export(

@@ -11,10 +11,10 @@ from jaxtyping import Float, Int
 from lmc.batch import Batch
 from lmc.config.patterns import select
 from lmc.data.prompts import Prompt
-from lmc.inference.devices import rows_for
 from lmc.inference.generation import prefill_batch
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
+from lmc.parallel.mesh import rows_for
 
 USUAL = ("logits", "embed.output", "stream", "attention.weights", "ffn.choices", "ffn.gates")
 

@@ -69,9 +69,9 @@ class AnswerEvaluator:
 
         needed = (len(tokenizer.encode(f" {text}")) + 1 for each in self.questions for text in each.references)
         self.max_new_tokens = options.max_new_tokens or max(LEAST_NEW_TOKENS, *needed)
-        polled = any(len(question.references) > 1 for question in self.questions)
-        chosen = options.chosen or ("vqa" if polled and options.path else "exact_match",)
-        if "vqa" in chosen and not polled:
+        several_references = any(len(question.references) > 1 for question in self.questions)
+        chosen = options.chosen or ("vqa" if several_references and options.path else "exact_match",)
+        if "vqa" in chosen and not several_references:
             raise UserError("The vqa score needs several people's answers to each question. For one, use exact_match.")
         self.scores = {name: score for group in SCORES if group in chosen for name, score in SCORES[group].items()}
 
@@ -83,12 +83,7 @@ class AnswerEvaluator:
         return f"{score} on {sampled}{len(asked)} questions (data {hash_of([asked, decoding])[:8]})"
 
     def run(
-        self,
-        model: Decoder,
-        params: Params,
-        mesh: Mesh,
-        file: epath.Path | None,
-        stop: Callable[[], object] = lambda: False,
+        self, model: Decoder, params: Params, mesh: Mesh, file: epath.Path | None, stop: Callable[[], int] = lambda: 0
     ) -> dict[str, Any]:
         """The scores, or none if `stop` ends it. All hosts call this, and the leader writes the answers to `file`.
 
@@ -107,7 +102,7 @@ class AnswerEvaluator:
         answers = [replies.popleft() if each.prompt else "" for each in asked]
         count = len(self.questions)
         if file is not None:
-            hosts.on_leader(lambda: _write(file, asked, answers, count, shared=bool(options.dir)))
+            hosts.on_leader(lambda: self._write(file, asked, answers))
         scores = self._graded(self.questions, answers[:count], "")
         return self.counts | scores | self._graded(self.shuffled, answers[count:], "_shuffled")
 
@@ -119,21 +114,17 @@ class AnswerEvaluator:
                 groups.setdefault(group, []).append((answer, question.references))
         return {name + key + suffix: score(groups[key]) for name, score in self.scores.items() for key in groups}
 
-
-def _write(
-    file: epath.Path, questions: Sequence[Question], answers: Sequence[str], unshuffled: int, shared: bool
-) -> None:
-    """In a folder that may be `shared` with other runs and evaluations, no other answers are replaced."""
-    lines = [
-        {"id": question.id, "question": question.text, "media": question.files, "answer": answer}
-        | {"references": question.references, "shuffled": number >= unshuffled}
-        for number, (question, answer) in enumerate(zip(questions, answers, strict=True))
-    ]
-    content = "".join(json.dumps(line) + "\n" for line in lines).encode()
-    try:
-        if not shared:
-            write_file(file, content)
-        elif (written := write_new({file: content})[0]) != file:
-            log.info("%s holds other answers, so these are in %s.", file, written.name)
-    except OSError as error:  # The scores, and the run, are worth more than this file.
-        log.warning("Cannot write the answers to %s: %s", file, error.strerror or error)
+    def _write(self, file: epath.Path, questions: Sequence[Question], answers: Sequence[str]) -> None:
+        lines = [
+            {"id": question.id, "question": question.text, "media": question.files, "answer": answer}
+            | {"references": question.references, "shuffled": number >= len(self.questions)}
+            for number, (question, answer) in enumerate(zip(questions, answers, strict=True))
+        ]
+        content = "".join(json.dumps(line) + "\n" for line in lines).encode()
+        try:
+            if not self.options.dir:
+                write_file(file, content)
+            elif (written := write_new({file: content})[0]) != file:  # other runs may share a folder that is named
+                log.info("%s holds other answers, so these are in %s.", file, written.name)
+        except OSError as error:  # The scores, and the run, are worth more than this file.
+            log.warning("Cannot write the answers to %s: %s", file, error.strerror or error)

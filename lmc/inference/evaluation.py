@@ -13,9 +13,9 @@ from lmc.config import Config
 from lmc.data.loader import Data
 from lmc.errors import UserError
 from lmc.inference.answers import AnswerEvaluator
-from lmc.inference.devices import dtype_for
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.inference.scored_data import open_scored
+from lmc.model.decoder import shared_decoder
 from lmc.model.kernels import choose_kernels
 from lmc.objectives import chosen_objective
 from lmc.ops.kernel_cases import Usage
@@ -25,7 +25,7 @@ from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
 DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path"}
-POINTLESS = {
+INAPPLICABLE = {
     "data.tokenizer": "a model is scored with its own tokenizer",
     "data.special_tokens": "a model is scored with its own tokenizer",
     "data.shuffle": "every target is scored once, in any order",
@@ -38,13 +38,12 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     """The model's scores. `overrides` are data, objective, answers, mesh and compute options. All hosts call this."""
     config = scoring_config(source, overrides)
     objective, mesh = chosen_objective(config.objective), build_mesh(config.mesh)
-    rows, dtype = eval_batch_size(config, mesh), dtype_for(mesh, config.compute)
+    rows, dtype = eval_batch_size(config, mesh), config.compute.chosen_dtype(mesh.devices.flat[0].platform != "cpu")
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
     only_answers = not split and overrides.keys() & QUESTIONS and not overrides.keys() & DATA
-    data, part, held_out = (
-        (None, "", None) if only_answers else leader_first(lambda: open_scored(config, source, split))
-    )
+    opened = partial(open_scored, config, source, split)
+    data, part, held_out = (None, "", None) if only_answers else leader_first(opened)
     scored = "valid" if part == "all" else part
     asked = any(name.startswith("answers.") for name in overrides) or (data and data.records(scored))
     answers = AnswerEvaluator(config, source.tokenizer, data, scored) if config.answers.on and asked else None
@@ -53,6 +52,7 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     if data:
         usage = replace(usage, slots=data.slots(scored), segments=partial(_first_segments, data, scored, usage))
     model, params = load_model(source, mesh, choose_kernels(config, mesh, usage))
+    model = shared_decoder(model.config, model.adapter, model.compute)
     result: dict[str, Any] = {"step": source.step}
     if data:
         score = evaluate(model, params, data, scored, mesh, rows, objective)
@@ -86,9 +86,9 @@ def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
     """The model, and its run's data and dtype, under the options given. The mesh and kernels are this machine's."""
-    for name, start in itertools.product(sorted(overrides), POINTLESS):
+    for name, start in itertools.product(sorted(overrides), INAPPLICABLE):
         if name.startswith(start):
-            raise UserError(f"{name} does not apply to evaluation: {POINTLESS[start]}.")
+            raise UserError(f"{name} does not apply to evaluation: {INAPPLICABLE[start]}.")
     if run := source.config:
         own = {f"data.{name}": value for name, value in run.data.flat(given=True).items()}
         own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
@@ -104,9 +104,8 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         length = min(source.model.max_positions or 1024, 1024)
         own = {f"data.{name}": value for name, value in source.prompting.items()}  # an export's layout of records
         own = {"data.length": length} | own | {"data.dataset": "text", "data.batch_size": 1}
-    config = Config(model=source.model, init=Config().init.replace({"base": source.name})).replace(
-        own | dict(overrides)
-    )
+    init = Config().init.replace({"base": source.name})  # without it, the default rows may be too long for the model
+    config = Config(model=source.model, init=init).replace(own | dict(overrides))
     config = config.replace({"data.length": config.data.eval_length or config.data.length})
     if source.model.positions == "learned" and config.data.row_length > (known := source.model.max_positions or 0):
         raise UserError(

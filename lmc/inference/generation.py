@@ -1,7 +1,7 @@
 """Continuing prompts: one compiled pass over the prompts fills a cache, and another adds a token at a time."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -15,17 +15,15 @@ from lmc.config import MeshConfig, ModelConfig
 from lmc.data.prompts import Prompt, with_equal_slots, with_media
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
-from lmc.inference.devices import rows_for
-from lmc.inference.replies import Completion, Reply
+from lmc.inference.replies import Completion, Reply, Show
 from lmc.inference.sampling import NOT_FINITE, Sampling, choose
 from lmc.model.decoder import Cache, Decoder, shared_decoder
 from lmc.model.parameters import Params, bind
 from lmc.parallel.axes import constrain, free_axes
-from lmc.parallel.mesh import build_mesh
+from lmc.parallel.mesh import build_mesh, rows_for
 
 MAX_NEW_TOKENS = 2**20
 FIRST_SLOTS = 512  # Every token reads the whole cache, so it starts with this much room, and doubles when full.
-Show = Callable[[int, str], object]  # given a prompt's number and the next piece of its text
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,9 @@ def generate(
         going = replies
         while going:
             with jax.set_mesh(mesh):
-                _continue(model, params, tokenizer.vocab_size, going, batch, rows, decoding, show)
+                for reply in _continue(model, params, going, batch, rows, decoding):
+                    if show and (news := reply.news()):
+                        show(news)
             going = [reply for reply in going if not reply.finish]
             # A reply that has filled the context goes on from the later half of it.
             kept = (context + 1) // 2
@@ -114,16 +114,9 @@ def _limit(prompt: Prompt, decoding: Decoding, context: int) -> int:
 
 
 def _continue(
-    model: Decoder,
-    params: Params,
-    vocab_size: int,
-    replies: Sequence[Reply],
-    prompts: Sequence[Prompt],
-    rows: int,
-    decoding: Decoding,
-    show: Show | None,
-) -> None:
-    """Add to each reply, after its entry in `prompts`, until it ends or the context is full."""
+    model: Decoder, params: Params, replies: Sequence[Reply], prompts: Sequence[Prompt], rows: int, decoding: Decoding
+) -> Iterator[Reply]:
+    """Add to each reply, after its entry in `prompts`, until it ends or the context is full. Yields those that grow."""
     batch = prefill_batch([*prompts, *[prompts[-1]] * (rows - len(prompts))])
     room = [_context(model) + 1 - len(prompt.ids) for prompt in prompts]
     steps = max(min(space, reply.limit - len(reply.tokens)) for space, reply in zip(room, replies, strict=True))
@@ -131,7 +124,7 @@ def _continue(
     for row, reply in enumerate(replies):
         keys[row] = np.random.SeedSequence([decoding.seed, reply.number, len(reply.tokens)]).generate_state(2)
 
-    width = batch.tokens.shape[1]
+    width, vocab_size = batch.tokens.shape[1], replies[0].tokenizer.vocab_size
     logits, cache = _prefill(model, params, batch, width + min(_round_up(steps, 32), FIRST_SLOTS))
     for step in range(steps):
         tokens = choose(decoding.sampling, vocab_size, logits, keys + np.array([0, step], np.uint32))
@@ -144,8 +137,7 @@ def _continue(
                 if token == NOT_FINITE:
                     raise RunError("The model's logits are not finite: its weights have diverged, or overflow float16.")
                 reply.add(token)
-                if show and (news := reply.news()):
-                    show(reply.number, news)
+                yield reply
         if all(reply.finish or step + 1 >= space for reply, space in zip(replies, room, strict=True)):
             return
 

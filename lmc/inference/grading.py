@@ -79,9 +79,8 @@ def word_error_rate(graded: Graded) -> float:
     """All the words to change, add or drop, over all the words of each first reference, without case or punctuation."""
 
     def words(text: str) -> list[str]:
-        return re.sub(
-            r"[!-&(-/:-@\[-`{-~\u2010-\u2027¡¿«»。、]|\B'|'\B", " ", text.replace("\u2019", "'").casefold()
-        ).split()
+        plain = text.replace("\u2019", "'").casefold()
+        return re.sub(r"[!-&(-/:-@\[-`{-~\u2010-\u2027¡¿«»。、]|\B'|'\B", " ", plain).split()
 
     pairs = [(words(answer), words(references[0])) for answer, references in graded]
     return 100 * sum(edit_distance(*pair) for pair in pairs) / max(1, sum(len(right) for _, right in pairs))

@@ -15,12 +15,12 @@ from lmc.batch import Batch
 from lmc.data.prompts import Prompt
 from lmc.data.templates import ChatTemplate, Turn, chat_template, stop_ids
 from lmc.errors import UserError, import_extra
-from lmc.inference.devices import rows_for
 from lmc.inference.generation import Decoding, check_ids, padded_width, prefill_batch
 from lmc.inference.sampling import Sampling
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
+from lmc.parallel.mesh import rows_for
 
 TemplateLM: Any = import_extra("lm_eval.api.model", "harness").TemplateLM
 windows = import_extra("lm_eval.utils", "harness")
@@ -33,36 +33,38 @@ class HarnessModel(TemplateLM):
 
     def __init__(self, served: Served, batch_size: int = 8) -> None:
         super().__init__()
-        self.served, self.words = served, served.tokenizer
+        self.served, self._tokenizer = served, served.tokenizer
         self._chat_openings: set[str] = set()  # the harness does not say which of its requests are chats
         self.batch_size = Decoding(batch_size=batch_size).batch_size
         self.max_length = int(served.source.model.max_positions or 0)
 
     @property
     def eot_token_id(self) -> int | None:
-        return self.words.eos_id
+        return self._tokenizer.eos_id
 
     @property
     def prefix_token_id(self) -> int:
         """What a text's first token is predicted from. Without a marker, that is the start of a line."""
-        if self.words.start_ids:
-            return self.words.start_ids[0]
-        marker = self.words.specials.get(self.words.template_tokens.get("bos_token", ""), self.words.eos_id)
-        return self.words.encode("\n")[-1] if marker is None else marker
+        tokenizer = self._tokenizer
+        if tokenizer.start_ids:
+            return tokenizer.start_ids[0]
+        marker = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
+        return tokenizer.encode("\n")[-1] if marker is None else marker
 
     @property
     def tokenizer_name(self) -> str:
-        return f"{self.words.fingerprint}-{self.served.config.data.prompt_format}"
+        return f"{self._tokenizer.fingerprint}-{self.served.config.data.prompt_format}"
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:
-        return chat_template(self.words, self.served.config.data.prompt_format)
+        return chat_template(self._tokenizer, self.served.config.data.prompt_format)
 
     def _is_chat(self, text: str) -> bool:
         return text.startswith(tuple(self._chat_openings))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids, start = self.words.encode(string), (self._chat if self._is_chat(string) else self.words).start_ids
+        ids = self._tokenizer.encode(string)
+        start = (self._chat if self._is_chat(string) else self._tokenizer).start_ids
         return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -92,7 +94,7 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Decoding, dict[int, Prompt]] = {}
-        ends = [*stop_ids(self.words), *self.served.source.stop_ids]
+        ends = [*stop_ids(self._tokenizer), *self.served.source.stop_ids]
         for number, (text, options) in enumerate(request.args for request in requests):
             decoding = self._decoding(dict(options), self._is_chat(text))
             kept = max(self.max_length - decoding.max_new_tokens, self.max_length // 2)

@@ -5,7 +5,8 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +18,11 @@ from lmc.config import Config
 from lmc.data.loader import Data
 from lmc.data.sampling import allot, spread
 from lmc.errors import UserError
-from lmc.inference.devices import rows_for
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
-from lmc.objectives import Metrics, Objective
+from lmc.objectives import Metrics, Objective, mean
 from lmc.objectives.next_token import NextToken
-from lmc.parallel.mesh import local_rows, row_multiple, to_devices
+from lmc.parallel.mesh import local_rows, row_multiple, rows_for, to_devices
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Score(NamedTuple):
     covers: str  # the files, or the parts of them, that the split is made of
     left_out: dict[str, int]  # what could not be scored, counted by cause
     source_losses: dict[str, float]  # of each source, if there are several
-    metrics: dict[str, float]  # the objective's own
+    metrics: dict[str, Any]  # the objective's own
 
 
 def loss_units(loss: float, token_unit: str) -> dict[str, float]:
@@ -93,12 +93,22 @@ def evaluate(
     every = data.eval_rows(split)
     counts = allot([-(-len(numbers) // batch_size) for numbers in every.values()], max_batches)
     chosen = {name: spread(every[name], count * batch_size) for name, count in zip(every, counts, strict=True)}
-    local = local_rows(mesh, batch_size)
-    batches = ((name, batch) for name in chosen for batch in data.eval_batches(split, batch_size, local, chosen[name]))
-    sums, finished = _sums(model, objective, params, batches, mesh, stop)
+    local, finished = local_rows(mesh, batch_size), True
 
+    def started() -> Iterator[tuple[str, Metrics]]:
+        nonlocal finished
+        for source, numbers in chosen.items():
+            for batch in data.eval_batches(split, batch_size, local, numbers):
+                if stop():
+                    finished = False
+                    return
+                with jax.set_mesh(mesh):
+                    metrics = _batch_sums(model, objective, params, to_devices(batch, mesh))
+                yield source, metrics
+
+    sums = _sums(started())
     stands_for = {source: len(every[source]) / len(chosen[source]) for source in every}
-    means = {name: _mean(sum(x * stands_for[source] for source, x in sums[name].items())) for name in sums}
+    means = {name: mean(*np.sum([x * stands_for[source] for source, x in sums[name].items()], 0)) for name in sums}
     nats, targets = sum(sums[NEXT_TOKEN].values(), np.zeros(2))
     units = loss_units(means.pop(NEXT_TOKEN, math.nan), data.tokenizer.unit)
     tokens, capped, left_out = int(targets), chosen != every or not finished, data.left_out(split)
@@ -117,45 +127,20 @@ def evaluate(
         capped=capped,
         covers="; ".join(part.name for part in parts),
         left_out=left_out,
-        source_losses={source: _mean(x) for source, x in sums["loss"].items() if len(every) > 1 and x[1]},
+        source_losses={source: mean(*x) for source, x in sums["loss"].items() if len(every) > 1 and x[1]},
         metrics=means,
     )
 
 
-def _mean(pair: Any) -> float:
-    return float(pair[0] / pair[1]) if pair[1] else math.nan
-
-
-def _sums(
-    model: Decoder,
-    objective: Objective,
-    params: Params,
-    batches: Iterable[tuple[str, Batch]],
-    mesh: Mesh,
-    stop: Callable[[], object],
-) -> tuple[dict[str, dict[str, np.ndarray]], bool]:
-    """Each metric's sum and count by source, and whether all batches were reached."""
-    sums: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-
-    def add(source: str, metrics: Metrics) -> None:
+def _sums(batches: Iterator[tuple[str, Metrics]]) -> dict[str, dict[str, Any]]:
+    """Each metric's sum and count, by source."""
+    sums: dict[str, dict[str, Any]] = defaultdict(dict)
+    spoke = time.monotonic()
+    for (source, metrics), _ in pairwise(chain(batches, [("", {})])):  # each batch is read while the next one runs
         for name, pair in jax.device_get(metrics).items():
-            sums[name][source] = sums[name].get(source, 0) + np.array(pair, np.float64)
-
-    previous: tuple[str, Metrics] | None = None
-    finished, spoke = True, time.monotonic()
-    for source, batch in batches:
-        if stop():
-            finished = False
-            break
-        with jax.set_mesh(mesh):
-            metrics = _batch_sums(model, objective, params, to_devices(batch, mesh))
-        if previous:  # each batch is read while the next one runs
-            add(*previous)
-        previous = source, metrics
-        if sums and time.monotonic() - spoke > QUIET_SECONDS:
-            targets = int(sum(pair[1] for pair in sums[NEXT_TOKEN].values()))
-            log.info("Scored %s targets so far: loss %.4f", f"{targets:,}", _mean(sum(sums["loss"].values())))
+            sums[name][source] = sums[name].get(source, 0) + np.array(np.broadcast_arrays(*pair), np.float64)
+        if time.monotonic() - spoke > QUIET_SECONDS:
+            (_, targets), loss = (sum(sums[name].values(), np.zeros(2)) for name in (NEXT_TOKEN, "loss"))
+            log.info("Scored %s targets so far: loss %.4f", f"{targets:,.0f}", mean(*loss))
             spoke = time.monotonic()
-    if previous:
-        add(*previous)
-    return sums, finished
+    return sums

@@ -1,12 +1,13 @@
 """A reply as it grows: its tokens, its text, and why it ended."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from lmc.data.prompts import Prompt
 from lmc.data.tokenizers import Tokenizer
 
 Finish = Literal["stop", "length"]
+Show = Callable[[str], object]  # given each new piece of the text
 
 
 class Completion(NamedTuple):
@@ -20,7 +21,7 @@ class Reply:
         self.number, self.prompt, self.limit = number, prompt, limit
         self.tokens: list[int] = []
         self.finish: Finish | None = None
-        self._tokenizer, self._stops, self._shown = tokenizer, stops, 0
+        self.tokenizer, self._stops, self._shown = tokenizer, stops, 0
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
@@ -49,8 +50,8 @@ class Reply:
 
     def _decoded(self) -> str:
         """Decoded after the end of the prompt, because some tokenizers drop the space that starts a text."""
-        tokens, decode = [token for token in self.tokens if token not in self.prompt.stop_ids], self._tokenizer.decode
-        end = [token for token in self.prompt.ids[-4:] if token < self._tokenizer.vocab_size]
+        tokens, decode = [token for token in self.tokens if token not in self.prompt.stop_ids], self.tokenizer.decode
+        end = [token for token in self.prompt.ids[-4:] if token < self.tokenizer.vocab_size]
         before, whole = decode(end), decode([*end, *tokens])
         return whole[len(before) :] if whole.startswith(before) else decode(tokens)
 

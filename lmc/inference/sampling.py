@@ -45,9 +45,8 @@ def choose(
     if sampling.greedy:
         tokens = jnp.argmax(logits, -1)
     else:
-        tokens = jax.vmap(jax.random.categorical)(
-            jax.random.wrap_key_data(keys, impl="threefry2x32"), _filtered(sampling, logits)
-        )
+        keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
+        tokens = jax.vmap(jax.random.categorical)(keys, _filtered(sampling, logits))
     return jnp.where(jnp.isfinite(logits).all(-1), tokens, NOT_FINITE).astype(jnp.int32)
 
 

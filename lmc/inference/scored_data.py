@@ -3,7 +3,6 @@
 import logging
 import os
 from functools import cache, partial
-from typing import NamedTuple
 
 from lmc.config import Config
 from lmc.config.data import DataConfig
@@ -22,20 +21,17 @@ READING = (
 )
 
 
-class ScoredData(NamedTuple):
-    data: Data
-    split: str  # "all" for a file that the run did not train on
-    held_out: bool | None  # True if the rest of the data is what the run trained on, and None if nothing is known
+def open_scored(config: Config, source: Source, split: str | None) -> tuple[Data, str, bool | None]:
+    """The data, the part to score, and True if the run trained on just the rest of it (None if nothing is known).
 
-
-def open_scored(config: Config, source: Source, split: str | None) -> ScoredData:
-    """The `split` asked for, or else all of a new file, or else what validates."""
+    The part is the `split` asked for, or else "all" of a new file, or else what validates.
+    """
     opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model)
     path, own = config.data.path, _has_the_runs_paths(config.data, source)
     one_file, unchanged = os.path.isfile(os.path.expanduser(path)), cache(lambda: _trains_alike(config.data, source))
     if one_file and not (split or own or unchanged()):
         log.info("Scoring all of %s.", path)
-        return ScoredData(opened(["valid"], whole_file=True), "all", None)
+        return opened(["valid"], whole_file=True), "all", None
 
     scored, name = split or "valid", path or "the mixture"
     data = opened([scored])
@@ -48,10 +44,10 @@ def open_scored(config: Config, source: Source, split: str | None) -> ScoredData
         )
     if not (cut_off and unchanged()) or any(REPEATED in part.name for part in parts):
         log.info("Scoring the %s split of %s.", scored, name)
-        return ScoredData(data, scored, None)
+        return data, scored, None
     tail = one_file and parts[0].held_out == "tail" and not config.data.streaming
     log.info("Scoring the held-out %s of %s.", "last tenth" if tail else f"{scored} split", name)
-    return ScoredData(data, scored, True)
+    return data, scored, True
 
 
 def _paths(config: DataConfig) -> set[str]:

@@ -11,9 +11,8 @@ from lmc.data.media.files import ANYWHERE, MediaRoot
 from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError
-from lmc.inference.devices import dtype_for
-from lmc.inference.generation import Decoding, Show, checked, generate, padded_width
-from lmc.inference.replies import Completion
+from lmc.inference.generation import Decoding, checked, generate, padded_width
+from lmc.inference.replies import Completion, Show
 from lmc.model.decoder import Decoder
 from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import Params
@@ -24,8 +23,7 @@ from lmc.weights.loading import load_model
 from lmc.weights.source import Source
 
 SECTIONS = ("mesh", "compute", "hosts", "data")
-MEDIA_LIMITS = ("data.max_pixels", "data.max_seconds")
-PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field", *MEDIA_LIMITS)
+PROMPT_OPTIONS = ("data.prompt_format", "data.task_templates", "data.text_field", "data.max_pixels", "data.max_seconds")
 TRAINING_OPTIONS = ("compute.remat", "compute.scan_layers", "mesh.microbatches")
 PROMPT_TOKENS = 512  # the length at which the kernels that read prompts are tried
 
@@ -46,7 +44,8 @@ class Served:
             own |= {"compute.dtype": run.compute.dtype, "compute.frozen_dtype": run.compute.frozen_dtype}
         config = Config().replace(own | dict(options)).model_copy(update={"model": source.model})
         self.mesh = build_mesh(config.mesh)
-        compute = config.compute.replace({"dtype": dtype_for(self.mesh, config.compute)})
+        dtype = config.compute.chosen_dtype(self.mesh.devices.flat[0].platform != "cpu")
+        compute = config.compute.replace({"dtype": dtype})
         config = config.model_copy(update={"compute": compute})
         # Rows and lengths are padded to suit the mesh, so only the model's own sizes can fail to.
         shapes = Config().data.replace({"batch_size": row_multiple(self.mesh), "length": 2 * self.mesh.size})
@@ -97,6 +96,10 @@ class Served:
         prompt = self._prompter.prompt(record, root)
         prompt = prompt._replace(stop_ids=list(dict.fromkeys([*prompt.stop_ids, *self.source.stop_ids])))
         return checked(prompt, self.source.model, self.tokenizer, record.where)
+
+    def typed_prompt(self, given: str | Mapping[str, Any], chat: bool | None, where: str) -> Prompt:
+        """From a text, or from a record's fields."""
+        return self.prompt(Record(where, dict(given) if isinstance(given, Mapping) else self.text_record(given, chat)))
 
     def generate(self, prompts: Sequence[Prompt], decoding: Decoding, show: Show | None = None) -> Iterator[Completion]:
         return generate(*self.loaded, self.tokenizer, prompts, decoding, self.mesh, show)

@@ -1,7 +1,9 @@
 """What is minimised, one objective to a file. The training step and evaluation call the same one."""
 
+import functools
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from lmc import plugins
@@ -9,7 +11,12 @@ from lmc.batch import Batch
 from lmc.config.schema import ObjectiveConfig
 from lmc.model.decoder import Decoder
 
-Metrics = dict[str, tuple[Array, Array]]  # name -> (sum, count)
+Metrics = dict[str, tuple[Array, Array]]  # name -> (sum, count); a sum is a number or a vector
+
+
+def mean(total: Any, count: Any) -> Any:
+    """A metric's value on the host, as a float or a list. It is NaN if nothing was counted."""
+    return (total / np.where(count, count, np.nan)).tolist()
 
 
 class Objective:
@@ -33,4 +40,10 @@ class Objective:
 
 
 def chosen_objective(config: ObjectiveConfig) -> Objective:
-    return plugins.find("objective", config.name)(config.options_of("objective", config.name))
+    """One object for equal options, so that whatever is compiled for it is compiled once."""
+    return _made(plugins.find("objective", config.name), config)
+
+
+@functools.cache
+def _made(kind: type[Objective], config: ObjectiveConfig) -> Objective:
+    return kind(config.options_of("objective", config.name))

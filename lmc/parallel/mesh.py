@@ -154,6 +154,11 @@ def row_multiple(mesh: Mesh | AbstractMesh) -> int:
     return math.prod(mesh.shape[name] for name in ROW_AXES)
 
 
+def rows_for(mesh: Mesh, rows: int) -> int:
+    """A batch size, rounded up to one that the mesh can split."""
+    return rows + -rows % row_multiple(mesh)
+
+
 def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
     """The rows of a global batch that this host's devices hold, in order."""
     slices = batch_sharding(mesh).addressable_devices_indices_map((batch_size,))

@@ -6,33 +6,40 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lmc.config import Config, migration
 from lmc.config.identity import SCHEDULE, differences, is_fixed, listed, run_name, schedule
+from lmc.data.loader import Data
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.training.saved_run import SavedRun, fingerprint_now, place_of
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
+from lmc.weights.source import Source
 from lmc.weights.storage import listing, locate, reading
 
 ADJUSTED = ("model.vocab_size", "model.attention", "data.length", "init.projector")  # may be saved otherwise than given
 
 
-class Training(NamedTuple):
+class Start(NamedTuple):
     """What a command would train."""
 
     config: Config  # resolved
-    data: str  # this and `base` are fingerprints
-    base: str | None
+    base: Source | None  # what supplies the weights that the run's checkpoints lack
+    data: Data
+    inputs: dict[str, Any]  # of the data and the base, as each checkpoint records them
+
+    @property
+    def fingerprints(self) -> tuple[str, str | None]:
+        return self.inputs["data"], (self.inputs["base"] or {}).get("fingerprint")
 
 
-def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) -> tuple[SavedRun | None, str | None]:
+def find_run(command: Config, resolve: Callable[[Config, SavedRun], Start]) -> tuple[SavedRun | None, str | None]:
     """The run that a command began, or else what to say of the nearest one.
 
     A command is tried as the continuation of each run, with that run's base and commits. It began the one whose name
-    it then leads to. `settle` does the trying. A finished run's result is not given for a base that has changed since.
+    it then leads to. `resolve` does the trying. A finished run's result is not given for a base that has changed since.
     """
     remark, fixed = None, list(filter(is_fixed, command.flat(given=True)))
     for run in _neighbours(command):
@@ -40,13 +47,13 @@ def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) ->
             continue
         options = migration.continuing(command, run.config)
         try:
-            training = settle(options, run)
+            start = resolve(options, run)
         except UserError:
             if options is command and _agrees(command, run.config, SCHEDULE):
                 raise
             continue
-        if not _is_named(run, command, training, options is command):
-            remark = remark or _relation(run, training)
+        if not _is_named(run, command, start, options is command):
+            remark = remark or _relation(run, start)
         elif run.finished and (change := hosts.on_leader(partial(run.outdated_by, command))):
             remark = f"{run.folder.path} has finished, and {change}."
         else:
@@ -54,43 +61,43 @@ def find_run(command: Config, settle: Callable[[Config, SavedRun], Training]) ->
     return None, remark
 
 
-def new_folder(command: Config, training: Training) -> str:
+def new_folder(command: Config, start: Start) -> str:
     """A run that was extended in its default folder has left that name to the next number."""
-    name = _name(training, command.compute.dtype, command.run.restore)
+    name = _name(start, command.compute.dtype, command.run.restore)
     for number in count(1):
         folder = RunFolder(locate(command.run.save_dir) / (name if number == 1 else f"{name}_{number}"))
-        if not folder.steps() or schedule(folder.config()) == schedule(training.config):
+        if not folder.steps() or schedule(folder.config()) == schedule(start.config):
             break
     return str(folder.path)
 
 
-def _name(training: Training, dtype: str | None, restore: str | None) -> str:
+def _name(start: Start, dtype: str | None, restore: str | None) -> str:
     """The type counts as it was given, so that a run can move to a device that has another default."""
-    plan = json.dumps([schedule(training.config), dtype, restore and str(locate(restore))])
-    return run_name(training.config, training.data, training.base, plan)
+    plan = json.dumps([schedule(start.config), dtype, restore and str(locate(restore))])
+    return run_name(start.config, *start.fingerprints, plan)
 
 
-def _is_named(run: SavedRun, command: Config, training: Training, as_given: bool) -> bool:
-    config, name, dtype, restore = training.config, run.folder.path.name, command.compute.dtype, command.run.restore
+def _is_named(run: SavedRun, command: Config, start: Start, as_given: bool) -> bool:
+    config, name, dtype, restore = start.config, run.folder.path.name, command.compute.dtype, command.run.restore
     if schedule(config) != schedule(run.config) or dtype not in (None, run.config.compute.dtype):
         return False
-    if migration.is_former_name(name, config, (training.data, training.base)):
+    if migration.is_former_name(name, config, start.fingerprints):
         return True
     if restore and parse_ref(restore)[0].path == run.folder.path:
         restore = None
-    names = {_name(training, each, restore) for each in (dtype, None)}  # its config.yaml spells the type out
+    names = {_name(start, each, restore) for each in (dtype, None)}  # its config.yaml spells the type out
     return as_given and re.sub(r"_\d+$", "", name) in names
 
 
-def _relation(run: SavedRun, training: Training) -> str | None:
+def _relation(run: SavedRun, start: Start) -> str | None:
     """Why a run with the same identity is not this command's."""
-    config, path = training.config, run.folder.path
+    config, path = start.config, run.folder.path
     fixed, others = differences(run.config, config)
     sized_by_data = {"model.vocab_size", *("data.length", "model.max_positions") * config.data.fits_length}
     if fixed.keys() - sized_by_data or not run.folder.steps() or config.run.restore:
         return None
     notes = run.checkpoint.notes if run.checkpoint else {}
-    if (notes.get("data"), run.base_fingerprint) == (training.data, training.base):
+    if (notes.get("data"), run.base_fingerprint) == start.fingerprints:
         changes = {name: pair for name, pair in others.items() if name in (*SCHEDULE, "compute.dtype")}
         how = listed(changes) or "another command began it"
         steps_left = run.checkpoint and run.checkpoint.step < (config.optim.steps or 0)

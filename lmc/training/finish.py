@@ -13,7 +13,7 @@ from lmc.inference.perplexity import Score
 from lmc.inference.sampling import Sampling
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
-from lmc.training.loop import Loop
+from lmc.training.loop import Loop, named
 from lmc.training.resume import saved_arrays
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import PARAMS
@@ -49,7 +49,7 @@ def _check_output(config: Config, output: str) -> None:
         raise UserError(f"adapter.output: {output} holds an export that this run did not write. Give a new folder.")
 
 
-def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
+def evaluate_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
     """Its scores on what training has not looked at, which join the last line of metrics, and its sample."""
     if loop.last_score and loop.last_score.tokens and not math.isfinite(loop.last_score.loss):
         raise loop.diverged(f"the validation loss at step {loop.step} is not finite")
@@ -64,7 +64,7 @@ def examine_best(loop: Loop) -> tuple[dict[str, Score], str | None]:
     if scores:
         line = {"best_step": (best := loop.checkpoints.best) and best.step}
         for split, score in scores.items():
-            line |= loop.named("test" if split == "test" else "best_eval", score)
+            line |= named("test" if split == "test" else "best_eval", score)
         loop.record(loop.step, line)
     if not prompt:
         return scores, None

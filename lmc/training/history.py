@@ -9,13 +9,12 @@ from pydantic_core import to_jsonable_python
 
 from lmc.config import Config
 from lmc.config.identity import Differences
-from lmc.parallel import hosts
 from lmc.training.metrics_file import read_metrics
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import reading, write_file, writing
 
 MODELS = ("init.base", "init.image", "init.audio", "init.projector")
-Line = dict[str, Any]  # "step", "time", the "options" as given, and those that "changed", each as [old, new]
+HistoryLine = dict[str, Any]  # "step", "time", the "options" as given, and those that "changed", each as [old, new]
 
 
 def as_given(command: Config) -> dict[str, Any]:
@@ -32,23 +31,17 @@ def _anchored(ref: str) -> str:
     return path if os.path.exists(path) or os.path.isdir(path.rpartition("@")[0]) else ref
 
 
-def read_history(folder: RunFolder) -> list[Line]:
+def read_history(folder: RunFolder) -> list[HistoryLine]:
     with reading(folder.history):
         return [line for line in read_metrics(folder.history) if isinstance(line.get("options"), dict)]
 
 
-def add_to_history(
-    folder: RunFolder, origin: RunFolder | None, step: int, command: Config, changes: Differences
-) -> None:
-    """Follow the lines of `origin`, the run that goes on from `step`, with this command's unless it is a repeat."""
-
-    def write() -> None:
-        lines = [line for line in read_history(origin) if line["step"] <= step] if origin else []
-        options = as_given(command)
-        if changes or not lines or lines[-1]["options"] != options:
-            now = datetime.now(UTC).isoformat(timespec="milliseconds")
-            lines.append({"step": step, "time": now, "changed": to_jsonable_python(changes), "options": options})
-        with writing(folder.history):
-            write_file(folder.history, "".join(f"{json.dumps(line)}\n" for line in lines))
-
-    hosts.on_leader(write)
+def add_to_history(folder: RunFolder, old: RunFolder | None, step: int, command: Config, changes: Differences) -> None:
+    """Follow the lines of `old`, the run that goes on from `step`, with this command's unless it is a repeat."""
+    lines = [line for line in read_history(old) if line["step"] <= step] if old else []
+    options = as_given(command)
+    if changes or not lines or lines[-1]["options"] != options:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        lines.append({"step": step, "time": now, "changed": to_jsonable_python(changes), "options": options})
+    with writing(folder.history):
+        write_file(folder.history, "".join(f"{json.dumps(line)}\n" for line in lines))

@@ -11,14 +11,14 @@ SLOW_STEP_SECONDS = 2.0  # beside such a step, letting the devices run dry for a
 class Interrupts:
     """Turns what any one host sees into facts that change on all hosts at the same call of `poll`.
 
-    `wish` returns a signal's number, or 0. Once it is not 0, the answer stays in `signal`.
+    `stop` returns a signal's number, or 0. Once it is not 0, the answer stays in `signal`.
     """
 
-    def __init__(self, wish: Callable[[], int], save_minutes: float) -> None:
+    def __init__(self, stop: Callable[[], int], save_minutes: float) -> None:
         self.signal = 0
         self.slow = False  # whether steps take too long to queue another before looking for a signal
         self.step_seconds = 0.0  # this host's latest figure, which the loop supplies
-        self._wish, self._vote = wish, hosts.Vote()
+        self._stop, self._vote = stop, hosts.Vote()
         self._save_seconds, self._saved_at = 60 * save_minutes, monotonic()
         # A vote names the save that it asks for, so one that is counted after that save asks for nothing.
         self._saves = self._saves_wanted = 0
@@ -28,7 +28,7 @@ class Interrupts:
         if self.signal:
             return self.signal
         overdue = 0 < self._save_seconds <= monotonic() - self._saved_at
-        ballot = self._wish(), self._saves + overdue, self.step_seconds > SLOW_STEP_SECONDS
+        ballot = self._stop(), self._saves + overdue, self.step_seconds > SLOW_STEP_SECONDS
         self.signal, self._saves_wanted, slow = self._vote(ballot, wait)
         self.slow = bool(slow)
         return self.signal

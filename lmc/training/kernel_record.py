@@ -1,7 +1,7 @@
 """Keeping a run's choice of kernels, so that a resume on the same kind of device computes the same bits."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,13 @@ from lmc.model import kernels
 from lmc.parallel import hosts
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
-from lmc.weights.storage import exists, reading, write_file, writing
+from lmc.weights.storage import reading, write_file, writing
 
 SAMPLE_ROWS = 16
-Record = dict[str, Any]  # the "setting" that the choice holds for, the "chosen" names by op, and the "trials"
+KernelRecord = dict[str, Any]  # the "setting" that the choice holds for, the "chosen" names by op, and the "trials"
 
 
-def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfig, Record]:
+def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfig, KernelRecord]:
     """The stored choice if it was made for this setting, and otherwise a new one. Every host must call this."""
     usage, compute = kernels.training_usage(config, mesh), config.compute
     setting = {
@@ -40,15 +40,12 @@ def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfi
     return kernels.announced(compute, record["chosen"]), record
 
 
-def store(folder: RunFolder, record: Record) -> None:
-    def write() -> None:
-        with writing(folder.kernels):
-            write_file(folder.kernels, json.dumps(record, indent=1) + "\n")
-
-    hosts.on_leader(write)
+def store(folder: RunFolder, record: KernelRecord) -> None:
+    with writing(folder.kernels):
+        write_file(folder.kernels, json.dumps(record, indent=1) + "\n")
 
 
-def _stored(config: Config, setting: dict[str, Any]) -> Record | None:
+def _stored(config: Config, setting: dict[str, Any]) -> KernelRecord | None:
     """The run's own record, or that of the run which it restores. One that does not parse is made anew.
 
     A folder with no checkpoint may now be given to another model or other data, so its record does not count.
@@ -56,14 +53,9 @@ def _stored(config: Config, setting: dict[str, Any]) -> Record | None:
     folders = [] if config.run.fresh else [RunFolder(str(config.run.dir))]
     folders += [parse_ref(config.run.restore)[0]] if config.run.restore else []
     for folder in filter(RunFolder.steps, folders):
-        with reading(folder.kernels):
-            stored = folder.kernels.read_bytes() if exists(folder.kernels) else None
-        if stored is not None:
-            try:
-                record = json.loads(stored)
-                return record if record["setting"] == setting and record["chosen"] else None
-            except (ValueError, KeyError, TypeError):
-                return None
+        with reading(folder.kernels), suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            record = json.loads(folder.kernels.read_bytes())
+            return record if record["setting"] == setting and record["chosen"] else None
     return None
 
 

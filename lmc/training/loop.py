@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import time
+from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,8 +40,6 @@ from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-Running = tuple[int, Metrics, float]  # a step on the devices: its number, its metrics, and its wait for data
-
 
 @dataclass
 class Loop:
@@ -69,6 +68,7 @@ class Loop:
         flops *= length * self.config.data.batch_size
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
         self._save_owed = self._tracing = False
+        self._queued = deque[tuple[int, Metrics, float]]()  # steps on the devices, each with its wait for data
         self.last_score: Score | None = None
 
     def run(self, resumed: Checkpoint | None) -> None:
@@ -92,14 +92,13 @@ class Loop:
             self._evaluate_and_save(evaluate=True, save=True)
 
     def _train(self) -> None:
-        running: Running | None = None  # a step is read once the next has been queued
         while self.step < self._steps and not self.interrupts.signal:
             self._profile()
             asked = time.perf_counter()
             try:
                 batch = next(self._batches)
             except Exception as error:
-                self._save_before_failing(running)
+                self._save_before_failing()
                 if isinstance(error, UserError | RunError):
                     raise
                 kind = TransientError if isinstance(error, OSError) else RunError
@@ -110,40 +109,27 @@ class Loop:
                 batch = to_devices(batch, self.mesh)
                 self.state, metrics = self.trainer.step(self.state, batch)
             self.step += 1
-            if running:
-                self._finish_step(*running)
-            running = self.step, metrics, waited
-
-            if self.interrupts.slow:  # a step queued now would hold up the save that a signal asks for
-                self._finish_step(*running)
-                running = None
+            self._queued.append((self.step, metrics, waited))
+            # A step is read once the next is queued, unless that would hold up the save that a signal asks for.
+            self._finish_steps(leave=0 if self.interrupts.slow else 1)
             self.checkpoints.check()
-            self.interrupts.poll(wait=running is None)
+            self.interrupts.poll(wait=not self._queued)
             probe, evaluate, save = self.probes.due(self.step), self._due(self.config.run.eval_every), self._save_due()
             if probe or evaluate or save:
-                if running:
-                    self._finish_step(*running)
-                    running = None
+                self._finish_steps()
                 with self.watchdog.paused():
-                    if probe:
-                        self._probe(batch)
-                    self._evaluate_and_save(evaluate, save)
+                    self._evaluate_and_save(evaluate, save, batch if probe else None)
                 self._meter.skip_pause()
 
-    def _probe(self, batch: Batch) -> None:
-        try:
-            values = self.probes.run(self.step, self.state, batch)
-        except Exception:
-            self._save_before_failing(eval_owed=self._due(self.config.run.eval_every))
-            raise
-        self.record(self.step, values)
+    def _finish_steps(self, leave: int = 0) -> None:
+        while len(self._queued) > leave:
+            self._finish_step(*self._queued.popleft())
 
-    def _save_before_failing(self, running: Running | None = None, eval_owed: bool = False) -> None:
+    def _save_before_failing(self, eval_owed: bool = False) -> None:
         """Keep the work done so far. One host of several cannot, since the others have their rows and go on."""
         if jax.process_count() > 1:
             return
-        if running:
-            self._finish_step(*running)
+        self._finish_steps()
         if self.step > max((each.step for each in self.checkpoints.kept), default=0) and not self._meter.bad_steps:
             with self.watchdog.paused():
                 self._save(None, None, eval_owed)
@@ -192,9 +178,8 @@ class Loop:
             if self.config.objective.name == "next_token":
                 line |= loss_units(progress.loss, self.data.tokenizer.unit)
             line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": step * data.batch_size * data.length}
-            self.record(
-                step, line | {n: getattr(progress, n) for n in ("epoch", "tokens_per_second", "data_wait", "mfu")}
-            )
+            line |= {name: getattr(progress, name) for name in ("epoch", "tokens_per_second", "data_wait", "mfu")}
+            self.record(step, line)
             if line["skipped"]:
                 log.warning("step %d: skipped %d steps with a non-finite gradient", step, line["skipped"])
         if diverged:
@@ -208,11 +193,13 @@ class Loop:
             advice = f"Checkpoints kept: {steps}. {advice} --init-from can start it from one of them."
         return RunError(f"The run diverged: {evidence}. {advice}")
 
-    def _evaluate_and_save(self, evaluate: bool, save: bool) -> None:
+    def _evaluate_and_save(self, evaluate: bool, save: bool, probed: Batch | None = None) -> None:
         try:
+            if probed:
+                self.record(self.step, self.probes.run(self.step, self.state, probed))
             loss, measure = self._evaluate() if evaluate else (None, None)
-        except Exception:  # a damaged validation file, or too little memory, must not cost the training before it
-            self._save_before_failing(eval_owed=True)
+        except Exception:  # a faulty probe or validation file, or too little memory, must not cost the training
+            self._save_before_failing(eval_owed=evaluate)
             raise
         improved = loss is not None and measure is not None and self.checkpoints.improves(loss, measure)
         cannot_wait = improved or self.interrupts.signal or self.step >= self._steps or self._milestone()
@@ -231,7 +218,7 @@ class Loop:
             return None, None
         self.last_score = score
         capped = {"eval_capped_batches": self.config.run.eval_batches} if score.capped else {}
-        self.record(self.step, self.named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
+        self.record(self.step, named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
         loss, measure = score.loss, loss_measure(score, self.data, "valid")
         if self.answers and (name := self.config.answers.best):
             loss, measure = as_error(name, answers.get(name, math.nan)), self.answers.measure(name)
@@ -272,14 +259,16 @@ class Loop:
         with self.watchdog.paused():
             return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, objective, max_batches, stop)
 
-    def named(self, prefix: str, score: Score) -> dict[str, Any]:
-        values = score.metrics | {"loss": score.loss, "ppl": score.ppl, "bpc": score.bpc, "tokens": score.tokens}
-        values |= {f"loss/{source}": loss for source, loss in score.source_losses.items()}
-        values |= {f"left_out/{cause.replace(' ', '_')}": count for cause, count in score.left_out.items()}
-        return {f"{prefix}_{name}": value for name, value in values.items()}
-
     def record(self, step: int, values: dict[str, Any]) -> None:
         values = {name: value for name, value in values.items() if value is not None}
         if self.metrics:
             self.metrics.add(step, values)
         self.trackers.send("log", step, values)
+
+
+def named(prefix: str, score: Score) -> dict[str, Any]:
+    """A score as part of a line of metrics."""
+    values = score.metrics | {"loss": score.loss, "ppl": score.ppl, "bpc": score.bpc, "tokens": score.tokens}
+    values |= {f"loss/{source}": loss for source, loss in score.source_losses.items()}
+    values |= {f"left_out/{cause.replace(' ', '_')}": count for cause, count in score.left_out.items()}
+    return {f"{prefix}_{name}": value for name, value in values.items()}

@@ -91,8 +91,7 @@ def _encoder_bytes(trainer: Trainer) -> int:
 
 
 def _rows_per_device(trainer: Trainer) -> int:
-    devices = row_multiple(trainer.mesh)
-    return trainer.config.microbatch_rows(devices) // devices
+    return trainer.config.data.batch_size // trainer.accumulation // row_multiple(trainer.mesh)
 
 
 def capacity(device: Any) -> int | None:

@@ -1,14 +1,12 @@
 """Averages of the step's metrics, and the speed of the run, since the last line of metrics."""
 
-import math
 import time
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from lmc.objectives import Metrics
+from lmc.objectives import Metrics, mean
 
 MAX_LISTED_EXPERTS = 256  # in all layers together; a list of 26 x 64 loads makes a line of 38 KB
 
@@ -50,33 +48,21 @@ class Meter:
         return min(1.0, self._waited / self._seconds) if self._timed_steps else None
 
     def loss(self) -> float:
-        return float(_mean(*self._sums["loss"]))
+        return mean(*self._sums["loss"])
 
     def take(self) -> dict[str, Any]:
         """The averages, as floats and lists, with `skipped` as a count. The next ones start from nothing."""
-        values = {name: _mean(total, count).tolist() for name, (total, count) in self._sums.items()}
+        values = {name: mean(*pair) for name, pair in self._sums.items()}
         values["skipped"] = int(self._sums["skipped"][0])
         loads = {name: load for name, load in values.items() if name.startswith("expert_load/")}
         if sum(map(len, loads.values())) > MAX_LISTED_EXPERTS:
             values = {name: value for name, value in values.items() if name not in loads}
         if loads:
-            values |= _load_summary(loads.values())
+            relative = np.concatenate([np.array(load) * len(load) for load in loads.values()])  # 1 is an even share
+            values |= {"expert_load_max": float(relative.max()), "expert_load_min": float(relative.min())}
+            values["experts_unused"] = int((relative == 0).sum())
         self._sums, self._seconds, self._waited, self._timed_steps = {}, 0.0, 0.0, 0
         return values
 
     def sums(self) -> dict[str, Any]:
         return {name: (total.tolist(), count) for name, (total, count) in self._sums.items()}
-
-
-def _load_summary(loads: Iterable[Sequence[float]]) -> dict[str, float]:
-    """Over all layers: the largest and smallest load, where 1 is an even share, and the experts that got no token."""
-    relative = np.concatenate([np.array(load) * len(load) for load in loads])
-    return {
-        "expert_load_max": float(relative.max()),
-        "expert_load_min": float(relative.min()),
-        "experts_unused": int((relative == 0).sum()),
-    }
-
-
-def _mean(total: Any, count: Any) -> np.ndarray:
-    return np.asarray(total / count if count else np.full_like(total, math.nan))

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -19,7 +19,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
-from lmc.training.default_folder import Training, find_run, new_folder
+from lmc.training.default_folder import Start, find_run, new_folder
 from lmc.training.history import MODELS
 from lmc.training.resume import restorable
 from lmc.training.saved_run import SavedRun
@@ -34,23 +34,12 @@ from lmc.weights.storage import locate
 log = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
-    config: Config  # resolved
-    base: Source | None  # what supplies the weights that the run's checkpoints lack
-    data: Data
-    inputs: dict[str, Any]  # the fingerprints of the data and the base, which each checkpoint records
-
-    @property
-    def training(self) -> Training:
-        return Training(self.config, self.inputs["data"], (self.inputs["base"] or {}).get("fingerprint"))
-
-
 def prepare(command: Config, mesh: Mesh) -> Start:
     """Cheap checks come first, since tokenising may be slow."""
-    command, settle = _anchor_paths(command), _Settler(mesh)
+    command, resolver = _anchor_paths(command), _Resolver(mesh)
     own, remark = None, None
     if not command.run.fresh and not command.run.dir:
-        own, remark = find_run(command, lambda options, run: settle(options, run).training)
+        own, remark = find_run(command, resolver)
     elif not command.run.fresh and hosts.on_leader((folder := RunFolder(str(command.run.dir))).steps):
         own = hosts.together(lambda: SavedRun.open(folder))
     run = own
@@ -59,7 +48,7 @@ def prepare(command: Config, mesh: Mesh) -> Start:
 
     if run is None and command.init.layers and not command.init.base:
         raise UserError("--lmc-layer-indices chooses layers of a base to redraw: give --init-from, or leave it out.")
-    start = settle(migration.continuing(command, run.config) if run else command, run)
+    start = resolver(migration.continuing(command, run.config) if run else command, run)
     if run is None:
         _check_frozen(start.config, start.base)
     elif run.checkpoint:
@@ -71,7 +60,7 @@ def prepare(command: Config, mesh: Mesh) -> Start:
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
 
-    path = own.folder.path if own else command.run.dir or hosts.on_leader(lambda: new_folder(command, start.training))
+    path = own.folder.path if own else command.run.dir or hosts.on_leader(lambda: new_folder(command, start))
     start = start._replace(config=start.config.replace({"run.dir": str(locate(path))}))
     if remark and not hosts.on_leader(RunFolder(path).steps):
         log.warning("A new run begins. %s", remark)
@@ -79,7 +68,7 @@ def prepare(command: Config, mesh: Mesh) -> Start:
     return start
 
 
-class _Settler:
+class _Resolver:
     """Resolves a command as a new run, or as the continuation of a saved one. Models and data are opened once."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -215,7 +204,7 @@ def _check_frozen(config: Config, base: Source | None) -> None:
 
 def _check_hosts_agree(start: Start) -> None:
     """Hosts that differ would hang in mismatched programs, or train on different data without a sign."""
-    config, data, weights = start.training
+    config, (data, weights) = start.config, start.fingerprints
     shared = ("optim.", "mesh.", "compute.", "run.", "data.eval_", "answers.")
     mine = identity(config) | {name: value for name, value in config.flat().items() if name.startswith(shared)}
     mine |= {"the content of data.path": data, "the weights of init.base": weights}

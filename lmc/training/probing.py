@@ -13,7 +13,7 @@ from lmc.batch import Batch
 from lmc.config.patterns import select
 from lmc.errors import UserError
 from lmc.model.parameters import Params, Spec, bind, specs
-from lmc.parallel.mesh import row_multiple
+from lmc.ops.precision import full_precision
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 
@@ -23,7 +23,7 @@ class Snapshot:
     """The model after a step, with that step's rows. Gradients and activations are computed only if asked for."""
 
     step: int
-    params: Params
+    params: Params  # the next step takes over their memory, so copy any that must last
     specs: dict[str, Spec]
     batch: Batch
     gradients: Callable[[], Params]  # of what trains, before clipping
@@ -51,7 +51,7 @@ class Probes:
         values, shapes = {}, specs(self._trainer.model)
         for name, probe in self._probes.items():
             options = self._config.options_of("probe", name)
-            with jax.set_mesh(self._trainer.mesh):
+            with jax.set_mesh(self._trainer.mesh), full_precision(self._trainer.model.dtype):
                 found = probe(Snapshot(step, state.params, shapes, batch, gradients, activations, options))
             for key, value in found.items():
                 if np.ndim(value):
@@ -60,7 +60,6 @@ class Probes:
         return values
 
     def _find_activations(self, params: Params, batch: Batch, patterns: tuple[str, ...]) -> dict[str, jax.Array]:
-        config = self._trainer.config
-        stride = config.data.batch_size // config.microbatch_rows(row_multiple(self._trainer.mesh))
-        found = bind(self._trainer.model, params).activations(jax.tree.map(lambda x: x[::stride], batch))
+        microbatch = jax.tree.map(lambda x: x[:: self._trainer.accumulation], batch)
+        found = bind(self._trainer.model, params).activations(microbatch)
         return {name: found[name] for name in select(patterns, found, "A probe's activations")}

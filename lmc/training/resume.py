@@ -18,7 +18,7 @@ from lmc.weights.run_source import choose_checkpoint, parse_ref
 log = logging.getLogger(__name__)
 
 NEW_RUN = "A new run needs another --run-dir, and --init-from can start it from these weights."
-UNREMARKABLE = ("run.dir", "run.fresh", "run.restore", "hosts.")
+NOT_REPORTED = ("run.dir", "run.fresh", "run.restore", "hosts.")
 
 
 class Origin(NamedTuple):
@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     damaged: list[int]  # newer steps that had to be passed over
     changes: Differences  # of the options that may change
 
-    def settle_in(self, checkpoints: CheckpointWriter) -> None:
+    def make_last(self, checkpoints: CheckpointWriter) -> None:
         """Leave the run's folder with this checkpoint as its last."""
         step = self.checkpoint.step
         if self.folder.checkpoints != checkpoints.folder:
@@ -79,7 +79,7 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
 
     saved = folder.config()
     identity_changes, other_changes = differences(saved, config)
-    changes = {name: pair for name, pair in other_changes.items() if not name.startswith(UNREMARKABLE)}
+    changes = {name: pair for name, pair in other_changes.items() if not name.startswith(NOT_REPORTED)}
     if identity_changes:
         aside = " Or --fresh moves this one aside." if str(folder.path) == config.run.dir else ""
         raise UserError(

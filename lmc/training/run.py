@@ -65,14 +65,15 @@ def train(
     """
     hosts.join(config.hosts)
     mesh = build_mesh(config.mesh)
-    watchers = Trackers(hosts.together(lambda: [*asked_for(config), *trackers] if hosts.is_leader() else []))
+    tracking = Trackers(hosts.together(lambda: [*asked_for(config), *trackers] if hosts.is_leader() else []))
     command = config
     config, base, data, inputs = prepare(command, mesh)
     finish.check(config, data)
     compute, kernels = kernel_record.kernels_of_run(config, mesh, data)
     model = Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
     trainer = Trainer(config, model, mesh)
-    _check_what_trains(trainer)
+    if compute.frozen_dtype != "float32" and all(x.dtype == "float32" for x in trainer.abstract_state.frozen.values()):
+        raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
     probes = Probes(trainer)
     _announce(trainer, data)
     hosts.together(lambda: memory.check_room(trainer))
@@ -86,40 +87,35 @@ def train(
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
         folder.begin(config, data.tokenizer, base.files if base and config.adapter.kind else None)
-        kernel_record.store(folder, kernels)
+        hosts.on_leader(lambda: kernel_record.store(folder, kernels))
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
         if origin:
-            origin.settle_in(checkpoints)
+            origin.make_last(checkpoints)
         if checkpoints.kept and (last := checkpoints.kept[-1].step) > start:
             raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
-        add_to_history(folder, origin.folder if origin else None, start, command, origin.changes if origin else {})
-        earlier = (origin.folder if origin else folder).metrics
-        metrics = hosts.together(lambda: MetricsFile(folder, start, earlier) if hosts.is_leader() else None)
+        old, changes = (origin.folder, origin.changes) if origin else (None, {})
+        hosts.on_leader(lambda: add_to_history(folder, old, start, command, changes))
+        metrics = hosts.together(
+            lambda: MetricsFile(folder, start, (old or folder).metrics) if hosts.is_leader() else None
+        )
         log.info("Run folder: %s", folder.path)
-        watchers.send("start", config, folder, start)
-        cleanup.callback(watchers.send, "close")
+        tracking.send("start", config, folder, start)
+        cleanup.callback(tracking.send, "close")
         if metrics:
             cleanup.callback(metrics.flush)
 
         loop = Loop(
-            trainer, data, state, inputs, folder, checkpoints, metrics, watchers, interrupts, watchdog, probes, answers
+            trainer, data, state, inputs, folder, checkpoints, metrics, tracking, interrupts, watchdog, probes, answers
         )
         del state, origin
         loop.run(resumed)
-        scores, sample = ({}, None) if interrupts.signal else finish.examine_best(loop)
+        scores, sample = ({}, None) if interrupts.signal else finish.evaluate_best(loop)
         checkpoints.wait()
         best_step, best_loss = (best.step, best.score) if (best := checkpoints.best) else (None, None)
         result = Result(config, loop.step, interrupts.signal, best_step, best_loss, scores, sample)
         if not result.signal:
             finish.export_adapter(config, result.model)
         return result
-
-
-def _check_what_trains(trainer: Trainer) -> None:
-    """Some options would do harm, or nothing, given the parameters that train."""
-    config, state = trainer.config, trainer.abstract_state
-    if config.compute.frozen_dtype != "float32" and all(leaf.dtype == "float32" for leaf in state.frozen.values()):
-        raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
 
 
 def _announce(trainer: Trainer, data: Data) -> None:

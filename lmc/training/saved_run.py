@@ -9,7 +9,7 @@ from lmc.config import Config
 from lmc.config.loading import WORKED_OUT
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import RunError, UserError
-from lmc.training.history import MODELS, Line, as_given, read_history
+from lmc.training.history import MODELS, HistoryLine, as_given, read_history
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
@@ -18,13 +18,13 @@ from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
 from lmc.weights.storage import is_remote
 
-UNOPENED = (UserError, RunError, OSError)
+CANNOT_OPEN = (UserError, RunError, OSError)
 
 
 class SavedRun(NamedTuple):
     folder: RunFolder
     config: Config
-    history: list[Line]
+    history: list[HistoryLine]
     checkpoint: Checkpoint | None  # the newest whose manifest is sound
 
     @classmethod
@@ -53,19 +53,20 @@ class SavedRun(NamedTuple):
 
         One that cannot be opened says nothing. A model that lends an encoder or a projector is known only by its step.
         """
-        given, saved, base, words = command.flat(), self.config.flat(), command.init.base, command.data.tokenizer
+        given, saved = command.flat(), self.config.flat()
+        base, tokenizer = command.init.base, command.data.tokenizer
         if base and fingerprint_now(base) not in (None, self.base_fingerprint):
             return f"{base} now means other weights"
         for name in (name for name in MODELS if name != "init.base"):
             for ref, pinned in zip(_listed(given[name]), _listed(saved[name]), strict=False):
-                with suppress(*UNOPENED):
+                with suppress(*CANNOT_OPEN):
                     if is_run(ref) and not pinned.endswith(f"@{choose_checkpoint(*parse_ref(ref)).step}"):
                         return f"{ref} now means other weights"
-        if words and words not in ("char", "byte") and not base and os.path.exists(os.path.expanduser(words)):
-            with suppress(*UNOPENED):
-                now = load_tokenizer(words).with_tokens(command.data.special_tokens)
+        if tokenizer not in (None, "char", "byte") and not base and os.path.exists(os.path.expanduser(tokenizer)):
+            with suppress(*CANNOT_OPEN):
+                now = load_tokenizer(tokenizer).with_tokens(command.data.special_tokens)
                 if now.fingerprint != load_tokenizer(self.folder.tokenizer).fingerprint:
-                    return f"{words} now holds another tokenizer"
+                    return f"{tokenizer} now holds another tokenizer"
         return None
 
     def own_models(self, command: Config) -> dict[str, Any]:
@@ -137,7 +138,7 @@ def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
 
 def fingerprint_now(ref: str) -> str | None:
     """Of the weights that a run or a folder holds today, if it opens. The hub is not asked what a name means now."""
-    with suppress(*UNOPENED):
+    with suppress(*CANNOT_OPEN):
         if is_run(ref):
             return choose_checkpoint(*parse_ref(ref)).fingerprint
         if os.path.isdir(os.path.expanduser(ref)):

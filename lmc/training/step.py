@@ -36,6 +36,7 @@ class Trainer:
         names = trainable_names(config, all_specs)
         self.optimizer = Optimizer(config.optim, {name: spec for name, spec in all_specs.items() if name in names})
         self.objective = chosen_objective(config.objective)
+        self.accumulation = config.data.batch_size // config.microbatch_rows(row_multiple(mesh))
         buffers = routing.moving_biases(all_specs, names)
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
@@ -83,7 +84,8 @@ class Trainer:
             shrink = limit / jnp.maximum(norm, limit)
             grads = {name: grad * shrink for name, grad in grads.items()}
 
-        trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step)
+        loss = jnp.nan_to_num(jnp.divide(*metrics["loss"]))  # a batch with no targets has a loss of 0
+        trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step, value=loss)
         buffers = routing.rebalanced(state.buffers, metrics, self.config.model.moe.bias_rate)
         trainable, buffers, opt_state = jax.tree.map(
             lambda new, old: jnp.where(finite, new, old),
@@ -128,7 +130,7 @@ class Trainer:
     def _accumulate(
         self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
     ) -> tuple[Params, Metrics]:
-        count = self.config.data.batch_size // self.config.microbatch_rows(row_multiple(self.mesh))
+        count = self.accumulation
         # A pipeline stacks its layers in another order.
         copy = WorkingCopy(self.model, self.model.compute.scan_layers and self.mesh.shape["stage"] == 1)
         working, constant = copy.make(trainable, cast=True), copy.make(fixed, cast=False)

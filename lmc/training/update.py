@@ -82,13 +82,13 @@ class Optimizer:
 
         return jax.tree.map_with_path(placed, jax.eval_shape(_savable, self._like))
 
-    def update(self, params: Params, grads: Params, state: Any, step: Any) -> tuple[Params, Any]:
+    def update(self, params: Params, grads: Params, state: Any, step: Any, **extra: Any) -> tuple[Params, Any]:
+        """`extra` goes to a transform that takes optax's extra arguments."""
         state = jax.tree.map(lambda x, like: jax.random.wrap_key_data(x) if _is_key(like) else x, state, self._like)
-        updates, state = self._transform.update(grads, state, params)
+        updates, state = optax.with_extra_args_support(self._transform).update(grads, state, params, **extra)
         rate = learning_rate(self.config, step)
-        return {name: value + rate * self.rates[name] * updates[name] for name, value in params.items()}, _savable(
-            state
-        )
+        moved = {name: value + rate * self.rates[name] * updates[name] for name, value in params.items()}
+        return moved, _savable(state)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -97,6 +97,4 @@ def _is_key(leaf: Any) -> bool:
 
 def _savable(state: Any) -> Any:
     """A checkpoint holds a random key as its integers."""
-    return jax.tree.map(
-        lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, jax.tree.map(jnp.asarray, state)
-    )
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, jax.tree.map(jnp.asarray, state))

@@ -104,10 +104,11 @@ def prompted(monkeypatch):
     """What the model would have been given."""
 
     def run(*words):
-        def reply(model, params, vocab_size, replies, prompts, *_):
+        def reply(model, params, replies, prompts, *_):
             batches.append(prompts)
             for each in replies:
                 each.add(0)
+                yield each
 
         batches = []
         monkeypatch.setattr(generation, "_continue", reply)

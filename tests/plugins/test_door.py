@@ -47,7 +47,8 @@ class PerRow(Objective):
         return 1.0 * (batch.weights.sum(1) > 0)
 
     def loss(self, model, hidden, batch):
-        return (model.token_losses(hidden, batch.targets) * batch.weights).sum(), {}
+        losses = model.token_losses(hidden, batch.targets) * batch.weights
+        return losses.sum(), {"by_position": (losses.sum(0), self.counts(batch).sum())}
 """
 OPTIMIZERS = """
 import optax
@@ -55,6 +56,7 @@ from lmc.extend import register
 
 register("optimizer", "factored")(lambda args: optax.adafactor(1.0, min_dim_size_to_factor=2))
 register("optimizer", "noisy")(lambda args: optax.chain(optax.add_noise(0.1, 0.5, 0), optax.sgd(1.0, 0.9)))
+register("optimizer", "reads_the_loss")(lambda args: optax.polyak_sgd(10.0))
 """
 PROBES = """
 from lmc.extend import Section, option, register
@@ -139,7 +141,7 @@ def test_a_base_s_redrawn_layers_cannot_take_a_plug_in(train_tiny, tiny_run, plu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["factored", "noisy"])
+@pytest.mark.parametrize("name", ["factored", "noisy", "reads_the_loss"])
 def test_any_optax_transform_resumes_exactly_on_a_mesh(train_tiny, plugin, tmp_path, name):
     words = plugin(OPTIMIZERS), f"--optim.name={name}", "--mesh.fsdp=2", "--keep-every=4"
     assert train_tiny(tmp_path / "whole", *words).status == 0
@@ -156,6 +158,8 @@ def test_an_objective_serves_the_step_and_evaluation(train_tiny, tiny_run, plugi
     assert ours[0]["loss"] == pytest.approx(16 * usual[0]["loss"], rel=1e-5) and "ppl" not in ours[0]
     last, rows = ours[-1], -(-ours[-1]["eval_tokens"] // 16)
     assert last["eval_loss"] * rows == pytest.approx(np.log(last["eval_ppl"]) * last["eval_tokens"], rel=1e-5)
+    for prefix in ("", "eval_"):
+        assert sum(last[f"{prefix}by_position"]) == pytest.approx(last[f"{prefix}loss"], rel=1e-5)
 
 
 @pytest.mark.slow
