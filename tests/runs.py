@@ -22,6 +22,7 @@ TINY = """--dataset text --n_layer 1 --n_head 2 --n_embd 16 --n_inner 16 --tgt_l
 --warmup_step 2 --learning-rate 0.01 --logging-frequency 2 --eval-frequency 4 --save-frequency 4""".split()  # noqa: SIM905
 TIMED = ("tokens_per_second", "data_wait", "mfu")
 STEP, EVAL_BATCH = "lmc.training.loop.to_devices", "lmc.inference.perplexity.to_devices"  # each called once for one
+TRAINERS = {}
 
 
 class Outcome(NamedTuple):
@@ -119,6 +120,18 @@ def command(capsys):
     return run
 
 
+def trainer_with_shared_step(config, model, mesh):
+    """Tracing is most of a tiny run's time, so runs that differ in nothing that the step reads trace it once."""
+    from lmc.training.step import Trainer
+
+    trainer = Trainer(config, model, mesh)
+    sections = config.model, config.adapter, model.compute, config.optim, config.objective, config.mesh
+    key = *sections, config.seed, config.data.batch_size, frozenset(trainer.abstract_state.trainable)
+    first = TRAINERS.setdefault(key, trainer)
+    trainer.step, trainer.model = first.step, first.model
+    return trainer
+
+
 @pytest.fixture
 def train_tiny(command, tiny_text, monkeypatch):
     """Runs TINY on one device, with more flags on top. It draws no curves, which would double its time."""
@@ -126,6 +139,8 @@ def train_tiny(command, tiny_text, monkeypatch):
     def run(folder, *flags):
         with monkeypatch.context() as patch:
             patch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+            if not any(str(flag).startswith("--plugin") for flag in flags):  # which may give a name a new meaning
+                patch.setattr("lmc.training.run.Trainer", trainer_with_shared_step)
             place = [f"--run-dir={folder}"] if folder else []
             return command("train", *TINY, "--mesh.data=1", f"--data-path={tiny_text}", *place, *flags)
 

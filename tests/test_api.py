@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -65,6 +66,15 @@ def test_an_edit_to_params_counts_in_every_function(tiny_run, tiny_text, tmp_pat
     assert behaviour(model) == before == behaviour(lmc.load_model(tiny_run, {"mesh.data": 1}))
 
 
+def test_scoring_an_edited_model_compiles_nothing_again(tiny_run, caplog):
+    model = lmc.load_model(tiny_run, {"mesh.data": 1})
+    before = lmc.evaluate(model)["loss"]
+    model.params["embed.table"] = 2 * np.array(model.params["embed.table"])
+    with jax.log_compiles():
+        assert lmc.evaluate(model)["loss"] != before
+    assert not [message for message in caplog.messages if "_batch_sums" in message]
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -90,6 +100,7 @@ def test_an_adapter_s_export_loses_no_edit_to_its_base(tmp_path):
     assert not merged.params["embed.table"].any()
 
 
+@pytest.mark.slow
 def test_a_notebook_looks_inside_a_model_changes_it_and_saves_it(command, train_tiny, tiny_text, tmp_path):
     assert train_tiny(tmp_path / "run", "--n_layer=2", "--model.moe.experts=4", "--model.moe.layers=1").status == 0
     model = lmc.load_model(tmp_path / "run", {"mesh.data": 2})

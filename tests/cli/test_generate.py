@@ -69,6 +69,7 @@ def test_an_export_remembers_that_its_model_chats(replies, tmp_path):
     assert replies(tmp_path / "out", "--prompt=a?", "--no-chat")[0]["prompt_tokens"] == 2
 
 
+@pytest.mark.slow
 def test_an_adapter_can_be_switched_off_or_merged(command, replies, folder, tmp_path):
     prompt = ("--prompt", "a cat", "--temperature=0.3")
     with_adapter, plain = replies(folder / "adapter", *prompt), replies(folder / "base", *prompt)

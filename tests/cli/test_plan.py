@@ -49,6 +49,7 @@ def test_recipes_suit_their_meshes(recipe, vocabulary, capsys):
     assert f"vocabulary of {vocabulary}\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_ends_with_status_1_and_advice(capsys, monkeypatch):
     monkeypatch.setattr(memory, "capacity", lambda device: 1000)
     assert main(f"plan {TINY} --mesh.data 2 --compile".split()) == 1

@@ -59,6 +59,7 @@ def run(tmp_path_factory, data, wandb):
     return path
 
 
+@pytest.mark.slow
 def test_training_scores_each_kind_and_keeps_each_steps_answers(run, data):
     last = [line for line in metrics(run) if "eval_loss" in line][-1]
     assert last["eval_questions"] == 4 and last["eval_wer"] == 0
@@ -72,12 +73,14 @@ def test_training_scores_each_kind_and_keeps_each_steps_answers(run, data):
     assert written[6] == asked | {"media": [f"{data}/h.wav"], "answer": "h", "shuffled": True}
 
 
+@pytest.mark.slow
 def test_the_scores_go_to_wandb_too(run, wandb):
     sent = [call.args[0] for call in wandb.init.return_value.log.call_args_list if "eval_wer" in call.args[0]]
     assert [line["step"] for line in sent] == [75, 150]
     assert sent[-1].items() >= {name: value for name, value in metrics(run)[-1].items() if "eval" in name}.items()
 
 
+@pytest.mark.slow
 def test_the_score_and_not_the_loss_chooses_the_best_checkpoint(run, command):
     first, second = [line for line in metrics(run) if "eval_loss" in line]
     assert first["eval_exact_match"] == second["eval_exact_match"] and second["eval_loss"] < first["eval_loss"]
@@ -86,6 +89,7 @@ def test_the_score_and_not_the_loss_chooses_the_best_checkpoint(run, command):
     assert "exact_match" not in command("eval", run, "--mesh.data=1", "--answers.scores").out
 
 
+@pytest.mark.slow
 def test_eval_asks_another_file_without_the_runs_data(run, data, tmp_path, command):
     (file := tmp_path / "new.json").write_text(json.dumps([*RECORDS[:3], chat("?", "wrong", audio="h.wav")]))
     flags = [f"--answers.{name}={value}" for name, value in (("path", file), ("media_root", data), ("dir", tmp_path))]
@@ -94,6 +98,7 @@ def test_eval_asks_another_file_without_the_runs_data(run, data, tmp_path, comma
     assert lines(tmp_path / "eval-step-75.jsonl")[3]["answer"] == "h"
 
 
+@pytest.mark.slow
 def test_answers_replace_no_others_in_a_folder_that_was_named(run, data, tmp_path, command):
     flags = [f"--answers.path={tmp_path}/new.json", f"--answers.media_root={data}", f"--answers.dir={tmp_path}/out"]
     for count in (4, 3, 4):
@@ -104,6 +109,7 @@ def test_answers_replace_no_others_in_a_folder_that_was_named(run, data, tmp_pat
     assert written == {"eval-step-75.jsonl": 4, "eval-step-75-2.jsonl": 3}
 
 
+@pytest.mark.slow
 def test_a_question_that_is_too_long_counts_as_wrong_and_a_bad_one_is_counted(run, data, tmp_path, command):
     records = [chat("?" * 40, "d", image="d.png"), *RECORDS[1:], chat("?", "d", image="gone.png")]
     (file := tmp_path / "new.json").write_text(json.dumps(records))
@@ -113,6 +119,7 @@ def test_a_question_that_is_too_long_counts_as_wrong_and_a_bad_one_is_counted(ru
     assert (result["exact_match"], result["exact_match_image"]) == (75, 50)
 
 
+@pytest.mark.slow
 def test_the_loss_counts_records_with_media_that_it_cannot_score(run, tmp_path, command):
     broken = FILES["d_png"][:41] + bytes(8) + FILES["d_png"][49:]  # only decoding finds it
     records = [*RECORDS, chat("?", "w" * 40, image="w.png"), chat("?", "ddd", image="broken.png")]
@@ -123,12 +130,14 @@ def test_the_loss_counts_records_with_media_that_it_cannot_score(run, tmp_path, 
     assert (result["whole"], result["bits_per_byte"]) == (False, None)
 
 
+@pytest.mark.slow
 def test_generate_takes_media_from_records_and_from_flags(run, data, command):
     both = ["--mesh.data=1", "--max-new-tokens=2"]
     assert command("generate", run, "--input", data / "valid.jsonl", *both).out.split() == list("dwlh")
     assert command("generate", run, "--prompt=?", "--audio", data / "h.wav", *both).out == "h\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "why"),
     [

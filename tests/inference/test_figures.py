@@ -27,6 +27,7 @@ def score(command):
     return run
 
 
+@pytest.mark.slow
 def test_a_capped_evaluation_estimates_the_whole_and_gives_each_sources_loss(train_tiny, score, tmp_path):
     easy, hard = write(tmp_path / "a.txt", "a" * 30_000), write_text(tmp_path / "t.txt", 3000)
     flags = ["--data-path=", "--data.mixture", f"{easy}=9", f"{hard}=1", "--run.eval_batches=2"]
@@ -50,6 +51,7 @@ def test_a_capped_evaluation_reaches_the_end_of_a_sorted_split(train_tiny, tmp_p
     assert last["eval_loss"] == pytest.approx(last["best_eval_loss"], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "cap", "flags", "alike"),
     [
@@ -87,6 +89,7 @@ def test_only_scores_of_the_same_questions_compete_to_be_best(tmp_path):
     assert len({first, *others}) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [("a.txt", []), ("a.jsonl", []), ("a.jsonl", ["--data.holdout=tail"]), ("folder/a.txt", [])],
@@ -111,6 +114,7 @@ def test_data_is_called_held_out_only_while_the_rest_is_what_trained(train_tiny,
     assert score(run, f"--data-path={copy}")["held_out"] is True
 
 
+@pytest.mark.slow
 def test_every_target_of_a_long_chat_is_scored_and_what_is_not_is_counted(train_tiny, score, command, tmp_path):
     write(tmp_path / "data/train.jsonl", CHATS[:20])
     faulty = write(tmp_path / "data/test.jsonl", [*CHATS, {"messages": []}])
@@ -126,6 +130,7 @@ def test_every_target_of_a_long_chat_is_scored_and_what_is_not_is_counted(train_
     assert "left_out/bad records skipped  1" in command("eval", run, "--split=test", "--mesh.data=1").out
 
 
+@pytest.mark.slow
 def test_the_start_of_a_stream_is_not_called_all_of_it(train_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.data.sources.streams.EVAL_RECORDS", 20)
     for split in ("train", "test"):

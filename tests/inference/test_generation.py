@@ -58,6 +58,7 @@ def tokens(name, prompts=PROMPTS, tokenizer=LETTERS, **options):
     return [done.tokens for done in generate(*model_of(name)[1:], tokenizer, prompts, decoding)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_unequal_prompts_in_a_batch_give_the_tokens_of_uncached_decoding(name):
     expected = [uncached(name, prompt.ids, 10) for prompt in PROMPTS]
@@ -65,6 +66,7 @@ def test_unequal_prompts_in_a_batch_give_the_tokens_of_uncached_decoding(name):
     assert tokens(name) == expected
 
 
+@pytest.mark.slow
 def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
     prompts = [*PROMPTS, PROMPTS[0]]
     together = tokens("learned", prompts, sampling=WARM, batch_size=2)
@@ -73,6 +75,7 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
     assert together != tokens("learned", prompts, sampling=WARM, batch_size=2, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "axes"),
     [
@@ -161,6 +164,7 @@ def test_streamed_text_holds_back_half_characters_and_the_start_of_a_stop():
     assert reply.completion().text == "é🙂ENx"
 
 
+@pytest.mark.slow
 def test_a_large_head_with_a_bias_gives_the_same_tokens_alone_and_in_a_batch():
     tokenizer = Vocabulary("char", range(600))
     source, params = in_memory(MODELS["learned"], {"model.layers": 1, "model.head_bias": True}, tokenizer=tokenizer)

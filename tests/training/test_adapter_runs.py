@@ -50,6 +50,7 @@ def test_with_and_without_an_adapter_the_same_text_is_scored(adapter, tiny_run, 
     assert "has no checkpoint 'bets'" in command("eval", f"{adapter}@bets").err
 
 
+@pytest.mark.slow
 def test_without_its_copy_a_moved_base_can_be_pointed_to(train_tiny, adapter, tiny_run, loss, tmp_path):
     base, moved, other, run = (tmp_path / name for name in ("base", "moved", "other", "run"))
     shutil.copytree(tiny_run, base)
@@ -88,6 +89,7 @@ def test_an_adapter_that_goes_on_from_another_needs_only_their_base(train_tiny, 
     assert loss(tmp_path / "second", "--no-adapter") == loss(tiny_run)
 
 
+@pytest.mark.slow
 def test_two_hosts_export_the_best_adapter_at_the_end(children, adapter, tiny_run, tiny_text, loss, tmp_path):
     flags = [f"--data-path={tiny_text}", f"--init-from={tiny_run}", *LORA, f"--adapter.output={tmp_path}/out"]
     run = shutil.copytree(adapter, tmp_path / "run")
@@ -106,6 +108,7 @@ def test_an_output_that_would_replace_other_files_is_refused_at_once(train_tiny,
     assert status == 2 and message in err and not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_an_output_never_costs_another_export(train_tiny, command, adapter, tiny_run, loss, tiny_text, tmp_path):
     run, out = shutil.copytree(adapter, tmp_path / "run"), tmp_path / "out"
     flags, data = [f"--init-from={tiny_run}", *LORA, f"--adapter.output={out}"], [f"--data-path={tiny_text}"]

@@ -37,6 +37,7 @@ def running(*words, before="", **environment):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_restart_compiles_nothing(tiny_text, tmp_path):
     folder, compiled = tmp_path / "run", []
     words = ["train", *TINY, f"--data-path={tiny_text}", f"--run-dir={folder}", "--max_step=100000"]

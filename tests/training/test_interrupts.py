@@ -34,6 +34,7 @@ def test_the_clock_saves_between_other_saves_and_changes_no_result(
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
 
+@pytest.mark.slow
 def test_one_host_s_clock_makes_all_save_the_same_step_once(children, tiny_text, tmp_path):
     train = ["train", *TINY, *RARELY, f"--data-path={tiny_text}", f"--run-dir={tmp_path}", "--mesh.fsdp=2"]
     leader, other = children.job(*train, "--run.save_minutes=4", traps=(keep_all_checkpoints, minute_a_step))
@@ -41,6 +42,7 @@ def test_one_host_s_clock_makes_all_save_the_same_step_once(children, tiny_text,
     assert checkpoints(tmp_path) == ["5", "10", "12"]  # a vote is counted a step late
 
 
+@pytest.mark.slow
 def test_a_signal_in_a_slow_step_on_one_host_saves_that_very_step(children, tiny_text, tmp_path):
     train = ["train", *TINY, *RARELY, f"--data-path={tiny_text}", f"--run-dir={tmp_path}"]
     leader, other = children.job(*train, traps=(None, partial(signal_in_a_slow_step, 7)))

@@ -19,6 +19,7 @@ class Begun(Exception):
     """The run is about to take its first step."""
 
 
+@pytest.mark.slow
 def test_no_failed_look_up_is_taken_for_an_empty_folder(train_tiny, tiny_run, tmp_path, monkeypatch):
     """Each look-up in the run's folder fails in turn, from the start of the command to its first step."""
 
@@ -88,6 +89,7 @@ def close_the_terminal_in_step_5():
     before_call(STEP, close)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves(children, tiny_text, tmp_path):
     train = ["train", *TINY, f"--data-path={tiny_text}", f"--run-dir={tmp_path}"]
     assert children.start(*train, trap=close_the_terminal_in_step_5).wait().status == 128 + signal.SIGHUP

@@ -61,6 +61,7 @@ def test_no_other_change_leaves_the_run(run, tiny_text, tmp_path):
     assert {flag: folder_of(run.parent, tiny_text, flag) for flag in same} == dict.fromkeys(same, run)
 
 
+@pytest.mark.slow
 def test_another_schedule_trains_beside_the_run_and_names_it(train_tiny, run):
     before, flags = contents(run), [f"--model-save-dir={run.parent}", "--warmup_step=8"]
     status, _, err = train_tiny(None, *flags)
@@ -77,6 +78,7 @@ def test_the_neighbour_that_is_named_has_the_nearest_schedule(train_tiny, run):
     assert f"To go on with that run instead, add --run-dir {run}\n" in train_tiny(None, place, "--max_step=13").err
 
 
+@pytest.mark.slow
 def test_changed_data_never_starts_again_in_silence(train_tiny, tmp_path):
     flags = [f"--model-save-dir={tmp_path}/runs", f"--data-path={tmp_path}/a.txt"]
     errors = []
@@ -92,6 +94,7 @@ def test_a_neighbour_is_offered_only_if_it_would_go_on(train_tiny, run, flag):
     assert offered == (train_tiny(run, flag).status == 0) == (flag == "--max_step=13")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--tokenizer=char"], ["--dataset=chat", "--data.fit_length"]])
 def test_nor_does_data_that_needs_other_sizes_start_again_in_silence(train_tiny, tmp_path, flags):
     flags = [*flags, f"--model-save-dir={tmp_path}/runs", f"--data-path={tmp_path}/a.jsonl", "--max_step=3"]

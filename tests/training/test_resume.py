@@ -39,6 +39,7 @@ def test_a_run_stopped_twice_is_the_uninterrupted_run(stopped, train_tiny, tiny_
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
 
+@pytest.mark.slow
 def test_balancing_biases_and_muon_resume_exactly_from_a_stop_during_evaluation(stopped, train_tiny, tmp_path):
     flags = ["--num-routed-experts=4", "--model.moe.bias_rate=0.01", "--optim.name=muon", "--data.eval_batch_size=2"]
     whole, parts = tmp_path / "whole", tmp_path / "parts"
@@ -51,6 +52,7 @@ def test_balancing_biases_and_muon_resume_exactly_from_a_stop_during_evaluation(
     assert sum(metrics(whole)[-1]["expert_load/0"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_costs_only_that_save(children, train_tiny, tiny_text, tiny_run, tmp_path):
     trap = ("lmc.weights.checkpoints.write_file", 4, signal.SIGKILL)  # step 8's arrays are written, its manifest not
     killed = children.start("train", *TINY, f"--data-path={tiny_text}", f"--run-dir={tmp_path}", trap=trap).wait()
@@ -62,6 +64,7 @@ def test_a_kill_in_the_middle_of_a_save_costs_only_that_save(children, train_tin
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
 
+@pytest.mark.slow
 def test_another_folder_continues_from_a_restore_path_on_another_mesh(stopped, train_tiny, tiny_run, tmp_path):
     first, same, other = (tmp_path / name for name in ("first", "same", "other"))
     assert stopped(first, (STEP, 7, signal.SIGTERM)).status == 143
@@ -78,6 +81,7 @@ def test_another_folder_continues_from_a_restore_path_on_another_mesh(stopped, t
     assert contents(first) == before
 
 
+@pytest.mark.slow
 def test_best_and_last_are_kept_across_a_restart_and_a_nan(stopped, train_tiny, command, tmp_path, monkeypatch):
     losses, evaluate = iter([3, 1, 2, 1.5, math.nan]), loop.evaluate
     monkeypatch.setattr(loop, "evaluate", lambda *args: evaluate(*args)._replace(loss=next(losses)))

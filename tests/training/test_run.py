@@ -60,6 +60,7 @@ def test_a_line_averages_all_its_steps_and_the_step_compiles_once(tiny_run, tiny
     assert "mfu" not in (tiny_run / "metrics.jsonl").read_text()  # a CPU's peak is unknown
 
 
+@pytest.mark.slow
 def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the_test_split(
     train_tiny, command, tmp_path
 ):
@@ -194,6 +195,7 @@ def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(train_tiny, t
     assert (checksums(tmp_path), metrics(tmp_path)) == (checksums(tiny_run), metrics(tiny_run))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Error writing persistent", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_save_that_does_not_fit_loses_nothing_already_saved(train_tiny, tiny_run, tmp_path):
     folder = shutil.copytree(tiny_run, tmp_path / "run")

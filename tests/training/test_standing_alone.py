@@ -68,6 +68,7 @@ def remove(base, models):
     shutil.rmtree(base)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "form", "harms"),
     [
@@ -99,6 +100,7 @@ def test_a_run_outlives_its_local_base(
     assert checksums(Path("elsewhere")) == checksums(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "change"), [("run", prune), ("12", overwrite_in_place)])
 def test_a_finished_run_s_result_is_not_given_for_other_weights(models, train_tiny, tmp_path, form, change):
     base = Path(shutil.copytree(models / form, tmp_path / "base"))
@@ -115,6 +117,7 @@ def test_a_finished_run_s_result_is_not_given_for_other_weights(models, train_ti
     assert train_tiny(None, *flags).out == out
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_local_tokenizer_but_gives_no_result_for_another(train_tiny, stop_at_5, tmp_path):
     def write_tokenizer(extra):
         for name, content in BYTES.with_tokens([extra]).files().items():
@@ -131,6 +134,7 @@ def test_a_run_outlives_its_local_tokenizer_but_gives_no_result_for_another(trai
     assert status == 0 and "Resuming from step 12" in err and "another tokenizer" not in err
 
 
+@pytest.mark.slow
 def test_what_is_made_from_an_adapter_stands_alone_too(models, train_tiny, stop_at_5, command, loss, tmp_path):
     base, first = shutil.copytree(models / "run", tmp_path / "base"), tmp_path / "first"
     flags = [f"--init-from={base}", *KINDS["lora"]]
@@ -146,6 +150,7 @@ def test_what_is_made_from_an_adapter_stands_alone_too(models, train_tiny, stop_
     assert loss(tmp_path / "second", "--no-adapter") == loss(tmp_path / "second/kept-base") == expected[0]
 
 
+@pytest.mark.slow
 def test_the_same_base_with_other_options_or_another_step_is_another_run(models, train_tiny, tmp_path):
     flags = [f"--model-save-dir={tmp_path}", "--max_step=2"]
     for number, more in enumerate(["@4", "", "@8", " --dropout=0", " --adapter=ia3"], 1):
@@ -156,6 +161,7 @@ def test_the_same_base_with_other_options_or_another_step_is_another_run(models,
     assert status == 2 and "adapter.kind was ia3" in err
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_models_that_lent_it_encoders_and_projectors(command, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
     saved = Path(__file__).parents[1] / "fixtures/media-run"
@@ -173,6 +179,7 @@ def test_a_run_outlives_the_models_that_lent_it_encoders_and_projectors(command,
     assert status == 0 and "Resuming from step 1" in err, err
 
 
+@pytest.mark.slow
 def test_large_weights_are_linked_where_they_can_be(models, train_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "LINKED_BYTES", 20_000)
     assert train_tiny(tmp_path, f"--init-from={models}/12", *KINDS["lora"]).status == 0
@@ -199,6 +206,7 @@ def hub(models, tmp_path, monkeypatch):
     return lambda: (repository / "refs/main").write_text(COMMITS[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_hub_model_is_pinned_to_its_commit(hub, train_tiny, stop_at_5, command, loss, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)
@@ -220,6 +228,7 @@ def test_a_hub_model_is_pinned_to_its_commit(hub, train_tiny, stop_at_5, command
     assert status == 0 and "has these options but other data or weights" in err
 
 
+@pytest.mark.slow
 def test_every_host_takes_the_leader_s_commit(hub, children, tiny_text, tmp_path):
     other = shutil.copytree(tmp_path / "hub", tmp_path / "other")
     (other / "models--org--model/refs/main").write_text(COMMITS[1])
@@ -230,6 +239,7 @@ def test_every_host_takes_the_leader_s_commit(hub, children, tiny_text, tmp_path
     assert f"org/model@{COMMITS[0]}" in (tmp_path / "run/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_base_without_data_is_told_how_to_train_on_its_own(command, models, tiny_text):
     status, _, err = command("train", f"--init-from={models}/run")
     assert status == 2 and f"--dataset text --data-path {tiny_text}" in err

@@ -45,6 +45,7 @@ def whole(routed):
     return routed.gradients(random_batch())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cut",
     [
@@ -72,6 +73,7 @@ def test_each_target_counts_once_however_short_its_row():
     assert run.gradients(batch)[1]["loss"] == pytest.approx((losses[0, 0] + losses[1].sum(), 10), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_balance_loss_reaches_a_top_1_router_in_proportion_and_is_taken_layer_by_layer():
     def router(weight):
         run = Run({"mesh.data": 1, "model.moe.experts": 2, "model.moe.top_k": 1, "model.moe.balance_loss": weight})
@@ -125,6 +127,7 @@ def test_a_batch_with_no_targets_leaves_the_weights_finite(routed):
     assert metrics["loss"][1] == 0 and all(np.isfinite(value).all() for value in copied(state.params).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_low_precision_keeps_float32_weights_and_nearly_the_same_gradients(dtype):
     options = SMALL | {"optim.clip_norm": 0, "optim.beta1": 0}
@@ -147,6 +150,7 @@ def test_low_precision_keeps_float32_weights_and_nearly_the_same_gradients(dtype
         assert scale_after(step=np.int32(1999)) == 2 * INITIAL_LOSS_SCALE
 
 
+@pytest.mark.slow
 def test_an_adapter_trains_every_expert_and_leaves_a_bfloat16_base_alone():
     run = Run(ADAPTED, {"compute.frozen_dtype": "bfloat16", "optim.train": ["final_norm"], "optim.weight_decay": 0})
     before = copied(run.state())

@@ -109,6 +109,7 @@ def test_a_missing_tracker_library_is_named_at_once(train_tiny, tmp_path, monkey
     assert status == 2 and "pip install" in err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_real_wandb_and_tensorboard_take_the_leaders_numbers(children, tiny_text, tmp_path):
     pytest.importorskip("wandb")
     events = pytest.importorskip("tensorboardX.proto.event_pb2")

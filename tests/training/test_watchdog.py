@@ -62,6 +62,7 @@ def test_steps_that_are_slower_than_the_limit_raise_it():
     assert said == ["Training has stalled for 351 minutes (see run.watchdog_minutes)."]
 
 
+@pytest.mark.slow
 def test_a_run_that_hangs_ends_with_75_says_where_and_resumes(children, train_tiny, tiny_text, tiny_run, tmp_path):
     flags = [f"--data-path={tiny_text}", f"--run-dir={tmp_path}", "--run.watchdog_minutes=0.05"]
     status, _, err = children.start("train", *TINY, *flags, trap=partial(hang_at, STEP, 10)).wait()
