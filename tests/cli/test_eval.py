@@ -29,7 +29,7 @@ def test_a_run_scores_what_it_did_in_training(score, command, tiny_run, tiny_tex
     assert result == {
         "step": 12, "split": "valid", "loss": loss, "ppl": math.exp(loss), "bpc": bits, "bits_per_byte": bits,
         "tokens": 98, "vocab_size": 256, "held_out": True, "whole": True, "covers": f"the last tenth of {tiny_text}",
-        "left_out": {}, "source_losses": {},
+        "left_out": {}, "source_losses": {}, "objective": "next_token", "metrics": {},
     }  # fmt: skip
     assert f"loss           {loss:.6g}\n" in command("eval", tiny_run, "--checkpoint=last", "--mesh.data=1").out
 
