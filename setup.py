@@ -42,6 +42,9 @@ setup(
         "orbax-checkpoint>=0.12.13,<0.13",
         "optax>=0.2.6,<0.3",
         "absl-py",
+        "braceexpand>=0.1.7",
+        "chardet>=6,<7",  # 7 takes a short Western text for one of DOS's code pages
+        "clevercsv>=0.8.2",
         "etils[epath]>=1.15",
         "jaxtyping>=0.3",
         "matplotlib>=3.9",
@@ -52,6 +55,7 @@ setup(
         "rich>=13",
         "safetensors>=0.5",
         "scipy>=1.14",
+        "xopen>=2.1",
     ],
     extras_require={
         **INTEGRATIONS,

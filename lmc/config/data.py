@@ -63,6 +63,7 @@ class DataConfig(OpenSection):
     skip_sample_loader: bool = setting(
         False, "Read Energon shards by their fields' usual names, though they have a loader"
     )
+    raw_text: bool = setting(False, "Read a .txt file, or one with no known ending, as text even if it holds records")
     format: str | None = option(None, "How a record becomes an example; default by its fields", kind="format")
     text_field: str = option("text", "The field or column that holds a document")
     streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")

@@ -1,13 +1,16 @@
 """YAML files: the user's, the recipes, and the resolved config in a run folder."""
 
+import json
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 from yaml.reader import ReaderError
 
+from lmc.charsets import encoding_of
 from lmc.config.migration import FORMAT_VERSION, current_options
 from lmc.config.schema import Config
 from lmc.config.section import validated
@@ -54,17 +57,21 @@ def parse_yaml(content: str | bytes, name: str) -> Any:
         raise UserError(f"{name} cannot be read as YAML: {error}") from None
 
 
-def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_yaml(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            return _mapping(file.read(MAX_BYTES + 1), str(path))
+            content = file.read(limit + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) <= limit and json.detect_encoding(content) == "utf-8":
+        with suppress(UnicodeError):  # The parser says where.
+            return _mapping(content.decode(encoding_of([content], str(path))), str(path), limit)
+    return _mapping(content, str(path), limit)
 
 
-def _mapping(content: str | bytes, name: str) -> dict[str, Any]:
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{name} is over {MAX_BYTES // 1024} KiB, the limit for a YAML file.")
+def _mapping(content: str | bytes, name: str, limit: int = MAX_BYTES) -> dict[str, Any]:
+    if len(content) > limit:
+        raise UserError(f"{name} is over {limit // 1024:,} KiB, the limit for a YAML file.")
     tree = parse_yaml(content, name)
     if not isinstance(tree, dict | None):
         raise UserError(f"{name} must hold 'key: value' lines.")

@@ -19,6 +19,7 @@ FORMER_DEFAULTS = {
     "data.skip_other_files": True,
     "data.fit_length": False,
     "data.skip_sample_loader": True,
+    "data.raw_text": True,
 }
 FORMER_ANSWER_TOKENS = 32
 READ_DIFFERENTLY = (

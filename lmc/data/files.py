@@ -1,27 +1,32 @@
 """Finding files, and reading text as people save it."""
 
-import gzip
+import codecs
 import io
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any, AnyStr
+from typing import AnyStr
 
+from xopen import xopen
+
+from lmc.charsets import encoding_of
+from lmc.data.records import MAX_RECORD
 from lmc.errors import UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
 IGNORED = re.compile(r"^(\.|~\$|desktop\.ini$|thumbs\.db$)|(~|\.bak|\.orig)$", re.IGNORECASE)
+PACKED = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
+EXTENSIONS = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv", ".tab", ".parquet")  # of records
 # Extensions of binary files, each with its advice. Some would decode: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
-    "Unpack it first, as only gzip is read packed": (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
-    "Give the text that it was made from": (".bin", ".npy", ".npz", ".pt", ".pkl"),
-    "Save it as plain text, CSV or JSON Lines": (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub"),
+    "Unpack it first, as only gzip, bzip2, xz and Zstandard are read packed": ".zip .7z .rar .tar .tgz .lz4 .br",
+    "Give the text that it was made from": ".bin .npy .npz .pt .pkl",
+    "Save it as plain text, CSV or JSON Lines": ".pdf .doc .docx .rtf .odt .xls .xlsx .ods .epub",
 }
 
 
@@ -48,9 +53,15 @@ def existing(name: str, option: str = "data.path") -> Path:
     return path
 
 
+def last_extension(path: Path) -> str:
+    """The lower-case extension, looking through that of a compression."""
+    return Path(PACKED.sub("", path.name.lower())).suffix
+
+
 def extension(path: Path) -> str:
-    """The lower-case extension, looking through .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The same, but that of records also shows through the .txt or .1 that an editor or a download adds."""
+    inner = Path(re.sub(r"\.(txt|\d+)$", "", PACKED.sub("", path.name.lower()))).suffix
+    return inner if inner in EXTENSIONS else last_extension(path)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -72,40 +83,64 @@ def files_under(path: Path) -> list[Path]:
     return [file for child in visible(path) for file in files_under(existing(str(child)))]
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    """A file, unpacked if it is gzipped."""
-    try:
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    except UnicodeDecodeError as error:
-        fault = f"byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}"
-        raise BadFile(f"{path}: {fault}. If this is text, save it as UTF-8") from None
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """A UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with \\n ending each line."""
-    for advice, endings in NOT_TEXT.items():
-        if extension(path) in endings:
-            raise BadFile(f"{path} is not a text file. {advice}")
-    with open_bytes(path) as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
-        yield text
-
-
 def read_bytes(path: Path) -> Iterator[bytes]:
-    with open_bytes(path) as file:
-        yield from iter(partial(file.read, CHUNK), b"")
+    """A file in chunks, unpacked if it is compressed."""
+    try:
+        # Given no name, xopen goes by the contents. A browser may unpack a download and leave its name.
+        with open(os.open(path, os.O_RDONLY), "rb") as packed, xopen(packed, "rb", threads=0) as file:
+            yield from iter(partial(file.read, CHUNK), b"")
+    except MemoryError:
+        raise
+    except Exception as error:  # Each decompressor has its own type of error.
+        raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _decoded(path: Path) -> Iterator[str]:
+    """A text in chunks, with no byte order mark and with \\n ending each line."""
+    for advice, endings in NOT_TEXT.items():
+        if extension(path) in endings.split():
+            raise BadFile(f"{path} is not a text file. {advice}")
+    chunks, newlines = read_bytes(path), io.IncrementalNewlineDecoder(None, translate=True)
+    first = next(chunks, b"")
+    marked = json.detect_encoding(first[:4])
+    decoder, is_open = codecs.getincrementaldecoder(marked)(), marked == "utf-8"
+    for chunk in chain([first], chunks, [b""]):
+        if is_open and not chunk.isascii():  # Until now, every encoding would have given the same.
+            decoder, is_open = codecs.getincrementaldecoder(encoding_of(read_bytes(path), str(path)))(), False
+        try:
+            text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
+        except UnicodeDecodeError as error:
+            fault = f"byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}"
+            raise BadFile(f"{path}: {fault}. If this is text, save it as UTF-8") from None
+        if text:
+            yield text
 
 
 def read_text(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        for chunk in iter(partial(file.read, CHUNK), ""):
-            if "\0" in chunk:
-                raise BadFile(f"{path} has a NUL byte, so it is not a text file. Unpack or remove it")
-            yield chunk
+    for chunk in _decoded(path):
+        if "\0" in chunk:
+            raise BadFile(f"{path} has a NUL byte, so it is not a text file. Unpack or remove it")
+        yield chunk
+
+
+def too_long(path: Path, line: int) -> BadFile:
+    fix = "Split it up, or close the quotes that open in it"
+    return BadFile(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. {fix}")
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    number, rest = 0, ""
+    for chunk in _decoded(path):
+        *lines, rest = (rest + chunk).split("\n")
+        for line in lines:
+            number += 1
+            if len(line) > MAX_RECORD:
+                raise too_long(path, number)
+            yield number, line
+        if len(rest) > MAX_RECORD:
+            raise too_long(path, number + 1)
+    if rest:
+        yield number + 1, rest
 
 
 def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[str]:

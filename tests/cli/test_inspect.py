@@ -71,7 +71,7 @@ model:
         (None, "there is no file or folder"),
         ("", "empty, or too short"),
         (prose(3), "Too little to train on"),
-        ("one\ncafé\n".encode("latin-1"), "byte 0xe9 is not valid UTF-8"),
+        (b"na\xc3\xafve\ncaf\xe9\n", "byte 0xe9 is not valid UTF-8"),
         (b"PK\3\4\0\0", "not a text file"),
     ],
     ids=["missing", "empty", "short", "undecodable", "binary"],

@@ -69,7 +69,7 @@ def test_files_apply_left_to_right_and_flags_last(tmp_path):
         ("a: &a [1, 1]\nb: [*a, *a]", "alias"),
         ("seed: !!python/object/apply:os.getpid []", "constructor"),
         ("#" * (MAX_BYTES + 1), "256 KiB"),
-        ("data: {path: é}".encode("latin-1"), "UTF-8"),
+        (b"data: {path: \xc3\xa9\xe9}", "UTF-8"),
         ("seed: 1\n---\nseed: 2", "expected a single document"),
         ("adapter_tuning: {norm_type: rmsnorm}", "must be mixedfusedlayernorm or layernorm"),
         ("adapter: {new_tokens: 2}", "Unknown option"),

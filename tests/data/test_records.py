@@ -1,17 +1,20 @@
 """Files as people save them, and files that are broken."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import math
 import random
 
 import pytest
+from xopen import xopen
 
 from lmc.data import files, records
 from lmc.data.records import BadRecord
-from lmc.data.sources import readers
+from lmc.data.sources import readers, tables
 from lmc.data.sources.readers import read_records
 from lmc.errors import UserError
 from tests.data.samples import counts, opened, prose, write
@@ -53,7 +56,7 @@ def values(path):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_records_read_the_same_however_they_are_saved_or_chunked(tmp_path, monkeypatch, name):
-    for chunk in (5, 23, 2**20):
+    for chunk in (13, 23, 2**20):
         monkeypatch.setattr(files, "CHUNK", chunk)
         for how, save in SAVED.items():
             assert values(write(tmp_path / (name + ".gz" * (how == "gzip")), save(FORMS[name]))) == RECORDS, how
@@ -63,6 +66,76 @@ def test_text_reads_the_same_however_it_is_saved(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "CHUNK", 7)
     paths = [write(tmp_path / f"{how}.txt", save(prose(20))) for how, save in SAVED.items()]
     assert len({opened(path, tokenizer="char").fingerprint for path in paths}) == 1
+
+
+def test_a_compressed_file_reads_like_a_plain_one_whatever_its_name(tmp_path):
+    content = FORMS["tabs.tsv"].encode()
+    with xopen(tmp_path / "a.tsv.zst", "wb", threads=0) as file:
+        file.write(content)
+    assert values(tmp_path / "a.tsv.zst") == RECORDS
+    for ending, pack in ((".bz2", bz2.compress), (".XZ", lzma.compress), ("", lzma.compress), (".gz", bytes)):
+        joined = pack(content[:30]) + pack(content[30:])
+        assert values(write(tmp_path / f"a.tsv{ending}", joined)) == RECORDS, ending
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("café au lait", "cp1252"),
+        ("1,naïve résumé", "cp1252"),
+        ("Привет, как дела сегодня", "cp1251"),
+        ("Zażółć gęślą jaźń, proszę pana", "cp1250"),
+        ("今天天气很好。我们去公园散步。", "gbk"),
+    ],
+)
+def test_text_in_a_code_page_is_read_and_named(tmp_path, monkeypatch, text, encoding):
+    monkeypatch.setattr(files, "CHUNK", 64)
+    monkeypatch.setattr("lmc.charsets.log.warning", lambda *words: named.append(words[1]))
+    text, named = "plain\n" * 50 + text + "\n", []
+    path = write(tmp_path / "a.txt", text.encode(encoding))
+    assert "".join(files.read_text(path)) == text and named == [str(path)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_utf_8_with_a_damaged_byte_is_never_taken_for_a_code_page(tmp_path, monkeypatch, order):
+    monkeypatch.setattr(files, "CHUNK", 64)
+    lines = [b"caf\xe9 au lait\n" * 3, b"plain\n" * 5000, "naïve\n".encode()][::order]
+    with pytest.raises(UserError, match="byte 0xe9 is not valid UTF-8"):
+        list(files.read_text(write(tmp_path / "a.txt", b"".join(lines))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "first"),
+    [
+        ("a.csv", "text;Preis, netto\none two;1,5\nlast;2,5\n", "one two"),
+        ("a.csv", "id,text\n1,one two,\n2,last,\n", "one two"),
+        ("a.csv", "My export,\nid,text\n1,one two\n2,last\n", "one two"),
+        ("a.csv", "# Exported: today\n\nid;text\n1;one, two\n2;last\n", "one, two"),
+        ("a.csv", "Our best reviews\n\ntext\none two\nlast\n", "one two"),
+        ("a.csv", "id,text,note\n1,one two\n2,last,x\n", "one two"),
+        ("a.csv", "text,\none two,a note\nlast,\n", "one two"),
+        ("a.csv", ",text\n0,one two\n1,last\n", "one two"),
+        ("a.csv", "text\nHello, world; hello\nlast\n", "Hello, world; hello"),
+        ("a.tsv", 'text\n"Hello," she said\nlast\n', '"Hello," she said'),
+        ("a.tsv", 'text\tid\n"Never closed\t1\nlast\t2\n', '"Never closed'),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, name, content, first):
+    assert [fields["text"] for fields in values(write(tmp_path / name, content))] == [first, "last"]
+
+
+def test_records_under_another_ending_are_read_as_records(tmp_path):
+    lines = prose(30).splitlines()
+    listed = [{"id": str(number), "text": line} for number, line in enumerate(lines)]
+    clean = opened(write(tmp_path / "a.jsonl", listed)).fingerprint
+    tabs = "id\ttext\r\n" + "".join(f"{fields['id']}\t{fields['text']}\r\n" for fields in listed)
+    saved = dict.fromkeys(["a.jsonl.txt", "a.jsonlines", "a.jsonl.1", "a", "a.txt"], listed)
+    for name, content in (saved | {"list.txt": json.dumps(listed, indent=1), "b.txt": tabs.encode("utf-16")}).items():
+        assert opened(write(tmp_path / name, content)).fingerprint == clean, name
+    for name in ("a.jsonl.txt", "b.txt"):
+        assert opened(tmp_path / name, raw_text=True).parts("train")[0].kind == "text"
+    for start in ('{"title": "A"}\nOnce', "text, and more\n", "HAMLET\tTo be\n", "[1] A note\n"):
+        assert opened(write(tmp_path / "c.txt", start + prose(30))).parts("train")[0].kind == "text"
 
 
 def test_a_damaged_list_gives_what_json_gives_or_a_clear_error(tmp_path, monkeypatch):
@@ -100,7 +173,10 @@ def test_a_damaged_list_gives_what_json_gives_or_a_clear_error(tmp_path, monkeyp
         ("a.tsv", 'text\n"Go\nnow"\n', "line 2: a quote opens a value .* up to line 3"),
         ("a.csv", "text,text\na,b\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "Cannot read"),
-        ("a.csv", b"text\ncaf\xe9\n", "byte 0xe9.*save it as UTF-8"),
+        ("a.csv", b"text\nna\xc3\xafve caf\xe9\n", "byte 0xe9.*save it as UTF-8"),
+        ("a.jsonl.xz", lzma.compress(b'{"text": "a"}\n' * 99)[:-30] + bytes(30), "Cannot read"),
+        ("a.csv", "id,text\n1,a\n2\n", "line 3: there is no field 'text'"),
+        ("a.rtf", r"{\rtf1 a}", "Save it as plain text"),
         ("a.parquet", "text", "Cannot read .* as Parquet"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -137,7 +213,8 @@ def test_a_list_may_hold_what_python_writes_and_names_the_line_of_each_record(tm
 @pytest.mark.parametrize("start", ['{"text": "', '[{"text": "', "text\n"])
 def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeypatch, start):
     monkeypatch.setattr(files, "CHUNK", 64)
-    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
+    for module in (files, readers, tables):
+        monkeypatch.setattr(module, "MAX_RECORD", 1000)
     limit = csv.field_size_limit()
     path = write(tmp_path / ("a.csv" if start == "text\n" else "a.json"), start.encode() + b"a" * 20_000 + b"\xff")
     with pytest.raises(UserError, match="1,000 characters at most"):
@@ -147,7 +224,8 @@ def test_an_oversized_record_is_refused_before_its_end_is_read(tmp_path, monkeyp
 
 @pytest.mark.parametrize("row", ['"' + "a\n" * 600, '"a\n",' * 300], ids=["one value", "many"])
 def test_the_limit_holds_for_a_row_of_many_lines(tmp_path, monkeypatch, row):
-    monkeypatch.setattr(readers, "MAX_RECORD", 1000)
+    for module in (files, readers, tables):
+        monkeypatch.setattr(module, "MAX_RECORD", 1000)
     limit, sound = csv.field_size_limit(), "text\n" + ('"' + "a\n" * 400 + '"\n') * 3
     assert len(values(write(tmp_path / "a.csv", sound))) == 3
     with pytest.raises(UserError, match="line 1205: a record may have 1,000 characters at most"):

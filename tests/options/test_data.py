@@ -18,6 +18,7 @@ shown_by("test_a_table_with_a_text_holds_documents_unless_a_format_is_named", "d
 shown_by("test_the_tail_can_be_asked_for", "data.holdout")
 shown_by("test_no_file_is_left_out_unless_that_is_asked_for", "data.skip_other_files")
 shown_by("test_samples_that_a_loader_would_make_are_not_guessed_at", "data.skip_sample_loader")
+shown_by("test_records_under_another_ending_are_read_as_records", "data.raw_text")
 shown_by("test_a_length_from_a_recipe_or_a_base_grows_and_one_that_is_given_does_not", "data.fit_length")
 
 FILES = {

@@ -108,7 +108,7 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
         (["--run-dir=bad.txt"], b"", "is a file"),
         (["--data-path=bad.txt"], b"", "bad.txt"),
         (["--data-path=bad.txt"], b"far too short", "bad.txt"),
-        (["--data-path=bad.txt", "--tokenizer=char"], b"caf\xe9 au lait " * 99, "UTF-8"),
+        (["--data-path=bad.txt", "--tokenizer=char"], b"na\xc3\xafve caf\xe9 " * 99, "UTF-8"),
     ],
 )
 def test_a_mistake_ends_the_command_before_anything_is_compiled_or_written(

@@ -9,8 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from lmc.data.cache import DiskCache
-from lmc.data.files import BadFile, between, extension, read_bytes, read_joined, read_text, whole_words
-from lmc.data.sources.readers import EXTENSIONS
+from lmc.data.files import (
+    EXTENSIONS,
+    PACKED,
+    BadFile,
+    between,
+    extension,
+    read_bytes,
+    read_joined,
+    read_text,
+    whole_words,
+)
 from lmc.data.sources.splits import SPLIT_NAMES, Split, find_splits
 from lmc.data.tokenizers.vocabulary import Vocabulary, count_symbols
 from lmc.errors import UserError
@@ -107,7 +116,7 @@ def corpus_splits(name: str, path: Path, cache: DiskCache, whole_file: bool) -> 
                 f"with: python tools/prepare_data.py {name} {path}. For your own text, use --dataset text"
             )
         path = path / name
-    if RULES[name].unit == "word" or re.fullmatch(r"(train|valid|test)\.txt(\.gz)?", path.name.lower()):
+    if RULES[name].unit == "word" or re.fullmatch(r"(train|valid|test)\.txt", PACKED.sub("", path.name.lower())):
         return {"train": prepared([path])}
     return {"train": raw(None)} if whole_file else {split: raw(split) for split in SPLIT_NAMES}
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from lmc.data.cache import DiskCache
-from lmc.data.files import extension, files_under
+from lmc.data.files import EXTENSIONS, extension, files_under
 from lmc.data.hub import is_hub_name
 from lmc.data.records import Record
-from lmc.data.sources.readers import EXTENSIONS
 from lmc.data.sources.splits import Split, name_splits
 from lmc.errors import TransientError, UserError, import_extra
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lmc.config.data import DATA_SET
 from lmc.data.cache import DiskCache
-from lmc.data.files import existing, extension, read_joined
+from lmc.data.files import EXTENSIONS, existing, extension, last_extension, read_joined
 from lmc.data.fingerprint import hash_of
 from lmc.data.formats import SplitKind, is_chat, kind_of
 from lmc.data.formats._media import MEDIA_NAMES, listed_media
@@ -20,7 +20,7 @@ from lmc.data.sources.corpora import RULES, corpus_splits
 from lmc.data.sources.holdout import Holdout
 from lmc.data.sources.libraries import hugging_face_splits, is_hub_data_set, tfds_splits
 from lmc.data.sources.mock import mock_splits
-from lmc.data.sources.readers import EXTENSIONS, read_records
+from lmc.data.sources.readers import holds_records, read_lines, read_records
 from lmc.data.sources.shards import open_shards
 from lmc.data.sources.splits import DataSource, Split, find_splits, split_files
 from lmc.data.sources.streams import read_files, stream_splits
@@ -50,6 +50,7 @@ class SourceOpener(NamedTuple):
     stream_buffer: int
     skip_other_files: bool
     skip_sample_loader: bool
+    raw_text: bool
     media_root: str | None
 
     @property
@@ -101,10 +102,10 @@ class SourceOpener(NamedTuple):
             if not files:
                 raise UserError(f"The folder {path} has no {'.jsonl or .json ' * bool(endings)}files")
             if dataset == "hf" and stream:
-                readers = {name: partial(read_files, paths) for name, paths in files.items()}
+                readers = {name: partial(read_files, paths, self._streamed) for name, paths in files.items()}
                 splits = stream(readers, self.cache.digest(list(chain(*files.values()))))
             else:
-                splits = {name: _file_split(dataset, paths, self.cache) for name, paths in files.items()}
+                splits = {name: self._file_split(dataset, paths) for name, paths in files.items()}
         if self.format or dataset in ("hf", "tfds"):
             records = {name: split for name, split in splits.items() if split.kind != "text"}
             splits |= {name: replace(split, kind=self._kind(split.read())) for name, split in records.items()}
@@ -136,15 +137,21 @@ class SourceOpener(NamedTuple):
         foreign = any(extension(file) not in (*EXTENSIONS, ".txt") or file.name == "state.json" for file in found)
         return bool(self.subset) or foreign or not found
 
+    def _file_split(self, dataset: str, paths: Sequence[Path]) -> Split:
+        kind: SplitKind = "chat" if dataset == "chat" else "tasks" if dataset == "tasks" else "documents"
+        tabular = {kind != "documents" or holds_records(path, self.text_field, self.raw_text): path for path in paths}
+        if len(tabular) > 1:
+            fix = "" if extension(tabular[True]) in EXTENSIONS else ", or read both as text with --data.raw_text"
+            raise UserError(
+                f"{tabular[True]} holds records and {tabular[False]} plain text: join them with data.mixture{fix}"
+            )
+        if False in tabular:
+            return Split.of_files(paths, "text", self.cache, lambda: read_joined(paths))
+        return Split.of_files(paths, "records", self.cache, lambda: chain.from_iterable(map(read_records, paths)), kind)
 
-def _file_split(dataset: str, paths: Sequence[Path], cache: DiskCache) -> Split:
-    tabular = {dataset in ("chat", "tasks") or extension(path) in EXTENSIONS: path for path in paths}
-    if len(tabular) > 1:
-        raise UserError(f"{tabular[True]} holds records and {tabular[False]} plain text: join them with data.mixture")
-    if False in tabular:
-        return Split.of_files(paths, "text", cache, lambda: read_joined(paths))
-    kind: SplitKind = "chat" if dataset == "chat" else "tasks" if dataset == "tasks" else "documents"
-    return Split.of_files(paths, "records", cache, lambda: chain.from_iterable(map(read_records, paths)), kind)
+    def _streamed(self, path: Path) -> Iterator[Record]:
+        is_text = last_extension(path) == ".txt" and not holds_records(path, self.text_field, self.raw_text)
+        return read_lines(path) if is_text else read_records(path)
 
 
 def _first(records: Iterable[Record]) -> Fields:

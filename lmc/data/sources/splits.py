@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lmc.data.cache import DiskCache
-from lmc.data.files import extension, files_under, visible
+from lmc.data.files import EXTENSIONS, PACKED, extension, files_under, visible
 from lmc.data.formats import SplitKind
 from lmc.data.media.files import MediaRoot
-from lmc.data.sources.readers import EXTENSIONS
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -179,7 +178,7 @@ def _without_copies(paths: list[Path]) -> list[Path]:
     """Data that is read twice, packed and unpacked or in two formats, would also train on the tenth held out."""
     seen: dict[str, Path] = {}
     for path in paths:
-        name = re.sub(f"({'|'.join(map(re.escape, EXTENSIONS))})?(\\.gz)?$", "", str(path), flags=re.IGNORECASE)
+        name = re.sub(f"({'|'.join(map(re.escape, EXTENSIONS))})$", "", PACKED.sub("", str(path)), flags=re.IGNORECASE)
         if seen.setdefault(name, path) != path:
             raise UserError(f"{seen[name]} and {path.name} look like the same data twice: move or rename one")
     return paths

@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lmc.data.files import extension
 from lmc.data.fingerprint import hash_of
 from lmc.data.records import Record
 from lmc.data.sources.holdout import REPEATED, Holdout, choose
-from lmc.data.sources.readers import read_lines, read_records
 from lmc.data.sources.splits import Split
 
 EVAL_RECORDS = 10_000
@@ -22,13 +20,14 @@ EVAL_RECORDS = 10_000
 Reader = Callable[[Any, int], tuple[Iterator[Record], Callable[[], Any]]]
 
 
-def read_files(paths: Sequence[Path], state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
-    """With `paths` given, a `Reader` of local files."""
+def read_files(
+    paths: Sequence[Path], read: Callable[[Path], Iterator[Record]], state: Any, count: int
+) -> tuple[Iterator[Record], Callable[[], Any]]:
+    """With `paths` and `read` given, a `Reader` of local files."""
     state = state or {"file": 0, "read": 0}
 
     def records() -> Iterator[Record]:
         for path in paths[state["file"] :]:
-            read = read_lines if extension(path) == ".txt" else read_records
             for record in islice(read(path), state["read"], None):
                 state["read"] += 1
                 yield record
