@@ -7,16 +7,17 @@ from pydantic import model_validator
 from lmc.config.section import Section, option, setting
 
 Init = Literal["xavier", "normal", "zero"]
-DEFAULT_RANK = {"houlsby": 32, "lora": 8}
+DEFAULT_RANK = {"houlsby": 32, "lora": 8, "dora": 8}
 
 
 class AdapterConfig(Section):
-    kind: Literal["houlsby", "ia3", "lora"] | None = option(None, "The adapter to train on the frozen init.base")
+    kind: Literal["houlsby", "ia3", "lora", "dora"] | None = option(None, "The adapter to train on a frozen init.base")
     layers: tuple[int, ...] | None = option(None, "Layers that get adapters; default all")
     rank: int | None = option(None, "LoRA's rank (default 8) or Houlsby's width (default 32)", gt=0, le=2**16)
     alpha: float | None = option(None, "LoRA's update is scaled by alpha / rank; default twice the rank", gt=0)
     dropout: float = option(0.0, "Dropout on LoRA's input or Houlsby's output", ge=0, lt=1)
-    targets: tuple[str, ...] | None = option(None, "Patterns naming the projections that LoRA or IA3 adapts")
+    targets: tuple[str, ...] | None = option(None, "Patterns naming the matrices that LoRA or IA3 adapts")
+    lora_bias: bool = option(False, "Add a bias to LoRA's update")
     type: Literal["linear_adapter", "parallel_adapter"] = option("parallel_adapter", "NeMo's kind of Houlsby adapter")
     norm_position: Literal["pre", "post", "none"] = option("pre", "Where a Houlsby adapter's LayerNorm stands")
     column_init: Init = option("xavier", "Initialisation of a parallel_adapter's down-projection")
@@ -31,6 +32,16 @@ class AdapterConfig(Section):
         return self.rank or DEFAULT_RANK[str(self.kind)]
 
     @property
+    def low_rank(self) -> bool:
+        return self.kind in ("lora", "dora")
+
+    @property
+    def unties(self) -> bool:
+        """Whether it adapts a tied head and embedding differently. DoRA normalises them along different axes."""
+        apart = {"head", "embed"} if self.kind == "dora" else {"head"}
+        return self.low_rank and not apart.isdisjoint(self.targets or ())
+
+    @property
     def lora_scale(self) -> float:
         return (self.alpha or 2 * self.size) / self.size
 
@@ -42,7 +53,8 @@ class AdapterConfig(Section):
             ("*", kind, "adapter.kind"),
             ("rank dropout", kind != "ia3", "a houlsby or lora adapter, not ia3"),
             ("targets", kind != "houlsby", "an ia3 or lora adapter, not houlsby"),
-            ("alpha", kind == "lora", f"a lora adapter, not {kind}"),
+            ("alpha", self.low_rank, f"a lora adapter, not {kind}"),
+            ("lora_bias", kind == "lora", f"a lora adapter, not {kind}"),
             ("type norm_position *_init", kind == "houlsby", f"a houlsby adapter, not {kind}"),
             ("*_init", not linear, "adapter.type parallel_adapter"),
         )

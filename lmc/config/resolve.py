@@ -11,7 +11,7 @@ from lmc.errors import UserError
 log = logging.getLogger(__name__)
 
 DEFAULT_STEPS, DEFAULT_WARMUP = 500_000, 2000
-DEFAULT_RATES = {None: 2.5e-4, "houlsby": 1e-3, "ia3": 1e-2, "lora": 1e-3}
+DEFAULT_RATES = {None: 2.5e-4, "houlsby": 1e-3, "ia3": 1e-2, "lora": 1e-3, "dora": 1e-3}
 
 
 def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, accelerator: bool) -> Config:

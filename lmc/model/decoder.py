@@ -70,11 +70,12 @@ class Decoder(nnx.Module):
         self.head = nnx.data(None if config.tie_embeddings else head)
         self.image = nnx.data(ImageEncoder(config, compute) if config.image.on else None)
         self.audio = nnx.data(AudioEncoder(config, compute) if config.audio.on else None)
-        if adapter.kind:
-            attach(list(self.layers), width, adapter)
         if adapter.new_tokens:
             for table in (self.embed, head):
                 table.added = parameter((adapter.new_tokens, width), (None, "embed"), "embedding", init)
+        if adapter.kind:
+            tables = {"embed": self.embed, "positions": self.positions, "head": self.head}
+            attach(list(self.layers), width, adapter, tables)
 
     def __call__(
         self, batch: Batch, cache: Cache | None = None, key: Key = None
@@ -150,7 +151,7 @@ class Decoder(nnx.Module):
     def head_weights(self) -> tuple[Float[Array, "V D"], Float[Array, " V"] | None]:
         """The output table and its bias, for losses that never hold all the logits."""
         head = self.embed if self.head is None else self.head
-        return head.rows(), head.offsets()
+        return head.matrix(), head.offsets()
 
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         table, bias = self.head_weights()

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from lmc.config import ModelConfig
-from lmc.model.layers import input_init
+from lmc.model.layers import Adaptable, input_init
 from lmc.model.parameters import ZEROS, Params, parameter
 
 
@@ -21,10 +21,11 @@ class RouterStats(NamedTuple):
     entropy: Float[Array, " B"]  # of the scores, summed over tokens
 
 
-class Router(nnx.Module):
+class Router(Adaptable):
     """Chooses and weighs each token's experts, in float32: bfloat16 would tie close scores."""
 
     def __init__(self, config: ModelConfig) -> None:
+        super().__init__(summed=(0,))
         self.moe = moe = config.moe
         self.kernel = parameter((config.width, moe.experts), ("embed", None), "router", input_init(config))
         biased = moe.bias_rate > 0 or moe.router == "sigmoid"
@@ -34,7 +35,7 @@ class Router(nnx.Module):
         self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]
     ) -> tuple[Int[Array, "B T k"], Float[Array, "B T k"], RouterStats]:
         moe = self.moe
-        logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...], precision=jax.lax.Precision.HIGHEST)
+        logits = jnp.matmul(x.astype(jnp.float32), self.matrix(), precision=jax.lax.Precision.HIGHEST)
         scores = jax.nn.softmax(logits) if moe.router == "softmax" else jax.nn.sigmoid(logits)
         # Padding goes to an expert that does not exist, and so costs nothing.
         choices = jnp.where(real[..., None], self._choose(jax.lax.stop_gradient(scores)), moe.experts)
@@ -48,6 +49,9 @@ class Router(nnx.Module):
         balance = (load * shares.sum(1)).sum(-1) * moe.experts / (moe.chosen * tokens**2)
         entropy = jax.scipy.special.entr(jax.lax.stop_gradient(shares)).sum((1, 2))
         return choices, gates * moe.scaling_factor, RouterStats(load, balance, entropy)
+
+    def unadapted(self) -> Float[Array, "D E"]:
+        return self.kernel[...]
 
     def _choose(self, scores: Float[Array, "B T E"]) -> Int[Array, "B T k"]:
         moe = self.moe

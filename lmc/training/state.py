@@ -7,7 +7,7 @@ import jax
 from lmc.config import Config
 from lmc.config.patterns import select
 from lmc.errors import UserError
-from lmc.model.adapters import is_adapter
+from lmc.model.adapters import check_dropout, is_adapter
 from lmc.model.parameters import Params, Spec
 from lmc.weights.init_base import redrawn
 
@@ -37,6 +37,7 @@ def trainable_names(config: Config, specs: dict[str, Spec]) -> set[str]:
         chosen |= select(config.optim.train, names, "optim.train")
     frozen = select(config.optim.freeze, names, "optim.freeze")
     if config.adapter.kind:
+        check_dropout(config.adapter, names, config.model.tie_embeddings)
         for name in sorted(filter(is_adapter, frozen)):
             raise UserError(f"optim.freeze matches {name}: choose what is adapted with adapter.layers and targets.")
     if not chosen - frozen:

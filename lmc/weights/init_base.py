@@ -9,7 +9,7 @@ from lmc.config.model import TRAINING_ONLY, check_layers
 from lmc.config.patterns import matches
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
-from lmc.model.adapters import is_adapter
+from lmc.model.adapters import first_magnitudes, is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, initialize, specs
 from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts, usable
@@ -85,6 +85,8 @@ def _architecture(config: Config, source: Source) -> tuple[Options, str | None]:
         raise UserError(with_spellings(str(error))) from None
     if "dropout" in given:
         model |= {"attention_dropout": None, "embedding_dropout": None}
+    if config.adapter.unties:
+        model["tie_embeddings"] = False
     free = TRAINING_ONLY + (("max_positions",) if base.positions != "learned" else ())
     model |= {name: given.pop(name) for name in free if name in given}
     if (given.get("vocab_size") or 0) > model["vocab_size"]:
@@ -180,7 +182,7 @@ def redrawn(config: Config, name: str) -> bool:
 
 
 def _from_decoder(config: Config, source: Source, names: Iterable[str]) -> list[str]:
-    saved = specs(Decoder(source.model, source.adapter))
+    saved = {*specs(Decoder(source.model, source.adapter)), "head.table"}  # a tied head is the embedding
     kept = [name for name in names if (name in saved or matches("added", name)) and not redrawn(config, name)]
     return [name for name in kept if matches("decoder", name)]
 
@@ -200,4 +202,6 @@ def initial_params(config: Config, model: Decoder, source: Source | None, abstra
     missing = {name: spec for name, spec in specs(model).items() if name in abstract and name not in params}
     seed = config.seed if config.init.seed is None else config.init.seed
     drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})
-    return params | {name: value.astype(abstract[name].dtype) for name, value in drawn.items()}
+    params |= {name: value.astype(abstract[name].dtype) for name, value in drawn.items()}
+    magnitudes = [name for name in drawn if matches("lora_magnitude", name)]
+    return params | first_magnitudes(model, params, magnitudes) if magnitudes else params

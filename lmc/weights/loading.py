@@ -142,23 +142,25 @@ def _joined(adapter: Source, base: Source) -> Source:
 
     assert adapter.base is not None
     under = adapter.base._replace(name=base.name)
+    adapter = dataclasses.replace(adapter, tied_base=base.model.tie_embeddings)
     return dataclasses.replace(adapter, read=read, base=under, stop_ids=base.stop_ids, files=base.files, kept=base.kept)
 
 
 def read_resized(source: Source, wanted: Abstract) -> Params:
     """Read parameters for a model whose vocabulary may differ in size. A new token starts as the average one.
 
-    `TABLE.added` stands for the rows that follow `TABLE.table`.
+    `TABLE.added` stands for the rows that follow `TABLE.table`. A head that was tied starts as the embedding.
     """
     saved = specs(Decoder(source.model, source.adapter))
     same = {name: leaf for name, leaf in wanted.items() if name in saved and saved[name].shape == leaf.shape}
     params = source.read(same) if same else {}
     for name in wanted.keys() - same.keys():
-        leaf, origin = wanted[name], name.replace(".added", ".table")
+        leaf, table = wanted[name], name.replace(".added", ".table")
+        origin = "embed.table" if table == "head.table" and source.model.tie_embeddings else table
         assert "vocab" in saved[origin].axes and isinstance(leaf.sharding, NamedSharding), name
         parts = [part for part in saved if part.replace(".added", ".table") == origin]
         old = source.read({part: _abstract(saved[part], leaf.dtype, leaf.sharding.mesh) for part in parts})
-        first = wanted[origin].shape[0] if name != origin else 0
+        first = wanted[table].shape[0] if name != table else 0
         rows = jax.jit(_rows, static_argnums=(1, 2), out_shardings=leaf.sharding)
         params[name] = rows([old.pop(origin), *old.values()], first, leaf.shape[0])
     return params

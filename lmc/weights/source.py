@@ -40,6 +40,7 @@ class Source:
     step: int | None = None
     config: Config | None = None  # of the run, if it is one
     base: BaseRef | None = None  # if the source is an adapter
+    tied_base: bool = False  # whether an adapter's base ties its head to its embedding, as the adapter may not
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
     stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder

@@ -22,6 +22,7 @@ from tests.exports import FAMILIES, GPT2, LETTERS, adapted, edit_json, edit_tens
 from tests.support import LLAMA, assert_close, logits, random_batch
 
 LORA, IA3 = {"adapter.kind": "lora", "adapter.rank": 2, "adapter.alpha": 3}, {"adapter.kind": "ia3"}
+DORA = LORA | {"adapter.kind": "dora"}
 BATCH = random_batch(2)
 
 
@@ -56,7 +57,7 @@ def test_merging_ia3_scales_the_bias_too(tmp_path):
     ("model", "adapter", "reason"),
     [
         (GPT2, {"adapter.kind": "houlsby", "adapter.rank": 2}, "houlsby"),
-        (FAMILIES["mixtral"], LORA | {"adapter.targets": ("ffn",)}, "routed experts"),
+        (FAMILIES["mixtral"], DORA | {"adapter.targets": ("ffn",)}, "routed experts"),
         ({}, IA3, "sinusoidal"),
     ],
 )
@@ -161,8 +162,11 @@ def test_variants_of_lora_are_refused_by_name(peft):
     original = (peft / "adapter_config.json").read_text()
     for name, value in {
         "peft_type": "ADALORA",
-        "use_dora": True,
-        "init_lora_weights": "pissa",
+        "task_type": "SEQ_CLS",
+        "alora_invocation_tokens": [1],
+        "layer_replication": [[0, 2]],
+        "use_something_new": True,
+        "init_lora_weights": "loftq",
     }.items():
         edit_json(peft / "adapter_config.json", **{name: value})
         with pytest.raises(UserError, match=name):

@@ -69,8 +69,8 @@ def _lora(shapes: Specs) -> Iterator[Symmetry]:
     for name, spec in shapes.items():
         part, _, leaf = name.rpartition(".")
         if leaf == "lora_a":
-            # A factor that belongs to the attention module serves each projection that has none of its own.
-            sharing = [f"{part}.{member}" for member in ("query", "key", "value")]
+            # A factor that belongs to a whole sublayer serves each projection that has none of its own.
+            sharing = [f"{part}.{member}" for member in ("query", "key", "value", "gate", "up")]
             owners = [part, *(owner for owner in sharing if f"{owner}.lora_a" not in shapes)]
             stack = 0 if spec.axes[0] == "experts" else None
             readers = [Slot(f"{owner}.lora_b", int(stack == 0), -1, stack) for owner in owners]

@@ -32,10 +32,13 @@ class Mlp(FeedForward):
         self.up = Linear(stream, hidden, input_init(config), bias, stack)
         self.gate = nnx.data(Linear(stream, hidden, input_init(config), bias, stack) if config.gated_mlp else None)
         self.down = Linear(hidden, stream, output_init(config), bias, stack)
+        self.fused = ("gate", "up") if config.gated_mlp else ()
+        self.lora_a: nnx.Param | None = nnx.data(None)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        up = checkpoint_name(self.up(x, context.dropout_key(0)), "mlp")
-        gate = None if self.gate is None else checkpoint_name(self.gate(x, context.dropout_key(1)), "mlp")
+        up = checkpoint_name(self.up(x, context.dropout_key(0), self.lora_a), "mlp")
+        gate_key = context.dropout_key(1 if self.lora_a is None else 0)
+        gate = None if self.gate is None else checkpoint_name(self.gate(x, gate_key, self.lora_a), "mlp")
         hidden = activate_leanly(self.activation, up, gate)
         context.observe("ffn.units", lambda: hidden)
         return self.down.project(constrain(hidden, "batch", "length", "mlp"), context.dropout_key(2))

@@ -35,8 +35,9 @@ class Moe(FeedForward):
         context.observe("ffn.choices", lambda: choices)
         context.observe("ffn.gates", lambda: gates)
         experts = self.experts
-        gate = None if experts.gate is None else experts.gate.matrix().astype(x.dtype)
-        weights = ExpertWeights(experts.up.matrix().astype(x.dtype), gate, experts.down.matrix().astype(x.dtype))
+        gate = None if experts.gate is None else experts.gate.matrix(experts.lora_a).astype(x.dtype)
+        up = experts.up.matrix(experts.lora_a).astype(x.dtype)
+        weights = ExpertWeights(up, gate, experts.down.matrix().astype(x.dtype))
         y = run_experts(x, choices, gates, weights, experts.activation, self.kernel_name, self.exchange).astype(x.dtype)
         return y if self.shared is None else y + self.shared(x, context)
 

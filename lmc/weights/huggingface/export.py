@@ -29,7 +29,7 @@ from lmc.weights.huggingface.files import (
 )
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, paired_in_halves, weights_of
 from lmc.weights.huggingface.native import native_config
-from lmc.weights.huggingface.peft import base_notes, peft_obstacles, to_peft
+from lmc.weights.huggingface.peft.writing import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.tables import Link, TensorLayout, links
 from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.source import Source
@@ -106,7 +106,7 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     base = base and base._replace(name=relative_name(base.name, destination))
     own = sorted(source.names or ()) if base else list(weights.specs)
     found = _convert(theirs, source) if theirs.model.image.on and not base else find_counterpart(theirs.model)
-    lacking = peft_obstacles(theirs, own, found) if base else found.lacking
+    lacking = peft_obstacles(theirs, own, found, source.tied_base) if base else found.lacking
     theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
     files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
 
@@ -117,7 +117,7 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
         same = {name: Link(TensorLayout(name, shape=spec.shape), {name: spec}) for name, spec in stored.items()}
         _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
     elif base:
-        kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base)
+        kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base, source.tied_base)
         files[ADAPTER_CONFIG] = _json(settings)
         tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))

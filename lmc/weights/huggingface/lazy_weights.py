@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lmc.config import AdapterConfig, ModelConfig
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
-from lmc.model.layers import Linear, Table
+from lmc.model.layers import Adaptable, Linear, Table
 from lmc.model.parameters import Spec, bind, dotted, specs
 from lmc.weights.source import Source
 
@@ -48,6 +48,8 @@ def merged(weights: LazyWeights) -> LazyWeights:
             "Houlsby adapters cannot be merged: each is a nonlinear layer of its own, which no matrix of the base can "
             "absorb. Without --merge, the adapter is exported as a small folder that lmc loads."
         )
+    if weights.adapter.lora_bias:
+        weights = _with_biases(weights)
     model, plain = Decoder(weights.model, weights.adapter), specs(Decoder(weights.model))
     adapters = cache(lambda: weights.fetch(weights.specs.keys() - plain.keys()))
 
@@ -61,14 +63,32 @@ def merged(weights: LazyWeights) -> LazyWeights:
     return LazyWeights(weights.model, AdapterConfig(), plain, fetch)
 
 
+def _with_biases(weights: LazyWeights) -> LazyWeights:
+    """The same function, in a model that has a bias wherever LoRA has one."""
+    needed = {name.replace(".lora_bias", ".bias") for name in weights.specs}
+    if needed <= weights.specs.keys():
+        return weights
+    model = weights.model.replace({"bias": True, "attention_bias": True, "attention_out_bias": True})
+    own = specs(Decoder(model, weights.adapter))
+    for name in sorted(needed - own.keys()):
+        raise UserError(f"adapter.lora_bias cannot be merged, as no plain model has {name}.")
+
+    def fetch(names: Iterable[str]) -> Arrays:
+        wanted = set(names)
+        zeros = {name: np.zeros(own[name].shape, np.float32) for name in wanted - weights.specs.keys()}
+        return zeros | weights.fetch(wanted - zeros.keys())
+
+    return LazyWeights(model, weights.adapter, own, fetch)
+
+
 def _folded(modules: dict[str, nnx.Module], name: str, value: np.ndarray) -> jax.Array | np.ndarray | None:
     path, _, leaf = name.rpartition(".")
     module, owner = modules[path], modules[path.rpartition(".")[0]]
+    if isinstance(module, Adaptable) and leaf in ("kernel", "table"):
+        return module.matrix(getattr(owner, "lora_a", None))
     if isinstance(module, Linear):
-        return module.matrix(getattr(owner, "lora_a", None)) if leaf == "kernel" else module.offset()
-    if isinstance(module, Table):
-        return module.rows() if leaf == "table" else module.offsets()
-    return value
+        return module.offset()
+    return module.offsets() if isinstance(module, Table) else value
 
 
 def paired_in_halves(weights: LazyWeights) -> LazyWeights:

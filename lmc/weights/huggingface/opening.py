@@ -17,7 +17,7 @@ from lmc.weights.huggingface.config_json import Settings, parsing
 from lmc.weights.huggingface.family import Architecture, read_config
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, GENERATION, NOTES, Folder, Tensors, full_name
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
-from lmc.weights.huggingface.peft import open_peft
+from lmc.weights.huggingface.peft.reading import open_peft
 from lmc.weights.huggingface.tables import links, reader, weight_name, with_prefixes
 from lmc.weights.source import Abstract, Source
 
