@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ class Encoded(NamedTuple):
     trained: np.ndarray
     media: Sequence[PlacedMedium] = ()
     cut: bool = False  # whether an expendable span lost its end
+    fewer_tiles: bool = False  # whether an image has fewer than it would in a longer row
 
 
 class ExampleEncoder:
@@ -41,7 +43,9 @@ class ExampleEncoder:
         for index, span in enumerate(spans):
             if len(span.text) > limit and (span.expendable or not whole):
                 spans[index] = span._replace(text=self.tokenizer.shortened(span.text, limit - len(start)))
-        for media in self.layout.choices([span.medium for span in spans if span.medium], root, where):
+        choices = self.layout.choices([span.medium for span in spans if span.medium], root, where)
+        full = next(choices)
+        for media in chain([full], choices):
             encoded = self._tokenise(start, spans, media)
             if len(encoded.tokens) <= limit and all(slots_used(encoded.media)[kind] <= slots[kind] for kind in slots):
                 break
@@ -52,7 +56,7 @@ class ExampleEncoder:
                 kept = self.tokenizer.decode(self.tokenizer.encode(text)[:-excess]).rstrip("\ufffd")
                 spans[index] = spans[index]._replace(text=text[: min(len(kept), len(text) - 1)])
                 encoded = self._tokenise(start, spans, media)._replace(cut=True)
-        return encoded
+        return encoded._replace(fewer_tiles=True) if media != full else encoded
 
     def _tokenise(self, start: Sequence[int], spans: Sequence[Span], media: Sequence[PlacedMedium]) -> Encoded:
         placeholders = map(self.layout.placeholder, media)

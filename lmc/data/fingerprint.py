@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from lmc.data.media.files import MediaFile, MediaRoot, PlacedMedium
+from lmc.data.media.files import MediaFile, MediaRoot, PlacedMedium, Segment
 
 
 def hash_of(value: Any) -> str:
@@ -39,13 +39,16 @@ def pack_media(media: Sequence[PlacedMedium], prefix: str) -> np.ndarray:
     """
     if not media:
         return np.empty(0, np.uint8)
-    listed, contents = [], list[bytes]()
-    for medium in media:
-        file = medium.file
+    contents = list[bytes]()
+
+    def packed(file: MediaFile) -> list[Any]:
         if file.content is not None:
-            file = MediaFile(offset=sum(map(len, contents)), size=len(file.content))
-            contents.append(medium.file.content)
-        listed.append([medium.kind, file, medium.shape, medium.starts])
+            contents.append(file.content)
+            file = MediaFile(offset=sum(map(len, contents[:-1])), size=len(file.content), segment=file.segment)
+        # A whole file has the first five fields alone.
+        return [*file[:6], list(map(packed, file.frames))] if file.segment or file.frames else list(file[:5])
+
+    listed = [[medium.kind, packed(medium.file), medium.shape, medium.starts] for medium in media]
     line = json.dumps([media[0].where.removeprefix(prefix).lstrip("/"), listed]).encode()
     return np.frombuffer(b"".join([len(line).to_bytes(4, "little"), line, *contents]), np.uint8)
 
@@ -56,10 +59,14 @@ def unpack_media(packed: np.ndarray, prefix: str, root: MediaRoot) -> list[Place
     end = 4 + int.from_bytes(packed[:4].tobytes(), "little")
     where, listed = json.loads(packed[4:end].tobytes())
     where = prefix + where if where[0] in ", " else os.path.join(prefix, where)
-    media = []
-    for kind, fields, shape, starts in listed:
+
+    def unpacked(fields: list[Any]) -> MediaFile:
         file = MediaFile(*fields)
-        if not file.path:
-            file = file._replace(content=packed[end + file.offset :][: file.size].data)
-        media.append(PlacedMedium(kind, file, tuple(shape), starts, root, where))
-    return media
+        if file.frames:
+            return MediaFile(frames=tuple(map(unpacked, file.frames)))
+        if file.segment:
+            offset, duration, channels = file.segment
+            file = file._replace(segment=Segment(offset, duration, tuple(channels)), frames=())
+        return file if file.path else file._replace(content=packed[end + file.offset :][: file.size].data)
+
+    return [PlacedMedium(kind, unpacked(file), tuple(shape), at, root, where) for kind, file, shape, at in listed]

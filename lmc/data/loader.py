@@ -18,7 +18,7 @@ from lmc.data.fingerprint import data_fingerprint, hash_of
 from lmc.data.media.files import KINDS, MediaRoot
 from lmc.data.options import check_options, format_context, picked, slot_layout
 from lmc.data.records import Record
-from lmc.data.report import SKIPPED, TOO_LONG, TRUNCATED, Report
+from lmc.data.report import REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Report
 from lmc.data.rows.collate import Collator
 from lmc.data.rows.order import Draws, Mixture, Undecoded, gather
 from lmc.data.rows.prefetch import TrainBatches
@@ -180,7 +180,7 @@ class Data:
     def left_out(self, split: str) -> dict[str, int]:
         """The records of a split that its rows lack, whole or in part, counted by cause."""
         counts = sum((Counter(rows.arrays.facts["counts"]) for rows in self._split(split)), Counter[str]())
-        return {cause: counts[cause] for cause in (SKIPPED, TRUNCATED, TOO_LONG) if counts[cause]}
+        return {cause: counts[cause] for cause in (SKIPPED, TRUNCATED, REDUCED, TOO_LONG) if counts[cause]}
 
     def digest(self, split: str) -> str:
         """Stands for a split's tokens and targets, wherever the files lie."""

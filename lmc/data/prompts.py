@@ -69,7 +69,7 @@ class Prompter:
         """An expendable span is cut as in training, to fit a row. The result may still be too long for the model."""
         limit = self._row_length if any(span.expendable for span in example.spans) else self.length
         slots = self._encoder.layout.most_slots
-        tokens, _, media, _ = self._encoder.encode(example, limit, slots, root, where, whole=True)
+        tokens, _, media, *_ = self._encoder.encode(example, limit, slots, root, where, whole=True)
         stops = list(example.stop_ids or stop_ids(self.tokenizer))
         return Prompt(tokens.tolist(), stops, media, self.collator if media else None, slots_used(media))
 

@@ -19,6 +19,7 @@ SHOWN = 5  # Records behind each count whose places are kept.
 SKIPPED = "bad records skipped"
 TRUNCATED = "records truncated"
 TOO_LONG = "records left out as too long"
+REDUCED = "records with fewer tiles"
 NO_TARGETS = "records left with nothing to train on"
 IN_WINDOWS = "records scored in several windows"
 T = TypeVar("T")

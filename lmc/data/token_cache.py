@@ -20,7 +20,7 @@ from lmc.data.formats import FormatContext
 from lmc.data.media.files import MediaRoot
 from lmc.data.media.slots import slots_used
 from lmc.data.records import BadRecord, Record, mapped
-from lmc.data.report import IN_WINDOWS, NO_TARGETS, SKIPPED, TOO_LONG, TRUNCATED, Tally
+from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Tally
 from lmc.data.sources.splits import WINDOWED, DataSource, Split
 from lmc.errors import UserError
 
@@ -141,7 +141,8 @@ class SplitTokens:
         example, where = self._example(tally.facts, record)
         facts, limit, root = tally.facts, self.length + 1, self.source.root
         windowed = self.scoring and not self.has_media
-        for file in (span.medium.file for span in example.spans if span.medium):
+        listed = [span.medium.file for span in example.spans if span.medium]
+        for file in (file for own in listed for file in own.frames or [own]):
             if file.path and not file.member:
                 facts["files"][file.path] = _file_state(root, file.path)
         encoded = self.encoder.encode(example, limit, slots, root, where, whole=False)
@@ -164,6 +165,8 @@ class SplitTokens:
         if not _last_target(encoded.trained[:limit]):
             tally.note(NO_TARGETS, where)
             return []
+        if encoded.fewer_tiles:
+            tally.note(REDUCED, where)
         return [self._piece(encoded._replace(trained=encoded.trained[:limit]), slots)]
 
     def _piece(self, encoded: Encoded, slots: Mapping[str, int]) -> dict[str, np.ndarray]:

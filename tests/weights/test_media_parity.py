@@ -265,7 +265,7 @@ def test_real_siglip_gives_transformers_features_of_a_photograph(torch, transfor
 
 @parity
 def test_real_whisper_gives_transformers_features_of_a_clip_and_its_padding(torch, transformers):
-    from lmc.data.media.audio import spectrograms
+    from lmc.data.media.spectrogram import spectrograms
 
     name, time = "openai/whisper-tiny", np.arange(32000) / 16000
     clip = 0.3 * np.sin(2 * np.pi * 300 * time * (1 + time)) + 0.01 * np.random.default_rng(0).standard_normal(32000)

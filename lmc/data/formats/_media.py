@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from lmc.data.example import Span
 from lmc.data.media.audio import wav_bytes
-from lmc.data.media.files import KINDS, MediaFile, Medium
+from lmc.data.media.files import KINDS, MediaFile, Medium, Segment, kind_by_ending
 from lmc.data.media.video import video_bytes
 from lmc.data.records import BadRecord, Fields, is_given
 from lmc.data.templates import MARKS, Turn
@@ -21,9 +22,12 @@ TURN_FIELDS = ("conversations", "messages")
 MEDIA_FIELDS = {
     "image": ("image", "images", "img"),
     "video": ("video", "videos"),
-    "audio": ("audio", "audios", "speech"),
+    "audio": ("audio", "audios", "speech", "audio_filepath"),
 }
 MEDIA_NAMES = [name for names in MEDIA_FIELDS.values() for name in names]
+# What says which part of a medium is meant: NeMo's names, and those of Qwen's parts.
+SEGMENT_FIELDS = ("offset", "channel_selector", "video_start", "video_end")
+MOVING = (".gif", ".webp", ".avif")  # A picture with such an ending may be a video in itself.
 TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
 
 
@@ -32,45 +36,92 @@ def listed_turns(fields: Fields) -> Any:
 
 
 def part_kind(part: Any) -> str:
-    return str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else ""
+    return str(part.get("type")).removesuffix("_url").removeprefix("input_") if isinstance(part, dict) else ""
 
 
 def listed_media(fields: Fields) -> dict[str, list[Any]]:
     """What a record's own fields and the parts of its turns give for each kind that it has."""
     found = {}
     for kind, names in MEDIA_FIELDS.items():
-        value: Any = next((fields[name] for name in names if is_given(fields.get(name))), [])
-        found[kind] = list(value) if isinstance(value, list) else [value]
+        name = next((name for name in names if is_given(fields.get(name))), None)
+        values = [] if name is None else fields[name] if isinstance(fields[name], list) else [fields[name]]
+        if kind == "video" and values and all(map(_is_still, values)):
+            values = [values]  # the frames of one video
+        # Outside NeMo's manifests, a duration with no offset only describes the file.
+        if kind == "audio" and values and (name == "audio_filepath" or is_given(fields.get("offset"))):
+            values = [_with_segment(value, fields) for value in values]
+        found[kind] = list(values)
     turns = listed_turns(fields)
     for turn in turns if isinstance(turns, list) else ():
         parts = turn.get("content", turn.get("value")) if isinstance(turn, dict) else None
         for part in parts if isinstance(parts, list) else ():
             if (kind := part_kind(part)) in KINDS:
-                given = [part[key] for key in (kind, f"{kind}_url", "path", "url") if is_given(part.get(key))]
-                found[kind] += given[:1]
+                keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url")
+                given = [part[key] for key in keys if is_given(part.get(key))]
+                found[kind] += [_with_segment(value, part) for value in given[:1]]
     return {kind: values for kind, values in found.items() if values}
 
 
+def _is_still(value: Any) -> bool:
+    name = value.get("path") if isinstance(value, dict) else value.member if isinstance(value, MediaFile) else value
+    return isinstance(name, str) and kind_by_ending(name) == "image" and not name.lower().endswith(MOVING)
+
+
+def _with_segment(value: Any, fields: Fields) -> Any:
+    given = {name: fields[name] for name in (*SEGMENT_FIELDS, "duration") if is_given(fields.get(name))}
+    return {"path": value, "offset": 0} | given if given else value
+
+
 def medium(kind: str, value: Any) -> Medium:
-    """From a path, a data: URI, a file's bytes, an array, or Hugging Face's {"bytes", "path"}."""
+    """From a file, a list of a video's frames, or {"path", "offset", "duration"} for part of a recording."""
+    if kind == "video" and isinstance(value, list) and value:
+        return Medium(kind, MediaFile(frames=tuple(_file("image", frame) for frame in value)))
+    if not (isinstance(value, dict) and any(is_given(value.get(name)) for name in SEGMENT_FIELDS)):
+        return Medium(kind, _file(kind, value))
+    if kind == "audio":
+        return Medium(kind, _file(kind, value)._replace(segment=_segment(value)))
+    for name in filter(value.get, ("offset", "video_start", "video_end")):
+        raise BadRecord(f"its {kind} sets {name!r}, but only whole ones are read: cut the file")
+    return medium(kind, value.get("bytes") or value.get("path") or value.get("url"))
+
+
+def _segment(fields: Fields) -> Segment:
+    """A duration of 0 means all the rest, as in NeMo. A table gives its numbers as text."""
+    chosen = fields.get("channel_selector")
+    listed = [] if chosen in (None, "average") else chosen if isinstance(chosen, list) else [chosen]
+    try:
+        offset, duration = (float(fields.get(name) or 0) for name in ("offset", "duration"))
+        channels = tuple(map(int, listed))
+        if all(0 <= number < math.inf for number in (offset, duration, *channels)):
+            return Segment(offset, duration or None, channels)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRecord("its offset and duration must be seconds, and its channels numbers, and none of them negative")
+
+
+def _file(kind: str, value: Any) -> MediaFile:
+    """From a path, a data: URI, a file's bytes, an array, Hugging Face's {"bytes", "path"} or OpenAI's {"data"}."""
     try:
         value = _array_as_file(kind, value)
     except (TypeError, ValueError, OSError) as error:
         raise BadRecord(f"its {kind} is an array that cannot be read ({error})") from None
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url") or value
+    if isinstance(value, dict) and (inner := value.get("bytes") or value.get("path") or value.get("url")):
+        return _file(kind, inner)
+    if isinstance(value, dict) and isinstance(value.get("data"), str):
+        value = f"data:;base64,{value['data']}"
     if isinstance(value, MediaFile | bytes):
-        return Medium(kind, MediaFile(content=value) if isinstance(value, bytes) else value)
+        return MediaFile(content=value) if isinstance(value, bytes) else value
     if not (isinstance(value, str) and value.strip() and value.isprintable()):
         raise BadRecord(f"a medium must be a path or a file's bytes, not {reprlib.repr(value)}")
     if header := re.match(r"data:[\w/.+-]*;base64,", value):
         try:
-            return Medium(kind, MediaFile(content=base64.b64decode(value[header.end() :])))
+            return MediaFile(content=base64.b64decode(value[header.end() :]))
         except ValueError:
             raise BadRecord("its data: URI is not valid base64") from None
-    if re.match(r"\s*[A-Za-z][\w+.-]+://", value):
+    if re.match(r"\s*+(?!file://)[A-Za-z][\w+.-]+://", value):
         raise BadRecord(f"{value[:80]} is an address, and nothing is ever fetched: download it, and give its path")
-    return Medium(kind, MediaFile(value.strip().replace("\\", "/")))
+    # Qwen's records spell a path as a file: URI.
+    return MediaFile(value.strip().removeprefix("file://").replace("\\", "/"))
 
 
 def _array_as_file(kind: str, value: Any) -> Any:

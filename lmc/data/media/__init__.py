@@ -1,1 +1,1 @@
-"""Images, video and audio. Headers are read when data is opened, and contents when a row is drawn."""
+"""Images, video and audio. They are measured when data is opened, and decoded when a row is drawn."""

@@ -1,5 +1,6 @@
 """Opening a medium: a file, a stretch of a shard, or bytes in the record itself. Nothing is fetched."""
 
+import hashlib
 import io
 import os
 import stat
@@ -14,8 +15,17 @@ from lmc.data.records import BadRecord
 from lmc.errors import RunError, UserError, import_extra
 
 KINDS = ("image", "video", "audio")
-# Left to itself, FFmpeg also reads playlists, which make it open other files and addresses.
-CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,aac,mov,matroska,avi,gif"
+# The usual endings of each kind. They count only where nothing else says what a file is meant as.
+ENDINGS = {
+    "image": "jpg jpeg jfif png webp avif gif bmp tif tiff jp2 ppm pgm pbm pnm img image",
+    "video": "mp4 mov m4v webm mkv avi mpg mpeg flv wmv ogv 3gp",
+    "audio": "wav flac mp3 ogg oga opus m4a aac aiff aif wma amr sph",
+}
+# Those that hold all of their own data. FFmpeg also reads playlists, which make it open other files and addresses.
+CONTAINERS = (
+    "wav,w64,aiff,flac,mp3,ogg,aac,loas,caf,au,amr,ac3,eac3,dts,wv,ape,tta,shn,mpc,mpc8,nistsphere,voc,sox,ircam,"
+    "mov,matroska,avi,gif,mpegts,mpeg,flv,asf,mxf,nut,rm,dv,ivf,yuv4mpegpipe,h264,hevc,obu,m4v,mpegvideo"
+)
 CUT_SHORT = "it is cut short: it ends before its own header says that it does"
 
 
@@ -64,6 +74,14 @@ class MediaRoot:
 ANYWHERE = MediaRoot(Path(), also=(Path("/"),))  # for the files that a user names in a command or a call
 
 
+class Segment(NamedTuple):
+    """Part of a recording."""
+
+    offset: float = 0.0  # seconds
+    duration: float | None = None  # by default, to the end
+    channels: tuple[int, ...] = ()  # by default, all
+
+
 class MediaFile(NamedTuple):
     """These fields, in this order, are part of the data fingerprint."""
 
@@ -72,8 +90,18 @@ class MediaFile(NamedTuple):
     offset: int = 0
     size: int = 0
     content: Any = None  # bytes, or a view of the cache
+    segment: Segment | None = None
+    frames: tuple[Any, ...] = ()  # a MediaFile for each picture of a video, in place of all the above
+
+    @property
+    def key(self) -> Any:
+        """Small, and equal for the same file."""
+        digest = self.content is not None and hashlib.sha256(self.content).digest()
+        return self[:4] if self.path else digest, self.segment, tuple(frame.key for frame in self.frames)
 
     def label(self, root: MediaRoot) -> str:
+        if self.frames:
+            return f"{self.frames[0].label(root)} and {len(self.frames) - 1} more frames"
         if self.member:
             return f"{self.member} in {Path(root.own or '', self.path)}"
         return str(root.place(self.path)) if self.path else "held in the record"
@@ -111,6 +139,11 @@ class PlacedMedium(NamedTuple):
         return self._replace(starts=[start + by for start in self.starts])
 
 
+def kind_by_ending(name: str) -> str | None:
+    ending = name.rpartition(".")[2].lower()
+    return next((kind for kind, endings in ENDINGS.items() if ending in endings.split()), None)
+
+
 @contextmanager
 def reading(kind: str, file: MediaFile, root: MediaRoot) -> Iterator[IO[bytes]]:
     """The open file. Whatever goes wrong in reading it becomes a `BadRecord` that names it."""
@@ -135,17 +168,18 @@ def reading(kind: str, file: MediaFile, root: MediaRoot) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def track(stream: IO[bytes], kind: str, limits: Limits) -> Iterator[Any]:
-    """The main audio or video track of a container."""
+def track(stream: IO[bytes], kind: str, limits: Limits, start: int = 0) -> Iterator[Any]:
+    """The main audio or video track of the container that begins at the byte `start`."""
     av = import_extra("av", "media")
     # FFmpeg may decode a frame to learn about a track, so it is told the limit too.
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(limits.max_pixels)}
+    options["skip_initial_bytes"] = str(start)
     stream.seek(0)
     try:
         container = av.open(stream, "r", options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError):
-        formats = "WAV, FLAC, MP3, OGG or M4A" if kind == "audio" else "MP4, MOV, WebM, MKV, AVI or GIF"
-        raise BadRecord(f"it is damaged, or is not {formats}") from None
+        formats = "WAV, FLAC, MP3, OGG, M4A" if kind == "audio" else "MP4, MOV, WebM, MKV, AVI, GIF"
+        raise BadRecord(f"it is damaged, or is not {formats} or another format that FFmpeg reads") from None
     with container:
         chosen = container.streams.best(kind)
         if chosen is None or chosen.codec_context is None:
@@ -164,8 +198,9 @@ def packets(chosen: Any) -> Iterator[Any]:
         if packet.stream.index == chosen.index:
             yield packet
     name = container.format.name.partition(",")[0]
-    # Of other files FFmpeg only estimates the duration. An MP3 that starts at 0 has no header that would state it.
-    states_duration = name in ("aiff", "flac", "matroska", "mov") or (name == "mp3" and chosen.start_time)
+    # Of other files FFmpeg only estimates the duration. An MP3's estimate never needs more bytes than there are.
+    needed = (container.duration or 0) / 1e6 * (chosen.bit_rate or 0) / 8
+    states_duration = name in ("aiff", "flac", "matroska", "mov") or (name == "mp3" and needed > 1.02 * container.size)
     ends_early = states_duration and (container.duration or 0) / 1e6 > 1.1 * end + 0.05
     if ends_early or (broken and name in ("mov", "avi")):
         raise BadRecord(CUT_SHORT)

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -11,20 +13,39 @@ from lmc.data.media.files import Limits
 from lmc.data.records import BadRecord
 from lmc.errors import import_extra
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# Pillow hands these to Ghostscript or another program, or only names them. An IPTC file may wrap any of them.
+NOT_OPENED = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
+ANIMATED = ("WEBP", "PNG", "AVIF", "TIFF")  # FFmpeg reads GIF, but not all of these.
 BACKGROUND = "white"
 ORIENTATION = 0x0112  # the EXIF tag; from 5 up, it swaps width and height
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+BITS_PER_SAMPLE = 258  # the TIFF tag
 LONGEST_SIDE = 2**20  # Scaling takes memory for each column and row, far more than for each pixel.
 Size = tuple[int, int]  # width and height, or columns and rows
 
 
-def _open(stream: IO[bytes], limits: Limits) -> Any:
-    """The picture, of which only the header has been read."""
-    pillow = import_extra("PIL.Image", "media")
+@cache
+def _pillow() -> Any:
+    pillow, png = import_extra("PIL.Image", "media"), import_extra("PIL.PngImagePlugin", "media")
+    pillow.preinit()  # The usual formats are tried first.
+    pillow.init()
+    # Editors leave megabytes of history in one chunk. Pillow's limit on all of a file's text still holds.
+    vars(png)["MAX_TEXT_CHUNK"] = png.MAX_TEXT_MEMORY
+    warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of faults in EXIF
+    return pillow
+
+
+def _open(stream: IO[bytes], limits: Limits, formats: Sequence[str] = ()) -> Any:
+    """The picture, of which only the header has been read. None if it is in none of the `formats` that are given."""
+    pillow = _pillow()
+    allowed = [name for name in pillow.ID if (name in formats if formats else name not in NOT_OPENED)]
     try:
-        picture = pillow.open(stream, formats=FORMATS)
+        picture = pillow.open(stream, formats=allowed)
     except pillow.UnidentifiedImageError:
-        raise BadRecord("it is damaged, or is not JPEG, PNG, WebP, GIF, BMP or TIFF") from None
+        if formats:
+            return None
+        raise BadRecord("it is damaged, or is not JPEG, PNG or another format that Pillow reads by itself") from None
     except pillow.DecompressionBombError:
         limits.check(math.inf, "pixels")
     limits.check(picture.width * picture.height, "pixels")
@@ -33,26 +54,76 @@ def _open(stream: IO[bytes], limits: Limits) -> Any:
     return picture
 
 
+def open_animation(stream: IO[bytes], limits: Limits) -> Any:
+    """A picture that is given as a video, or None if the file is for FFmpeg."""
+    return _open(stream, limits, ANIMATED)
+
+
+def _orientation(picture: Any) -> int:
+    """As in a viewer, EXIF that cannot be read turns nothing. Pillow turns a TIFF file itself."""
+    try:
+        return 1 if picture.format == "TIFF" else int(picture.getexif().get(ORIENTATION, 1))
+    except Exception:  # Its parser raises many types of error.
+        return 1
+
+
 def image_size(stream: IO[bytes], limits: Limits, *, upright: bool) -> Size:
     """A picture's size. Finding it `upright` costs more, as a PNG may keep its orientation after its pixels."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Image size")  # Pillow's own, looser limit
         picture = _open(stream, limits)
-    if upright and picture.getexif().get(ORIENTATION) in (5, 6, 7, 8) and picture.format != "TIFF":
+    if upright and _orientation(picture) in (5, 6, 7, 8):
         return picture.height, picture.width
     return picture.width, picture.height
 
 
 def decode_image(stream: IO[bytes], limits: Limits) -> Any:
-    """The first frame, upright, as 8-bit RGB, and on white where it was transparent."""
-    pillow = import_extra("PIL.Image", "media")
-    picture = import_extra("PIL.ImageOps", "media").exif_transpose(_open(stream, limits))
-    if picture.mode[0] in "IF":  # Pillow would clip these to 255 rather than scale them.
-        values = np.nan_to_num(np.asarray(picture, np.float32)) / (1 if picture.mode == "F" else 65535)
-        picture = pillow.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
+    """The first frame, as it is shown."""
+    picture = _open(stream, limits)
+    if picture.format != "PNG" or "transparency" not in picture.info:
+        return as_shown(picture)
+    # A PNG names its transparent colour at the file's own depth, which Pillow compares with values of 8 bits.
+    stored = picture.tile[0][3]
+    if stored in ("L;2", "L;4"):
+        picture.info["transparency"] *= 85 if stored == "L;2" else 17
+    if stored == "RGB;16B":
+        high = np.asarray(picture, np.uint16)
+        low = _open(stream, limits)
+        low.tile = [low.tile[0]._replace(args="RGB;16L")]
+        opaque = (high * 256 + np.asarray(low) != picture.info.pop("transparency")).any(-1)
+        picture.putalpha(_pillow().fromarray(opaque))
+    return as_shown(picture)
+
+
+def as_shown(picture: Any) -> Any:
+    """Upright, as 8-bit RGB, and on white where it was transparent."""
+    picture.load()
+    turn = TURNS.get(_orientation(picture))
+    picture = on_white(_eight_bits(picture) if picture.mode[0] in "IF" else picture)
+    return picture.transpose(_pillow().Transpose[turn]) if turn else picture
+
+
+def on_white(picture: Any) -> Any:
     if picture.has_transparency_data:
-        picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, BACKGROUND), picture.convert("RGBA"))
+        picture = _pillow().alpha_composite(_pillow().new("RGBA", picture.size, BACKGROUND), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _eight_bits(picture: Any) -> Any:
+    """Deeper grey, which Pillow would clip to 255, scaled by the depth that its file states."""
+    stored = np.nan_to_num(np.asarray(picture, np.float32))
+    bits = picture.tag_v2[BITS_PER_SAMPLE][0] if picture.format == "TIFF" else 16
+    if bits == 32:  # NumPy's usual integers, which say nothing of the range of their values
+        bits = 8 if stored.max() < 2**8 else 16
+    white = 1 if picture.mode == "F" else 2**bits - 1
+    if stored.min() < -0.01 * white or stored.max() > 1.01 * white:
+        raise BadRecord(
+            f"its values run from {stored.min():g} to {stored.max():g}, where black is 0 and white is {white}: "
+            "save it with 8 or 16 bits"
+        )
+    values = np.rint((stored / white).clip(0, 1) * 255).astype(np.uint8)
+    values[stored == picture.info.get("transparency", np.nan)] = 255
+    return _pillow().fromarray(values)
 
 
 def _smolvlm_size(size: Size, side: int, max_tiles: int) -> Size:
@@ -92,7 +163,7 @@ def tile_count(grid: Size, config: ImageConfig) -> int:
 
 
 def _resized(picture: Any, size: Size, config: ImageConfig) -> Any:
-    return picture.resize(size, import_extra("PIL.Image", "media").Resampling[config.resample.upper()])
+    return picture.resize(size, _pillow().Resampling[config.resample.upper()])
 
 
 def fit(picture: Any, config: ImageConfig) -> np.ndarray:

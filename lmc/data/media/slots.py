@@ -1,13 +1,14 @@
-"""How many slots and tokens a medium takes, and the text around them. Only its header is read."""
+"""How many slots and tokens a medium takes, and the text around them. Only sound is decoded for this."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lmc.config.model import ModelConfig
-from lmc.data.media.audio import audio_length, window_lengths
+from lmc.data.media.audio import audio_length
 from lmc.data.media.files import KINDS, Limits, MediaRoot, Medium, PlacedMedium, reading
 from lmc.data.media.image import Size, choose_grid, image_size, tile_count
-from lmc.data.media.video import timeline
+from lmc.data.media.spectrogram import window_lengths
+from lmc.data.media.video import spaced, timeline
 from lmc.data.records import BadRecord
 
 SLOT_MARK = "\ufdd6"  # Stands for one tile, frame or window while the text is tokenised.
@@ -44,11 +45,16 @@ class SlotLayout(NamedTuple):
     def _measure(self, medium: Medium, root: MediaRoot) -> Size:
         if medium.kind not in self.model.slot_tokens:
             raise BadRecord(f"it has {medium.kind}, which the model does not read")
+        if frames := medium.file.frames:
+            for number in spaced(len(frames), self.model.video.frames):
+                with reading("frame", frames[number], root) as stream:
+                    image_size(stream, self.limits, upright=False)
+            return self.model.video.frames, 1
         with reading(*medium, root) as stream:
             if medium.kind == "image":
                 return image_size(stream, self.limits, upright=self.model.image.tiling != "none")
             if medium.kind == "audio":
-                return audio_length(stream, self.limits), 1
+                return audio_length(stream, self.limits, medium.file.segment), 1
             timeline(stream, self.limits)
             return self.model.video.frames, 1
 

@@ -1,6 +1,5 @@
 """Rows as a `Batch` of arrays: their media are decoded, side by side, into the fixed slots that a model reads."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from lmc.batch import Batch, Media
-from lmc.data.media.audio import decode_audio, spectrograms
-from lmc.data.media.files import PlacedMedium, reading
+from lmc.data.media.audio import decode_audio
+from lmc.data.media.files import MediaFile, MediaRoot, PlacedMedium, reading
 from lmc.data.media.image import cut_tiles, decode_image, fit
 from lmc.data.media.slots import SlotLayout
-from lmc.data.media.video import decode_frames
+from lmc.data.media.spectrogram import spectrograms
+from lmc.data.media.video import decode_frames, spaced
 from lmc.data.records import BadRecord
 from lmc.data.report import Tally
 from lmc.data.rows.order import Undecoded
@@ -39,20 +39,25 @@ class Collator:
     def _decode(self, medium: PlacedMedium) -> np.ndarray | BadRecord:
         model, limits = self._layout.model, self._layout.limits
         try:
+            if frames := medium.file.frames:
+                return np.stack([self._frame(frames[n], medium.root) for n in spaced(len(frames), medium.shape[0])])
             with reading(medium.kind, medium.file, medium.root) as stream:
                 if medium.kind == "image":
                     return cut_tiles(decode_image(stream, limits), medium.shape, model.image)
                 if medium.kind == "audio":
-                    return spectrograms(decode_audio(stream, limits), medium.shape[0], model.audio)
+                    samples = decode_audio(stream, limits, medium.file.segment)
+                    return spectrograms(samples, medium.shape[0], model.audio)
                 return np.stack([fit(frame, model.image) for frame in decode_frames(stream, medium.shape[0], limits)])
         except BadRecord as error:
             return error
 
+    def _frame(self, file: MediaFile, root: MediaRoot) -> np.ndarray:
+        with reading("frame", file, root) as stream:
+            return fit(decode_image(stream, self._layout.limits), self._layout.model.image)
+
     def decode(self, media: Sequence[PlacedMedium]) -> list[np.ndarray | BadRecord]:
         """The slots of each medium, or why it has none."""
-        keys = [
-            (m.kind, m.shape, m.root, m.file if m.file.path else hashlib.sha256(m.file.content).digest()) for m in media
-        ]
+        keys = [(medium.kind, medium.shape, medium.root, medium.file.key) for medium in media]
         new = {key: medium for key, medium in zip(keys, media, strict=True) if key not in self._kept}
         decoded = dict(zip(new, self._workers.map(self._decode, new.values()), strict=True))
         for key, slots in decoded.items():

@@ -17,11 +17,11 @@ from lmc.data.formats._media import MEDIA_NAMES, listed_media
 from lmc.data.media.files import MediaRoot
 from lmc.data.records import Fields, Record, mapped
 from lmc.data.sources.corpora import RULES, corpus_splits
+from lmc.data.sources.energon import open_shards
 from lmc.data.sources.holdout import Holdout
 from lmc.data.sources.libraries import hugging_face_splits, is_hub_data_set, tfds_splits
 from lmc.data.sources.mock import mock_splits
 from lmc.data.sources.readers import holds_records, read_lines, read_records
-from lmc.data.sources.shards import open_shards
 from lmc.data.sources.splits import DataSource, Split, find_splits, split_files
 from lmc.data.sources.streams import read_files, stream_splits
 from lmc.errors import UserError

@@ -8,7 +8,7 @@ from PIL import Image
 
 from lmc.config import Config
 from lmc.config.media import CLIP_COLOURS, AudioConfig
-from lmc.data.media.audio import spectrograms
+from lmc.data.media.spectrogram import spectrograms
 from lmc.data.prompts import Prompter
 from lmc.data.records import Record
 from lmc.data.tokenizers import load_tokenizer

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from lmc.config.media import ImageConfig
 from lmc.data.media.image import choose_grid, cut_tiles, decode_image, fit, image_size, tile_count
@@ -16,7 +16,7 @@ def decoded(content):
     return np.asarray(decode_image(io.BytesIO(content), LIMITS)).astype(int)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_rotated_photograph_is_measured_and_decoded_upright(format):
     picture, exif = Image.new("RGB", (40, 20), "blue"), Image.Exif()
     picture.paste("red", (0, 0, 20, 20))
@@ -29,7 +29,8 @@ def test_a_rotated_photograph_is_measured_and_decoded_upright(format):
 
 @pytest.mark.parametrize(
     ("mode", "format"),
-    [("L", "JPEG"), ("P", "GIF"), ("P", "PNG"), ("CMYK", "JPEG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGB", "BMP")],
+    [("L", "JPEG"), ("P", "GIF"), ("P", "PNG"), ("CMYK", "JPEG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGB", "BMP")]
+    + [("RGB", format) for format in ("AVIF", "JPEG2000", "PPM", "TGA", "QOI")],
 )
 def test_every_mode_gives_three_channels_of_the_same_shade(mode, format):
     pixels = decoded(encoded(Image.new("RGB", (6, 4), (102, 102, 102)).convert(mode), format))
@@ -39,6 +40,44 @@ def test_every_mode_gives_three_channels_of_the_same_shade(mode, format):
 def test_sixteen_bits_are_scaled_not_clipped():
     pixels = decoded(encoded(Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16))))
     assert pixels[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
+
+
+def test_deep_grey_is_scaled_by_its_depth_or_refused():
+    ramp = np.array([[0, 100, 255]])
+    for values in (np.int32(ramp), np.int32(ramp * 257), np.float32(ramp / 255)):
+        assert decoded(encoded(Image.fromarray(values), "TIFF"))[..., 0].tolist() == ramp.tolist()
+    # Three bytes are two values of 12 bits: 4095 and 2048.
+    content = encoded(Image.frombytes("I;16", (2, 1), b"\xff\xf8\0\0"), "TIFF")
+    twelve = content.replace(struct.pack("<HHIH", 258, 3, 1, 16), struct.pack("<HHIH", 258, 3, 1, 12))
+    assert decoded(twelve)[0, :, 0].tolist() == [255, 128]
+    with pytest.raises(BadRecord, match="run from 0 to 255, where black is 0 and white is 1"):
+        decoded(encoded(Image.fromarray(np.float32(ramp)), "TIFF"))
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour", "row", "key", "second"),
+    [
+        (2, 0, "60", "0001", 170),
+        (4, 0, "12", "0001", 34),
+        (16, 0, "1234 1235", "1234", 18),
+        (16, 2, "1234" * 5 + "1235", "1234" * 3, 18),
+    ],
+)
+def test_a_transparent_colour_counts_at_any_depth(depth, colour, row, key, second):
+    header, pixels = struct.pack(">IIBB3x", 2, 1, depth, colour), zlib.compress(bytes.fromhex("00" + row))
+    (file := io.BytesIO()).write(b"\x89PNG\r\n\x1a\n")
+    for name, body in ((b"IHDR", header), (b"tRNS", bytes.fromhex(key)), (b"IDAT", pixels), (b"IEND", b"")):
+        PngImagePlugin.putchunk(file, name, body)
+    assert decoded(file.getvalue()).tolist() == [[[255] * 3, [second] * 3]]
+
+
+def test_odd_metadata_does_not_hide_the_pixels():
+    picture, notes = Image.new("L", (4, 2), 102), PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    saved = [encoded(picture, format, exif=b"Exif\0\0" + bytes(20)) for format in ("JPEG", "PNG", "WEBP")]
+    for content in [*saved, encoded(picture, pnginfo=notes)]:
+        assert image_size(io.BytesIO(content), LIMITS, upright=True) == (4, 2)
+        assert np.abs(decoded(content) - 102).max() <= 2
 
 
 def test_transparent_pixels_become_white():

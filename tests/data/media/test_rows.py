@@ -134,6 +134,9 @@ def test_tags_and_wrappers_surround_the_tiles(tmp_path, options, laid_out):
 def test_a_picture_gets_fewer_tiles_until_its_record_fits(tmp_path, options, tiles):
     data = opened(folder(tmp_path, [chat("<image>", "A", image="a.png")], a_png=grey(1, (48, 8))), TILED, **options)
     assert texts(data) == [turn(f"<image: {4 * tiles} tokens>")]
+    counted = {"records with fewer tiles": 1} if options else {}
+    assert data.left_out("train") == data.left_out("valid") == counted
+    assert ("1 record with fewer tiles" in data.describe()[1]) == bool(options)
 
 
 @pytest.mark.parametrize(

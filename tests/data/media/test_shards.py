@@ -70,6 +70,74 @@ def test_a_blend_draws_by_weight_and_passes_on_its_subflavors(tmp_path):
     assert answers(data) == ["a4", "a5", "b4", "b5"] and shades(valid_batch(data), 3) == [15]
 
 
+def blended(folder, name="blend.yaml", **splits):
+    (folder / name).write_text(yaml.safe_dump({"__class__": "MetadatasetV2", "splits": splits}))
+    return folder / name
+
+
+def keys(data, split):
+    return [[record.where.rpartition(" ")[2] for record in part.read()] for part in data.parts(split)]
+
+
+def test_subsets_cut_a_split_and_nest_with_the_innermost_first(tmp_path):
+    energon(tmp_path / "a", "a")
+    train, val = ({"path": "a", "split_part": "train", "subset": {"range": r}} for r in (["0%", "75%"], [3, "end"]))
+    data = webdataset(blended(tmp_path, train=train, val=val))
+    assert (keys(data, "train"), keys(data, "valid")) == ([["0", "1", "2"]], [["3"]])
+    (tmp_path / "a/.nv-meta/.info.yaml").unlink()  # The samples are then counted.
+    blended(tmp_path, "inner.yaml", train={"path": "a", "subset": {"range": [1, 4]}})
+    outer = {"subset": {"range": ["50%", "100%"]}, "blend": [{"path": "inner.yaml"}]}
+    assert keys(webdataset(blended(tmp_path, train=outer, val={"path": "a"})), "train") == [["2", "3"]]
+
+
+def test_repetitions_weigh_each_sample_rather_than_each_data_set(tmp_path):
+    energon(tmp_path / "a", "a"), energon(tmp_path / "b", "b", exclude=["part-00.tar"])
+    train = {"blend_epochized": [{"path": "a", "repetitions": 1.5}, {"path": "b"}]}
+    data = webdataset(blended(tmp_path, train=train, val={"path": "a"}), batch_size=16)
+    assert Counter(answer[0] for answer in answers(data, train_batch(data))) == {"a": 12, "b": 4}
+
+
+def test_an_entry_chooses_its_metadata_and_overrides_its_subflavors(tmp_path):
+    meta = energon(tmp_path / "a", "a") / ".nv-meta"
+    (meta / "own.json").write_text('{"split_parts": {"few": ["part-{00,02}.tar"]}, "exclude": ["part-00.tar/{0..1}"]}')
+    fields = {"image": "jpg", "context": "json[1][value]", "answers": "json[0][value]"}
+    (meta / "own.yaml").write_text(yaml.safe_dump({"field_map": fields, "subflavors": {"is_llava_training": True}}))
+    val = {"path": "a", "split_part": "few", "split_config": "own.json", "dataset_config": "own.yaml"}
+    val["subflavors"] = {"is_llava_training": False}
+    data = webdataset(blended(tmp_path, train={"path": "a"}, val=val))
+    assert [text.partition("tokens>")[2] for text in texts(data)] == [f"\na{n}\nAssistant:\n[Q$]" for n in (4, 5)]
+
+
+def typed(*names):
+    parts = [{"type": "image", "image": name} for name in names]
+    return {"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": "A"}]}
+
+
+@pytest.mark.parametrize(
+    ("parts", "record"),
+    [
+        (["after.png", "before.png"], chat("Q", "A", images=["before.png", "after.png"])),
+        (["after.png", "before.png", "mask.png"], chat("Q", "A", image=["k.before.png", "after"])),
+        (["after.png", "before.png"], typed("before.png", "after.png")),
+        (["10.png", "2.png"], chat("Q", "A", images=["coco/x.png", "coco/y.png"])),
+        (["b.png", "a.png"], chat("Q", "A", videos=[["a.png", "b.png"]])),
+    ],
+)
+def test_media_come_in_the_order_that_the_record_gives(tmp_path, parts, record):
+    for split in ("train", "val"):
+        shard(
+            tmp_path / f"{split}.tar", {f"k.{name}": grey(20 - n) for n, name in enumerate(parts)} | {"k.json": record}
+        )
+    batch = valid_batch(webdataset(tmp_path))
+    assert [shades(batch, 0, kind) for kind in batch.media] == [[19, 20]]
+
+
+def test_media_in_no_known_order_are_refused(tmp_path):
+    members = {"k.a.png": grey(1), "k.b.png": grey(2), "k.json": chat("Q", "A", images=["y.png", "x.png"])}
+    with pytest.raises(UserError, match="gives no order to its parts"):
+        webdataset(shard(tmp_path / "a.tar", members))
+
+
 def test_bare_shards_are_read_by_the_endings_of_their_parts(tmp_path):
     clips = chat("<audio>x<audio><image>", "C", audios=["d/s.2.flac", "d/s.1.flac"], images=["i.jpg"])
     members = {
@@ -125,16 +193,22 @@ def test_a_damaged_shard_is_named(tmp_path, damage, why):
     ("text", "why"),
     [
         ("splits: [1]", "is not an Energon blend"),
-        ("splits: {train: {datasets: [{path: ., weight: -1}]}}", "positive weight"),
-        ("splits: {train: {datasets: [{path: ., subset: {range: [0%, 80%]}}]}}", "does not follow Energon's subset"),
-        ("splits: {val: {subset: {range: [0%, 80%]}, blend: [{path: .}]}}", "does not follow Energon's subset"),
-        ("splits: {train: {path: ., split_config: other.yaml}}", "does not follow Energon's split_config"),
+        ("splits: {train: {datasets: [{path: ., weight: -1}]}}", "must be positive"),
+        ("splits: {train: {path: a, subset: {range: [80%, 20%]}}}", "a subset like"),
+        ("splits: {train: {path: a, subset: {range: [1, 9]}}}", "samples 1 to 9 of .* which has 4"),
+        ("splits: {val: {subset: {range: [0, 1]}, blend: [{path: a}]}}", "must be in per cent"),
+        ("splits: {train: {path: a, split_config: other.yaml}}", "split_config .*other.yaml does not exist"),
+        ("splits: {train: {join: [{path: a}], joiner: {}}}", "does not follow Energon's join"),
+        ("splits: {train: {path: a, aux: {media: a}}}", "does not follow Energon's aux"),
+        ("splits: {train: {blend: [{path: a, wieght: 2}]}}", "wieght is not read .* Did you mean weight"),
+        ("splits: {train: {blend: [{path: a, repetitions: 2}]}}", "repetitions is not read"),
         ("splits: {train: {datasets: [{path: gone}]}}", "gone, which does not exist"),
-        ("splits: {train: {datasets: [{path: .}]}}", "has no train shards"),
+        ("splits: {train: {datasets: [{path: a, split_part: test}]}}", "has no test shards"),
         ("splits: {train: {datasets: [{path: blend.yaml}]}}", "name itself"),
     ],
 )
 def test_a_faulty_blend_is_refused(tmp_path, text, why):
+    energon(tmp_path / "a", "a")
     (tmp_path / "blend.yaml").write_text(text)
     with pytest.raises(UserError, match=why):
         webdataset(tmp_path / "blend.yaml")

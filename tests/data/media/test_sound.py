@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from lmc.config.media import AudioConfig
-from lmc.data.media.audio import audio_length, decode_audio, log_mel, spectrograms, wav_bytes, window_lengths
+from lmc.data.media.audio import audio_length, decode_audio, wav_bytes
+from lmc.data.media.files import Segment
+from lmc.data.media.spectrogram import log_mel, spectrograms, window_lengths
 from lmc.data.records import BadRecord
 from tests.data.media.making import LIMITS, film, sound, tone
 
@@ -40,6 +42,53 @@ def test_any_number_of_channels_is_averaged(channels):
     samples[:, -1] = tone(1, 440, 8000)
     heard = decode_audio(io.BytesIO(wav_bytes(samples, 8000)), LIMITS)
     assert len(heard) == 16000 and spectrum(heard)[440] == pytest.approx(0.5 / channels, rel=0.01)
+
+
+def test_rounded_timestamps_do_not_shorten_a_clip():
+    file = io.BytesIO(sound([tone(3, 440, 44100)], 44100, "matroska", "mp2"))  # Its frames last 26.12 ms.
+    assert audio_length(file, LIMITS) == pytest.approx(len(decode_audio(file, LIMITS)), abs=1)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp3", "libmp3lame"), ("wav", "pcm_s16le"), ("flac", "flac"), ("ogg", "libopus"), ("adts", "aac")],
+)
+def test_files_that_were_joined_are_read_to_the_end(container, codec):
+    rates = (48000, 24000, 48000) if container in ("mp3", "wav") else (48000,) * 3
+    parts = [sound([tone(1, 300 * n, rate)], rate, container, codec) for n, rate in enumerate(rates, 1)]
+    cover = np.random.default_rng(0).bytes(2**16)
+    between = b"TAG" + bytes(125) + b"ID3\3\0\0\0\4\0\0" + cover if container == "mp3" else b""
+    file = io.BytesIO(between.join(parts))
+    samples = decode_audio(file, LIMITS)
+    assert len(samples) == pytest.approx(48000, abs=2400) and audio_length(file, LIMITS) >= len(samples) - 3
+    assert [spectrum(third).argmax() for third in np.array_split(samples, 3)] == [300, 600, 900]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        ("wav", "pcm_s16le"),
+        ("flac", "flac"),
+        ("mp3", "libmp3lame"),
+        ("ogg", "libopus"),
+        ("mp4", "aac"),
+        ("webm", "libopus"),
+    ],
+)
+def test_a_segment_is_that_stretch_of_the_whole_and_the_limit_is_on_it_alone(container, codec):
+    chirp = 0.5 * np.sin(2 * np.pi * 8 * (np.arange(6 * 16000) / 16000) ** 2)
+    file = io.BytesIO(sound([chirp], 16000, container, codec))
+    whole, limits = decode_audio(file, LIMITS), LIMITS._replace(max_seconds=1)
+    for offset in (0, 0.3, 1.7, 2.5, 5.2):
+        part = decode_audio(file, limits, Segment(offset, 0.5))
+        # WebM rounds times to the millisecond, in which the chirp moves by up to 0.3.
+        np.testing.assert_allclose(
+            part, whole[round(offset * 16000) :][:8000], atol=0.3 if container == "webm" else 0.02
+        )
+    assert audio_length(file, limits, Segment(5.5)) == pytest.approx(len(whole) - 88000, abs=16)
+    for segment in (Segment(7), Segment(5.9, 1)):
+        with pytest.raises(BadRecord, match="it ends before"):
+            audio_length(file, limits, segment)
 
 
 def test_a_tone_too_high_to_keep_does_not_alias():
