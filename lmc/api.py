@@ -109,21 +109,29 @@ def generate(
     model: Model,
     prompts: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]],
     *,
-    max_new_tokens: int = 128,
+    max_new_tokens: int | None = 128,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int = 0,
     stop: str | Iterable[str] = (),
     chat: bool | None = None,
     batch_size: int = 8,
+    generation_config: bool = True,
 ) -> list["Completion"]:
-    """A completion for each prompt, which is a text as for `--prompt` or a record as in `--input`."""
-    from lmc.inference.generation import Decoding
+    """A completion for each prompt, which is a text as for `--prompt` or a record as in `--input`.
+
+    What is None comes from the model's own generation settings, unless `generation_config` is off.
+    """
+    from lmc.inference.generation_config import Request
     from lmc.inference.sampling import Sampling
 
-    stops = (stop,) if isinstance(stop, str) else tuple(stop)
-    decoding = Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed, stops, batch_size)
+    stops = (stop,) if isinstance(stop, str) else stop
+    sampling = Sampling(temperature, top_k, top_p, min_p)
+    request = Request(max_new_tokens, sampling, repetition_penalty, seed, stops, batch_size)
+    decoding = request.for_model(model._served.source) if generation_config else request.decoding
     served, given = model._served, [prompts] if isinstance(prompts, str | Mapping) else prompts
     encoded = [served.typed_prompt(prompt, chat, f"Prompt {number}") for number, prompt in enumerate(given, 1)]
     return list(served.generate(encoded, decoding))

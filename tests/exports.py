@@ -26,6 +26,7 @@ FAMILIES = {
     "gpt2": GPT2,
     "llama": LLAMA | {"model.bias": True, "model.rope.scaling": "llama3", "model.rope.original_length": 8},
     "mistral": LLAMA | {"model.window": 5, "model.head_size": 6},
+    "ministral": LLAMA | {"model.window": 5, "model.window_layers": (0,)},
     "qwen2": LLAMA | YARN | {"model.attention_bias": True, "model.attention_out_bias": False},
     "mixtral": LLAMA | {"model.moe.experts": 4, "model.moe.shared_experts": 0, "model.moe.normalize": True},
     "deepseek_v2": LATENT | ROUTED | {"model.mla.q_rank": 0, "model.moe.groups": 2, "model.moe.top_groups": 1},

@@ -17,13 +17,14 @@ def run(argv: list[str]) -> int:
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, exact")
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)
-    from lmc.weights.huggingface.export import check_destination, export
+    from lmc.weights.huggingface.export import check_destination, export, stop_advice
     from lmc.weights.loading import open_model
 
     check_destination(args.out, args.overwrite)
     source = open_model(args.model, args.base)
     with stop_requests():  # SIGTERM too then removes the half-written folder
-        folder, kind, lacking = export(source, args.out, args.merge, args.dtype, args.overwrite)
+        exported = export(source, args.out, args.merge, args.dtype, args.overwrite)
+    folder, kind, lacking = exported
     adapter = source.base is not None and not args.merge
     if kind == "lmc":
         library = "PEFT" if adapter else "transformers"
@@ -36,4 +37,6 @@ def run(argv: list[str]) -> int:
         show(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
         if source.kept:
             show(f"The run keeps a copy of it: {source.kept}")
+    if advice := stop_advice(exported):
+        show(advice)
     return 0

@@ -32,10 +32,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--media-root", metavar="DIR", help="where the paths in --input start; default that file's folder")
     add("--chat", action=argparse.BooleanOptionalAction, help="default on for a run that trained on chats")
     add("--system", metavar="TEXT", help="the chat's system message")
-    add("--max-new-tokens", type=int, default=128, metavar="N", help="default 128")
-    add("--temperature", type=float, metavar="T", help="0 is greedy; default 0, or 1 with --top-k or --top-p")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--max-new-tokens", type=int, metavar="N", help="default the model's, or 128")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default the model's, or 0, or 1 with a cut below")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens; 0 is all")
     add("--top-p", type=float, metavar="P", help="sample among the fewest tokens that hold this probability")
+    add("--min-p", type=float, metavar="P", help="sample among tokens at least P times as likely as the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="shrink the logits of tokens already seen; 1 is none")
+    add("--no-generation-config", action="store_true", help="of the model's own settings, use only the stop tokens")
     add("--seed", type=int, default=0, metavar="N", help="default 0")
     add("--stop", action="append", default=[], metavar="TEXT", help="also stop before this text or token; repeatable")
     add("--ignore-eos", action="store_true", help="go on past the tokens that end a text or an answer")
@@ -66,14 +69,15 @@ def run(argv: list[str]) -> int:
 
 
 def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[Record] | None, leader: bool) -> None:
-    from lmc.inference.generation import Decoding
+    from lmc.inference.generation_config import Request
     from lmc.inference.sampling import Sampling
     from lmc.inference.serving import Served
     from lmc.weights.loading import open_together
 
-    sampling = Sampling(args.temperature, args.top_k, args.top_p)
-    decoding = Decoding(args.max_new_tokens, sampling, args.seed, tuple(args.stop), args.batch_size)
+    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
+    request = Request(args.max_new_tokens, sampling, args.repetition_penalty, args.seed, args.stop, args.batch_size)
     served = Served(open_together(args.model, args.base, not args.no_adapter), options)
+    decoding = request.decoding if args.no_generation_config else request.for_model(served.source)
     if records is None:
         media = {kind: getattr(args, kind) for kind in MEDIA if getattr(args, kind)}
         fields = served.text_record(args.prompt, bool(media) or args.chat, args.system)

@@ -199,6 +199,8 @@ class ModelConfig(OpenSection):
             raise ValueError(f"sinusoidal positions need an even model.width; got {self.width}")
         if self.mla.rope_size % 2:
             raise ValueError(f"model.mla.rope_size must be even, as values rotate in pairs; got {self.mla.rope_size}")
+        if self.mla_layers:
+            self.rope.check_size(self.mla.rope_size)
         if len(self.mla_layers) < self.layers:
             self._check_ordinary_attention()
         return self
@@ -213,6 +215,8 @@ class ModelConfig(OpenSection):
             raise ValueError(f"model.rope.dim ({self.rope.dim}) exceeds the head size ({size})")
         if self.positions == "rope" and not self.rope.dim and size % 2:
             raise ValueError(f"a head of {size} values cannot rotate in pairs: give an even model.rope.dim")
+        if self.positions == "rope":
+            self.rope.check_size(self.rope.dim or size)
 
     def check_complete(self) -> None:
         """The checks that must wait until a base has supplied the architecture."""

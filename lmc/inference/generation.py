@@ -15,6 +15,7 @@ from lmc.config import MeshConfig, ModelConfig
 from lmc.data.prompts import Prompt, with_equal_slots, with_media
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
+from lmc.inference.penalties import Penalties
 from lmc.inference.replies import Completion, Reply, Show
 from lmc.inference.sampling import NOT_FINITE, Sampling, choose
 from lmc.model.decoder import Cache, Decoder, shared_decoder
@@ -22,17 +23,19 @@ from lmc.model.parameters import Params, bind
 from lmc.parallel.axes import constrain, free_axes
 from lmc.parallel.mesh import build_mesh, rows_for
 
-MAX_NEW_TOKENS = 2**20
+NEW_TOKENS, MAX_NEW_TOKENS = 128, 2**20
 FIRST_SLOTS = 512  # Every token reads the whole cache, so it starts with this much room, and doubles when full.
 
 
 @dataclass(frozen=True)
 class Decoding:
-    max_new_tokens: int = 128
+    max_new_tokens: int = NEW_TOKENS
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     stop: tuple[str, ...] = ()  # texts that end a reply, besides each prompt's stop tokens
     batch_size: int = 8  # it changes the speed, and no token
+    penalties: Penalties = field(default_factory=Penalties)
+    max_length: int | None = None  # a further limit, which counts the prompt
 
     def __post_init__(self) -> None:
         for name, value, least, most in (
@@ -109,8 +112,10 @@ def generate(
 
 def _limit(prompt: Prompt, decoding: Decoding, context: int) -> int:
     """A reply to media ends with the context, since moving on would lose sight of them."""
-    room = context + 1 - len(prompt.ids)
-    return min(decoding.max_new_tokens, room) if prompt.media else decoding.max_new_tokens
+    limit = decoding.max_new_tokens
+    if decoding.max_length:
+        limit = min(limit, max(decoding.max_length - len(prompt.ids), 1))
+    return min(limit, context + 1 - len(prompt.ids)) if prompt.media else limit
 
 
 def _continue(
@@ -127,7 +132,8 @@ def _continue(
     width, vocab_size = batch.tokens.shape[1], replies[0].tokenizer.vocab_size
     logits, cache = _prefill(model, params, batch, width + min(_round_up(steps, 32), FIRST_SLOTS))
     for step in range(steps):
-        tokens = choose(decoding.sampling, vocab_size, logits, keys + np.array([0, step], np.uint32))
+        marks = decoding.penalties.marks(replies, rows, vocab_size)
+        tokens = choose(decoding.sampling, vocab_size, logits, keys + np.array([0, step], np.uint32), marks)
         if step + 1 < steps:  # begun before the tokens are read, so that the devices never wait for the host
             if width + step == cache.segments.shape[1]:
                 cache = _grown(cache, min(step, _round_up(steps - step, 32)))

@@ -103,7 +103,7 @@ class Decoder(nnx.Module):
         x = constrain(dropout(self._embed(batch, fold(key, 2)), rate, fold(key, 0)), "batch", "sequence", None)
 
         ropes = dict.fromkeys(block.attention.rope for block in self.layers if block.attention.rope)
-        rotations = {rope.name: rotation(batch.positions, rope.config, rope.size) for rope in ropes}
+        rotations = {rope.name: rotation(batch.positions, rope.config, rope.size, batch.segments) for rope in ropes}
         context = Context(batch.segments, rotations, fold(key, 1), observed=observed)
         if cache is not None:
             filled = jnp.zeros((), jnp.int32) if cache.filled is None else cache.filled

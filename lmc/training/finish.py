@@ -80,14 +80,15 @@ def export_adapter(config: Config, model: str) -> None:
 
 def _export(source: Source, output: str) -> None:
     """An export of other weights may be all that is left of them, so it is moved aside."""
-    from lmc.weights.huggingface.export import check_destination, export
+    from lmc.weights.huggingface.export import check_destination, export, stop_advice
     from lmc.weights.huggingface.files import NOTES, Folder
 
     folder = locate(check_destination(output, overwrite=True))
     if listing(folder) and Folder(str(folder)).json(NOTES).get("checkpoint") != source.fingerprint():
         with writing(folder):
             log.info("Moved the earlier export to %s.", folder.rename(free_name(folder, "old")))
-    export(source, output, overwrite=True)
+    if advice := stop_advice(export(source, output, overwrite=True)):
+        log.info("%s", advice)
 
 
 def _best_params(loop: Loop) -> Params:

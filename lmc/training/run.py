@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
+from lmc.weights.inherited import Inherited
 from lmc.weights.init_base import initial_params
 from lmc.weights.loading import read_resized
 from lmc.weights.run_folder import RunFolder
@@ -86,7 +88,8 @@ def train(
         interrupts = Interrupts(stop or (lambda: 0), config.run.save_minutes)
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
-        folder.begin(config, data.tokenizer, base.files if base and config.adapter.kind else None)
+        base_files = base.files if base and config.adapter.kind else None
+        folder.begin(config, data.tokenizer, base_files, hosts.together(partial(_inherited, config, base, origin)))
         hosts.on_leader(lambda: kernel_record.store(folder, kernels))
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
         if origin:
@@ -133,6 +136,12 @@ def _announce(trainer: Trainer, data: Data) -> None:
     for line in data.describe():
         log.info("%s", line)
     log.info("Devices: %s (%s)%s, %s", describe_mesh(trainer.mesh), device.device_kind, processes, config.compute.dtype)
+
+
+def _inherited(config: Config, base: Source | None, origin: Origin | None) -> Inherited | None:
+    if origin:
+        return origin.folder.inherited()
+    return base.inherited.for_context(base.model.max_positions, config.model.max_positions) if base else None
 
 
 def _first_state(trainer: Trainer, base: Source | None, origin: Origin | None) -> TrainState:

@@ -143,7 +143,8 @@ def _joined(adapter: Source, base: Source) -> Source:
     assert adapter.base is not None
     under = adapter.base._replace(name=base.name)
     adapter = dataclasses.replace(adapter, tied_base=base.model.tie_embeddings)
-    return dataclasses.replace(adapter, read=read, base=under, stop_ids=base.stop_ids, files=base.files, kept=base.kept)
+    inherited = adapter.inherited.over(base.inherited)
+    return dataclasses.replace(adapter, read=read, base=under, inherited=inherited, files=base.files, kept=base.kept)
 
 
 def read_resized(source: Source, wanted: Abstract) -> Params:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import IO, Self
 
 from etils import epath
+from pydantic import TypeAdapter, ValidationError
 
 from lmc.config import Config
 from lmc.config.files import dump_config, parse_saved_config
@@ -17,6 +18,7 @@ from lmc.errors import RunError, UserError
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
+from lmc.weights.inherited import Inherited
 from lmc.weights.source import Files, Source
 from lmc.weights.storage import exists, free_name, is_remote, link_or_copy, locate, reading, write_file, writing
 
@@ -27,6 +29,7 @@ CONTENTS = (
     "checkpoints",
     "tokenizer",
     "kept-base",
+    "inherited.json",
     "history.jsonl",
     "metrics.jsonl",
     "curves.png",
@@ -51,6 +54,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.tokenizer = self.path / "tokenizer"
         self.kept_base = self.path / "kept-base"
+        self.inherited_file = self.path / "inherited.json"
         self.history = self.path / "history.jsonl"
         self.wandb_id = self.path / "wandb_id"
         self.metrics = self.path / "metrics.jsonl"
@@ -68,6 +72,14 @@ class RunFolder:
             if not exists(self.config_file):
                 raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
             return parse_saved_config(self.config_file.read_bytes(), str(self.config_file))
+
+    def inherited(self) -> Inherited:
+        with reading(self.inherited_file):
+            content = self.inherited_file.read_bytes() if exists(self.inherited_file) else b"{}"
+        try:
+            return TypeAdapter(Inherited).validate_json(content)
+        except ValidationError as error:
+            raise UserError(f"{self.inherited_file} is damaged ({error.errors()[0]['msg']}). Repair it.") from None
 
     def has_begun(self) -> bool:
         with reading(self.config_file):
@@ -93,7 +105,9 @@ class RunFolder:
         if self._lock:
             self._lock.close()
 
-    def begin(self, config: Config, tokenizer: Tokenizer, base_files: Files | None = None) -> None:
+    def begin(
+        self, config: Config, tokenizer: Tokenizer, base_files: Files | None = None, inherited: Inherited | None = None
+    ) -> None:
         """Write the run's description and keep its base, first moving the old run aside if `run.fresh` says so."""
 
         def write() -> None:
@@ -109,6 +123,9 @@ class RunFolder:
                 if not self.steps():
                     self.tokenizer.rmtree(missing_ok=True)
                     self.kept_base.rmtree(missing_ok=True)
+                    self.inherited_file.unlink(missing_ok=True)
+                if inherited and inherited != Inherited():
+                    write_file(self.inherited_file, TypeAdapter(Inherited).dump_json(inherited, indent=2))
                 for name, content in tokenizer.files().items():
                     write_file(self.tokenizer / name, content)
                 if base_files and not self.keeps_base():
@@ -204,14 +221,15 @@ def write_run(
 ) -> None:
     """Make a run folder from bare weights, as step 0. It serves as a MODEL, but there is nothing to resume.
 
-    If `like` is an adapter, the run is one too and keeps the same base. `params` are then the adapter's alone.
+    It inherits the settings of `like`. If that is an adapter, the run is one too and keeps the same base, and `params`
+    are the adapter's alone.
     """
     base, base_files = (like.base, like.files) if like and like.base else (None, None)
     config = config.replace({"init.base": base.name} if base else {})
     with RunFolder(folder) as run:
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
-        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files)
+        run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files, like.inherited if like else None)
         writer = CheckpointWriter(run.checkpoints, run.check_owner)
         writer.save(0, {PARAMS + name: array for name, array in params.items()}, {"base": base and base._asdict()})
         writer.wait()

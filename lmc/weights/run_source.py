@@ -11,7 +11,7 @@ from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Abstract, BaseRef, Source
-from lmc.weights.storage import files_in, locate
+from lmc.weights.storage import exists, files_in, locate
 
 
 def parse_ref(ref: str) -> tuple[RunFolder, str | None]:
@@ -70,7 +70,8 @@ def open_run(ref: str) -> Source:
         return {name: arrays[PARAMS + name] for name in wanted}
 
     def files() -> dict[str, epath.Path]:
-        paths = [*files_in(checkpoint.path), *files_in(folder.tokenizer), folder.config_file]
+        settings = filter(exists, [folder.inherited_file])
+        paths = [*files_in(checkpoint.path), *files_in(folder.tokenizer), *settings, folder.config_file]
         return {str(path.relative_to(folder.path)): path for path in paths}
 
     base = names = None
@@ -89,6 +90,7 @@ def open_run(ref: str) -> Source:
         config=config,
         base=base,
         names=names,
+        inherited=folder.inherited(),
         trained_on=checkpoint.notes.get("data"),
         files=files,
     )

@@ -10,6 +10,7 @@ from etils import epath
 from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.data.tokenizers import Tokenizer
 from lmc.model.parameters import Params
+from lmc.weights.inherited import Inherited
 
 Abstract = Mapping[str, jax.ShapeDtypeStruct]
 Files = Callable[[], dict[str, epath.Path]]  # by their names within a model's folder, with its config last
@@ -43,8 +44,15 @@ class Source:
     tied_base: bool = False  # whether an adapter's base ties its head to its embedding, as the adapter may not
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
-    stop_ids: tuple[int, ...] = ()  # the tokens that end a text according to a transformers folder
+    inherited: Inherited = field(default_factory=Inherited)
     trained_on: str | None = None  # the fingerprint of a run's data
     checkpoint: str | None = None  # of an export: the fingerprint of the run's checkpoint that it was made from
     files: Files | None = None  # its files, or for an adapter its base's; None if they are on the hub
     kept: str | None = None  # the copy that is read in place of the model, or of an adapter's base
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Chat models often end on several tokens, of which the tokenizer names only one."""
+        ends = self.inherited.generation.get("eos_token_id")
+        listed = ends if isinstance(ends, list) else [ends]
+        return tuple(end for end in listed if isinstance(end, int) and 0 <= end < (self.model.vocab_size or 0))

@@ -20,3 +20,11 @@ def test_each_pair_turns_like_a_complex_number(pairing, size):
     )
     expected[..., first], expected[..., second] = turned.real, turned.imag
     np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_a_scaling_that_follows_the_length_takes_that_of_each_packed_text():
+    rope = RopeConfig(scaling="dynamic", factor=4, original_length=3)
+    packed = rotation(np.array([[0, 1, 0, 1, 2, 3, 4, 0]]), rope, 8, np.array([[1, 1, 2, 2, 2, 2, 2, 0]])).sin[0]
+    short, long = (rotation(np.arange(length)[None], rope, 8).sin[0] for length in (2, 5))
+    np.testing.assert_allclose(packed[:7], np.concatenate([short, long]), atol=1e-6)
+    assert np.abs(short - long[:2]).max() > 0.01

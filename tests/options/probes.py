@@ -50,7 +50,7 @@ def watching():
             watch(vars(module), "dropout", lambda x, rate, key, site=site: {f"{site} dropout": rate})
         watch(vars(sublayers), "attend", attending)
         watch(vars(sublayers), "rotate", lambda x, by, pairing: {"rotated": by.cos.shape[-1]})
-        watch(vars(decoder), "rotation", lambda positions, rope, size: {"rope bases": rope.base})
+        watch(vars(decoder), "rotation", lambda positions, rope, size, *_: {"rope bases": rope.base})
         for kind in ("layer", "rms"):
             watch(vars(layers), f"{kind}_norm", lambda *args, kind=kind: {"norm": kind, "eps": args[-1]})
         for name in ACTIVATIONS:

@@ -30,6 +30,7 @@ shown_by("test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_mee
 shown_by("test_a_checkpoint_holds_only_what_trains_and_names_its_base", "lmc eval --no-adapter")
 shown_by("test_without_its_copy_a_moved_base_can_be_pointed_to", "lmc eval --base")
 shown_by("test_json_plain_and_streamed_output_hold_the_same_new_text", "lmc generate --json")
+shown_by("test_the_users_flags_win_over_the_models_settings", "lmc generate --no-generation-config")
 shown_by("test_an_adapter_can_be_switched_off_or_merged", "lmc generate --no-adapter", "lmc export --merge")
 shown_by("test_a_step_that_does_not_fit_ends_with_status_1_and_advice", "lmc plan --compile")
 shown_by("test_check_reports_each_kernel_and_trains_both_models", "lmc check --json")
@@ -84,6 +85,8 @@ DICE = "dice --prompt x --json --mesh.data 1 --max-new-tokens 200"
         "--ignore-eos --temperature 1 --temperature 0.5": {"share of a": approx(0.25 / 0.365, abs=0.07)},
         "--top-k 2": {"letters": set("ab")},
         "--top-p 0.9": {"letters": set("abc"), "count": 200},
+        "--min-p 0.5": {"letters": set("ab")},
+        "--max-new-tokens 4 --repetition-penalty 9": {"text": "abc", "finish": "stop"},
         "--top-k 2 --stop b": {"finish": "stop", "letters": set("a")},
         "--temperature 1 --ignore-eos": {"count": 200, "finish": "length"},
     },

@@ -146,6 +146,10 @@ def angles(*values):
 
 # In 628 positions, the four pairs of a head make 100, 10, 1 and 0.1 turns.
 LLAMA3 = "--model.rope.scaling llama3 --model.rope.original_length 628 --model.rope.factor 4"
+# The text has two tokens.
+DYNAMIC = "--model.rope.scaling dynamic --model.rope.original_length 1"
+LONGROPE = "--model.rope.scaling longrope --model.rope.short_factors 1 1 1 1 --model.rope.long_factors 1 1 1 1"
+LONGROPE += " --model.rope.original_length"
 
 
 @cases(
@@ -165,6 +169,12 @@ LLAMA3 = "--model.rope.scaling llama3 --model.rope.original_length 628 --model.r
         f"{LLAMA3} --model.rope.slow_turns 0.4": angles(1, 0.1, (0.01 + 5 * 0.01 / 4) / 6, 0.001 / 4),
         f"{LLAMA3} --model.rope.scaling yarn": angles(1, (0.1 + 0.1 / 4) / 2, 0.01 / 4, 0.001 / 4)
         | {"lengths": approx([1 + log(4) / 10] * 4)},
+        # The ramp runs from pair 0.495 to pair 2, and so stretches the second by 0.336 of the way.
+        f"{LLAMA3} --model.rope.scaling yarn --model.rope.truncate false": angles(1, 0.1 * 0.748, 0.01 / 4, 0.001 / 4),
+        "--model.rope.fraction 0.5": angles(1, 0.1, 0, 0),
+        f"{DYNAMIC} --model.rope.factor 7": angles(1, 0.1 / 2, 0.01 / 4, 0.001 / 8),
+        f"{LONGROPE} 1 --model.rope.long_factors 2 2 4 8": angles(1 / 2, 0.1 / 2, 0.01 / 4, 0.001 / 8),
+        f"{LONGROPE} 2 --model.rope.short_factors 2 2 4 8": angles(1 / 2, 0.1 / 2, 0.01 / 4, 0.001 / 8),
         "--model.rope.scaling linear --model.rope.factor 4": angles(1 / 4, 0.1 / 4, 0.01 / 4, 0.001 / 4),
     },
     f"{TINY} --model.heads 2 --model.positions rope",

@@ -27,6 +27,8 @@ CASES = {
     "mistral": SIZES | {"sliding_window": 5, "rms_norm_eps": 0.01},
     "qwen2": SIZES | {"rope_parameters": YARN | {"beta_fast": 2.0, "beta_slow": 0.1}, "tie_word_embeddings": True},
     "qwen2-window": SIZES | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 0},
+    "qwen2-one-window": SIZES | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "ministral": SIZES | {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "mixtral": SIZES | {"num_local_experts": 4},
     "deepseek_v2": DEEPSEEK | {"topk_method": "group_limited_greedy"},
     "deepseek_v2-lite": DEEPSEEK | {"q_lora_rank": None, "rope_parameters": YARN | {"attention_factor": 1.5}},

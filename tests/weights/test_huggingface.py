@@ -113,14 +113,15 @@ def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, 
         ("gpt2", {"activation_function": "mish"}, "activation_function"),
         ("gpt2", {"n_embd": "wide"}, "width"),
         ("gpt2", {"vocab_size": None}, "vocabulary"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ("llama", {"rope_scaling": {"type": "axial"}}, 'rope_type is "axial"'),
+        ("llama", {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}, "2 numbers each"),
         ("llama", {"rope_scaling": {"type": "default", "mrope_section": [1, 1]}}, "mrope_section"),
         ("llama", {"rope_scaling": "linear"}, "wrong kind"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "use_sliding_window"),
+        ("mistral", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("mixtral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
@@ -212,14 +213,14 @@ def test_missing_unexpected_and_misshapen_weights_are_all_listed(copy_of):
     folder = copy_of("llama")
 
     def spoil(tensors):
-        tensors["score.weight"] = tensors.pop("lm_head.weight")
+        tensors["score.weight"] = tensors.pop("model.embed_tokens.weight")
         return tensors | {"model.norm.weight": np.ones(3, "f4")}
 
     edit_tensors(folder / "model.safetensors", spoil)
     with pytest.raises(UserError) as error:
         open_model(folder)
     assert str(error.value).splitlines()[1:] == [
-        "Missing (1): lm_head.weight",
+        "Missing (1): model.embed_tokens.weight",
         "Unexpected (1): score.weight",
         "Wrong shape (1): model.norm.weight is [3], not [16]",
     ]
@@ -237,8 +238,14 @@ def test_old_gpt2_files_load_with_their_masks_and_a_copy_of_the_table(copy_of):
         b"\xef\xbb\xbf" + (folder / "config.json").read_bytes().replace(b"\n", b"\r\n")
     )
     assert_identical(loaded(folder)[1], in_memory(GPT2)[1])
-    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {"lm_head.weight": -tensors["wte.weight"]})
-    with pytest.raises(UserError, match="tie_word_embeddings"):
+
+
+def test_a_stored_head_wins_over_a_stale_flag_and_a_missing_one_is_not_made_up(copy_of, caplog):
+    edit_json((folder := copy_of("llama")) / "config.json", tie_word_embeddings=True)
+    assert_identical(loaded(folder)[1], in_memory(FAMILIES["llama"])[1])
+    assert "lm_head.weight differs" in caplog.text
+    edit_json((folder := copy_of("gpt2")) / "config.json", tie_word_embeddings=False)
+    with pytest.raises(UserError, match=r"no lm_head\.weight.* set tie_word_embeddings to true"):
         open_model(folder)
 
 

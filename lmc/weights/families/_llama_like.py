@@ -1,9 +1,12 @@
 """What Llama and its descendants share."""
 
+import math
+
 from lmc.config import ModelConfig
 from lmc.errors import UserError
-from lmc.weights.huggingface.config_json import Options, Settings, read_rope, write_rope
+from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.family import Family
+from lmc.weights.huggingface.rope import read_rope, write_rope
 
 
 class LlamaLike(Family):
@@ -43,12 +46,33 @@ class LlamaLike(Family):
         "layers.#.ffn.down": "model.layers.#.mlp.down_proj",
     }
     whole_heads = False  # whether transformers insists that the heads divide the width, as an export then must
+    windows = False  # whether its attention reads sliding_window
     latent = False  # whether its attention is MLA, whose scores YaRN also scales
 
     def read(self, settings: Settings) -> Options:
         if self.whole_heads and settings["hidden_size"] % settings["num_attention_heads"]:
             raise UserError("hidden_size must divide by num_attention_heads.")
-        return super().read(settings) | read_rope(settings, self.latent)
+        options = super().read(settings) | read_rope(settings, self.latent)
+        # In a family without windows, transformers' cache slides although its attention does not.
+        if not self.windows and (settings.get("sliding_window") or math.inf) < options["max_positions"]:
+            require(settings, sliding_window=())
+        return options
 
     def write(self, model: ModelConfig) -> Settings:
         return super().write(model) | write_rope(model.rope, model.mla.scale_factor if self.latent else 1.0)
+
+
+def read_windows(window: int | None, layer_types: list[str], layers: int) -> Options:
+    """For a family in which each layer has the window or not."""
+    if len(layer_types) != layers:
+        raise UserError(f"layer_types names {len(layer_types)} layers, and num_hidden_layers is {layers}.")
+    for kind in layer_types:
+        require({"layer_types": kind}, layer_types=("full_attention", "sliding_attention"))
+    sliding = tuple(layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention")
+    if not (window and sliding):
+        return {"window": None}
+    return {"window": window, "window_layers": None if len(sliding) == layers else sliding}
+
+
+def write_layer_types(model: ModelConfig) -> list[str]:
+    return ["sliding_attention" if spec.window else "full_attention" for spec in model.layer_specs()]

@@ -17,10 +17,11 @@ class DeepseekV2(LlamaLike):
         "qk_rope_head_dim": "mla.rope_size",
         "v_head_dim": "mla.value_size",
     }
-    # DeepSeek's own code and transformers assume different sizes and routing, so a config must state them.
-    defaults = LlamaLike.common_defaults
+    defaults = LlamaLike.defaults | dict(vocab_size=102400, kv_lora_rank=512, q_lora_rank=1536, v_head_dim=128)
+    defaults |= dict(qk_nope_head_dim=128, qk_rope_head_dim=64, first_k_dense_replace=0, moe_intermediate_size=1407)
+    defaults |= dict(n_routed_experts=64, n_shared_experts=2, routed_scaling_factor=1.0, norm_topk_prob=False)
     fixed = LlamaLike.fixed | {"attention": "mla", "rope.pairing": "adjacent"}
-    supported = {"mlp_bias": (False,), "sliding_window": ()}
+    supported = {"mlp_bias": (False,)}
     synonyms = {"num_experts": "n_routed_experts"}
     names = LlamaLike.names | {
         "layers.#.attention.query_down": "model.layers.#.self_attn.q_a_proj",

@@ -11,7 +11,6 @@ class Llama(LlamaLike):
     architecture, rank = "LlamaForCausalLM", 2
     keys = LlamaLike.keys | {"mlp_bias": "bias", "attention_bias": "attention_bias"}
     defaults = LlamaLike.defaults | dict(mlp_bias=False, attention_bias=False)
-    supported = {"sliding_window": ()}
     whole_heads = True
 
     def write(self, model: ModelConfig) -> Settings:

@@ -14,7 +14,7 @@ class Mixtral(Mistral):
     defaults = Mistral.defaults | dict(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
     defaults |= dict(num_local_experts=8, num_experts_per_tok=2)
     fixed = Mistral.fixed | {"moe.shared_experts": 0, "moe.normalize": True}
-    supported = Mistral.supported | {"router_jitter_noise": (0,)}
+    supported = {"layer_types": (), "router_jitter_noise": (0,)}
     synonyms = {"num_experts": "num_local_experts"}
     names = Mistral.names | {
         "layers.#.ffn.router": "model.layers.#.block_sparse_moe.gate",

@@ -72,7 +72,7 @@ def read_tower(settings: Settings, preprocessor: Settings) -> Options:
     else:
         tower |= {"mean": (0.0,) * 3, "std": (1.0,) * 3}
 
-    require(preprocessor, resample=tuple(FILTERS), rescale_factor=(1 / 255,))
+    require(preprocessor, resample=tuple(FILTERS), do_rescale=(True,), rescale_factor=(1 / 255,))
     crops = bool(preprocessor.get("do_center_crop"))
     size = preprocessor.get("crop_size" if crops else "size")
     size = size if isinstance(size, dict) else {"height": size}

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.templates import chat_template, stop_ids, template_name
 from lmc.errors import RunError, UserError
+from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.family import Conversion, families, find_counterpart
 from lmc.weights.huggingface.files import (
     ADAPTER_CONFIG,
@@ -23,6 +24,7 @@ from lmc.weights.huggingface.files import (
     CONFIG,
     GENERATION,
     NOTES,
+    VIDEO_PROCESSOR,
     WEIGHTS,
     Folder,
     relative_name,
@@ -31,7 +33,7 @@ from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, pa
 from lmc.weights.huggingface.native import native_config
 from lmc.weights.huggingface.peft.writing import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.tables import Link, TensorLayout, links
-from lmc.weights.huggingface.tokenizer import tokenizer_files
+from lmc.weights.huggingface.tokenizer import tokenizer_files, with_inherited
 from lmc.weights.source import Source
 from lmc.weights.storage import locate, writing
 
@@ -43,6 +45,12 @@ class Exported(NamedTuple):
     folder: str
     format: Literal["transformers", "peft", "lmc"]
     lacking: list[str]  # for "lmc": the settings that the other libraries cannot express
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply. PEFT reads only the base's, so its `generate` needs these as `eos_token_id`."""
+        ends = Folder(self.folder).json(GENERATION)["eos_token_id"]
+        return [ends] if isinstance(ends, int) else ends or []
 
 
 def export(
@@ -71,6 +79,12 @@ def export(
             (scratch / "old").rename(folder)
         shutil.rmtree(scratch, ignore_errors=True)
     return Exported(str(folder), kind, lacking)
+
+
+def stop_advice(exported: Exported) -> str | None:
+    if exported.format != "peft" or not exported.stop_ids:
+        return None
+    return f"PEFT stops only where the base does. To stop as lmc does, give generate eos_token_id={exported.stop_ids}."
 
 
 def check_destination(out: str | os.PathLike[str], overwrite: bool, base: str | None = None) -> Path:
@@ -105,10 +119,14 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     base = source.base if weights.adapter.kind else None
     base = base and base._replace(name=relative_name(base.name, destination))
     own = sorted(source.names or ()) if base else list(weights.specs)
-    found = _convert(theirs, source) if theirs.model.image.on and not base else find_counterpart(theirs.model)
+    found = _counterpart(theirs, source)
     lacking = peft_obstacles(theirs, own, found, source.tied_base) if base else found.lacking
     theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
     files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
+    files = with_inherited(files, tokenizer, source.inherited)
+    ids = _special_ids(source, prompting)
+    files |= {} if lacking else {name: _json(content) for name, content in found.files.items()}
+    files[GENERATION] = _json(source.inherited.generation | ids)
 
     if lacking:
         kind = "lmc"
@@ -118,16 +136,16 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
         _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
     elif base:
         kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base, source.tied_base)
-        files[ADAPTER_CONFIG] = _json(settings)
+        files[ADAPTER_CONFIG] = _json(settings | (_beside_a_tower(found.settings) if theirs.model.image.on else {}))
         tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
     else:
-        kind, ids = "transformers", _special_ids(source, prompting)
-        files |= {CONFIG: _json(found.settings | ids | {"dtype": dtype}), GENERATION: _json(ids)}
-        files |= {name: _json(content) for name, content in found.files.items()}
+        kind = "transformers"
+        files[CONFIG] = _json(found.settings | ids | {"dtype": dtype})
         _write_shards(folder, WEIGHTS, links(found.names, theirs.specs), theirs.fetch, dtype)
 
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     written = {"format_version": FORMAT_VERSION, "data": prompting, "files": sorted(os.listdir(folder))}
     written["checkpoint"] = source.fingerprint() if source.config else source.checkpoint
@@ -137,10 +155,29 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     return kind, lacking
 
 
-def _convert(weights: LazyWeights, source: Source) -> Conversion:
-    """A model with a vision tower, as the nearest family has it."""
-    attempts = (family.convert(weights, source.tokenizer) for family in families().values())
-    return min(filter(None, attempts), key=lambda attempt: len(attempt.lacking))
+def _counterpart(weights: LazyWeights, source: Source) -> Conversion:
+    """Of equally near families for a model with a vision tower, the one that it came from."""
+    known, origin = families(), str(source.inherited.model_type)
+    base = source.base if weights.adapter.kind else None
+    if not weights.model.image.on:
+        if base and base.step is None and origin in known and not known[origin].architecture:
+            return Conversion(["an adapter that leaves its base's vision tower out"])
+        return find_counterpart(weights.model)
+    attempts = (known[name].convert(weights, source.tokenizer) for name in sorted(known, key=origin.__ne__))
+    found = min(filter(None, attempts), key=lambda attempt: len(attempt.lacking))
+    if found.settings.get("model_type") == origin and source.inherited.video_processor:
+        found = found._replace(files={**found.files, VIDEO_PROCESSOR: source.inherited.video_processor})
+    if not base or found.lacking:
+        return found
+    if found.tokenizer and found.tokenizer.vocab_size > source.tokenizer.vocab_size:
+        return Conversion(["a base without a token for pictures"])
+    return found._replace(names=find_counterpart(weights.model).names, weights=None)
+
+
+def _beside_a_tower(config: Settings) -> Settings:
+    """What the PEFT config of a vision-language model adds. A tower's modules have the same names as the decoder's."""
+    model_class = {"base_model_class": config["architectures"][0], "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": model_class, "exclude_modules": r"model\.vision_(model|tower)\..*"}
 
 
 def _write_shards(
@@ -206,6 +243,7 @@ def _special_ids(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]
     layout = chat_template(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
     ends = list(dict.fromkeys([*stop_ids(tokenizer, layout), *source.stop_ids]))
     start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
+    start = source.inherited.generation.get("bos_token_id", start)
     return {"bos_token_id": start, "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
 
 

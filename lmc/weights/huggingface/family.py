@@ -76,8 +76,12 @@ class Family:
         """If its models hold a vision tower: the options of `model.image` for that tower alone."""
         return None
 
+    def write_whole(self, model: ModelConfig) -> Conversion | None:
+        """If models with a vision tower can be exported as this family: the nearest, with the names of its modules."""
+        return None
+
     def convert(self, weights: LazyWeights, tokenizer: Tokenizer) -> Conversion | None:
-        """If models with a vision tower can be exported as this family: the nearest one."""
+        """The same with its weights, the names that they have in files, and any token that it adds."""
         return None
 
 
@@ -122,6 +126,9 @@ def find_counterpart(model: ModelConfig) -> Conversion:
 
     Every option is compared, a plug-in's too. So one that no family knows keeps the model in our own format.
     """
+    if model.image.on:
+        wholes = filter(None, (family.write_whole(model) for family in families().values()))
+        return min(wholes, key=lambda conversion: len(conversion.lacking))
     ours, found = _behaviour(model), []
     for name, family in families().items():
         if not family.architecture:
@@ -143,11 +150,15 @@ def _behaviour(model: ModelConfig) -> dict[str, Any]:
     moe, rope, latent = model.moe, model.rope, len(model.mla_layers) == model.layers
     attention_bias, out_bias = model.attention_biases(model.bias and not latent)
     dense, grouped = len(model.moe_layers) < model.layers, (moe.top_groups or moe.groups) < moe.groups
+    windowed = [layer for layer, spec in enumerate(model.layer_specs()) if spec.window]
     values = resolved_options(model) | {
         "bias": model.bias and (dense or model.norm == "layer"),
         "attention_bias": attention_bias,
         "attention_out_bias": out_bias,
         "rope.dim": 0 if rope.dim == model.ordinary_head_size else rope.dim,
+        "rope.scaling": "none" if (rope.scaling, rope.factor) == ("linear", 1) else rope.scaling,
+        "window": model.window if windowed else None,
+        "window_layers": None if len(windowed) in (0, model.layers) else windowed,
         "rope.slow_turns": rope.turns[0],
         "rope.fast_turns": rope.turns[1],
         "rope.amplitude": rope.scale,

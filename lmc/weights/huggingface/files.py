@@ -23,10 +23,12 @@ from lmc.weights.storage import exists, locate, reading
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOTES = "lmc.json"  # in an export: its files, the checkpoint that it holds, and how its prompts are laid out
+VIDEO_PROCESSOR, CHAT_TEMPLATES = "video_preprocessor_config.json", "additional_chat_templates"
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
     *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
+    *(VIDEO_PROCESSOR, f"{CHAT_TEMPLATES}/*.jinja"),
 )
 MAX_JSON_BYTES = 2**26  # the index of a model with many experts has tens of megabytes
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -60,11 +62,19 @@ class Folder:
     def files(self, tensors: "Tensors") -> dict[str, epath.Path]:
         """Those that lmc reads, with the config last."""
         small = [name for name in SMALL_FILES if name != CONFIG and self.has(name)]
+        small += [f"{CHAT_TEMPLATES}/{path.name}" for path in self.chat_templates()]
         names = [*(path.name for path in tensors.paths), *small, CONFIG]
         return {name: epath.Path(self.path, name) for name in names}
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
+
+    def has_weights(self) -> bool:
+        """Whether they can be read without a download."""
+        return not self.on_hub or any(self.path.glob("model*.safetensors"))
+
+    def chat_templates(self) -> list[Path]:
+        return sorted(self.path.glob(f"{CHAT_TEMPLATES}/*.jinja"))
 
     def json(self, name: str) -> dict[str, Any]:
         """In UTF-8, UTF-16 or UTF-32, which the decoder tells apart."""

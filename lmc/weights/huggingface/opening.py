@@ -1,12 +1,13 @@
 """Opening a folder or a hub name as a model: one of transformers, a PEFT adapter, or an export of ours."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from lmc.config import AdapterConfig, Config, ModelConfig
+from lmc.config import AdapterConfig, Config
 from lmc.config.data import DataConfig
 from lmc.config.migration import check_version
 from lmc.data.tokenizers import load_tokenizer
@@ -15,11 +16,14 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
 from lmc.weights.huggingface.config_json import Settings, parsing
 from lmc.weights.huggingface.family import Architecture, read_config
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, GENERATION, NOTES, Folder, Tensors, full_name
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, NOTES, Folder, Tensors, full_name
+from lmc.weights.huggingface.inherited import read_inherited
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft.reading import open_peft
 from lmc.weights.huggingface.tables import links, reader, weight_name, with_prefixes
 from lmc.weights.source import Abstract, Source
+
+log = logging.getLogger(__name__)
 
 
 def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> Source:
@@ -31,7 +35,8 @@ def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Sour
     else:
         settings = folder.settings()
         source = (open_native if settings.get("model_type") == MODEL_TYPE else _open_transformers)(folder, settings)
-    return dataclasses.replace(source, prompting=prompting, checkpoint=folder.optional(NOTES).get("checkpoint"))
+    checkpoint = folder.optional(NOTES).get("checkpoint")
+    return dataclasses.replace(source, prompting=prompting, inherited=read_inherited(folder), checkpoint=checkpoint)
 
 
 def kept_base_of(export: str) -> str | None:
@@ -55,10 +60,18 @@ def _read_prompting(folder: Folder) -> Settings:
 
 
 def _open_transformers(folder: Folder, settings: Settings) -> Source:
-    found = read_config(settings, folder.name)
-    model, tensors = found.model, cache(lambda: Tensors(folder))
-    checked = cache(lambda: _reader(tensors(), found))
-    if not folder.on_hub:  # the hub's weights wait until they are needed, which for `lmc plan` is never
+    found, tensors = read_config(settings, folder.name), cache(lambda: Tensors(folder))
+    stored = cache(lambda: _as_stored(found, tensors()))
+
+    @cache
+    def checked() -> Callable[[Abstract], Params]:
+        if stored().model != model:
+            raise UserError(f"{folder.name} has now been fetched, and its head is not tied. Run the command again.")
+        return reader(tensors(), links(stored().names, specs(Decoder(model))), stored().ignored)
+
+    # The hub's weights wait until they are needed, which for `lmc plan` is never.
+    model = stored().model if found.model.tie_embeddings and folder.has_weights() else found.model
+    if not folder.on_hub:
         checked()
     return Source(
         name=folder.name,
@@ -67,19 +80,12 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         tokenizer=load_tokenizer(folder.path),
         read=lambda wanted: checked()(wanted),
         fingerprint=lambda: tensors().fingerprint,
-        stop_ids=_stop_ids(folder.json(GENERATION) if folder.has(GENERATION) else settings, model),
         files=None if folder.on_hub else lambda: folder.files(tensors()),
     )
 
 
-def _stop_ids(settings: Settings, model: ModelConfig) -> tuple[int, ...]:
-    """Chat models often end on several tokens, of which the tokenizer names only one."""
-    ends = settings.get("eos_token_id")
-    listed = ends if isinstance(ends, list) else [ends]
-    return tuple(end for end in listed if isinstance(end, int) and 0 <= end < (model.vocab_size or 0))
-
-
-def _reader(tensors: Tensors, architecture: Architecture) -> Callable[[Abstract], Params]:
+def _as_stored(architecture: Architecture, tensors: Tensors) -> Architecture:
+    """With the names that these files use. As in transformers, a stored head wins over tie_word_embeddings."""
     model, names, ignored, prefixes = architecture
     in_use = {}
     for usual, others in prefixes.items():
@@ -91,10 +97,16 @@ def _reader(tensors: Tensors, architecture: Architecture) -> Callable[[Abstract]
     trunk, _, bare = embed.partition(".")
     if bare in tensors.shapes:  # saved without a head, as the first GPT-2 models were
         names, embed = with_prefixes(names, {f"{trunk}.": ""}), bare
-    if model.tie_embeddings and tensors.shapes.keys() >= {embed, head}:
-        if not np.array_equal(tensors[embed], tensors[head]):
-            raise UserError(f"{head} in {tensors.where} differs from {embed}: set tie_word_embeddings to false.")
-        ignored += f"|^{head}$"
-    elif model.tie_embeddings and head in tensors.shapes:  # of two tied names, some writers keep the head's
+    if head not in tensors.shapes:
+        if embed in tensors.shapes and not model.tie_embeddings:  # transformers would draw a head at random
+            raise UserError(
+                f"{tensors.where} has no {head}. If the embedding is its head, set tie_word_embeddings to true."
+            )
+    elif model.tie_embeddings and embed not in tensors.shapes:  # of two tied names, some writers keep the head's
         names = names | {"embed": names["head"]}
-    return reader(tensors, links(names, specs(Decoder(model))), ignored)
+    elif model.tie_embeddings and np.array_equal(tensors[embed], tensors[head]):
+        ignored += f"|^{head}$"
+    elif model.tie_embeddings:
+        log.warning("%s has tie_word_embeddings, but its %s differs from %s, and is used.", tensors.where, head, embed)
+        model = model.replace({"tie_embeddings": False})
+    return Architecture(model, names, ignored, prefixes)

@@ -1,11 +1,15 @@
 """The tokenizer files of an export, so that transformers reads text and chats exactly as the model was trained to."""
 
 import json
+import re
 
 from lmc.data.templates import NamedTemplate
 from lmc.data.tokenizers import Tokenizer, Vocabulary
 from lmc.data.tokenizers.pretrained import Pretrained
-from lmc.errors import import_extra
+from lmc.errors import UserError, import_extra
+from lmc.weights.huggingface.files import CHAT_TEMPLATES
+from lmc.weights.huggingface.inherited import REPLY_PARSERS
+from lmc.weights.inherited import Inherited
 
 
 def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str, bytes]:
@@ -16,6 +20,26 @@ def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str
     if prompt_format and prompt_format != "template":
         files["chat_template.jinja"] = _template(NamedTemplate(prompt_format, tokenizer), tokenizer).encode()
     return files
+
+
+def with_inherited(files: dict[str, bytes], tokenizer: Tokenizer, inherited: Inherited) -> dict[str, bytes]:
+    """The same files with the base's settings and named templates, which `Tokenizer.files` must leave out."""
+    if "tokenizer_config.json" not in files:
+        return files
+    settings, templates = dict(inherited.tokenizer), inherited.chat_templates
+    # transformers would add any of these that the vocabulary lacks, and so give other ids.
+    if listed := settings.get("additional_special_tokens"):
+        settings["additional_special_tokens"] = [token for token in listed if token in tokenizer.specials]
+    if named := settings.get("extra_special_tokens"):
+        settings["extra_special_tokens"] = {name: token for name, token in named.items() if token in tokenizer.specials}
+    if files.get("chat_template.jinja") != tokenizer.files().get("chat_template.jinja"):  # trained in another layout
+        settings, templates = {key: settings[key] for key in settings if key not in REPLY_PARSERS}, {}
+    for name in templates:
+        if not re.fullmatch(r"\w[\w .-]{0,99}", name):
+            raise UserError(f'The chat template "{name[:100]}" needs a name that a file can have.')
+    config = json.dumps(settings | json.loads(files["tokenizer_config.json"]), indent=2, sort_keys=True)
+    more = {f"{CHAT_TEMPLATES}/{name}.jinja": template.encode() for name, template in templates.items()}
+    return more | files | {"tokenizer_config.json": config.encode()}
 
 
 def _as_pretrained(vocabulary: Vocabulary) -> Pretrained:
