@@ -171,6 +171,9 @@ class ImageConfig(Modality):
     resize: Literal["stretch", "crop"] = option(
         "stretch", "Fit an untiled picture by stretching it, or by scaling it to cover the tile and keeping the centre"
     )
+    crop_share: float = option(
+        1.0, "The share of the shorter side that a crop keeps, such as DINOv2's 224 of 256", ge=0.25, le=1
+    )
     resample: Literal["bicubic", "bilinear", "lanczos"] = option("bicubic", "The filter that resizes pictures")
     tiling: Literal["none", "aspect", "area", "smolvlm"] = option(
         "none", "Cut a picture into the grid nearest in aspect ratio, one that also weighs area, or SmolVLM's"
@@ -210,6 +213,8 @@ class ImageConfig(Modality):
             raise ValueError(f"{name}.max_tiles and {name}.thumbnail need {name}.tiling")
         if self.tiling != "none" and self.resize == "crop":
             raise ValueError(f"tiles cover the whole picture: with {name}.tiling, set {name}.resize to stretch")
+        if self.crop_share < 1 and self.resize != "crop":
+            raise ValueError(f"{name}.crop_share needs {name}.resize crop")
         if self.tile_tags and self.wrapper == "smolvlm":
             raise ValueError(f"{name}.wrapper smolvlm marks the tiles itself: leave out {name}.tile_tags")
         for encoder in self.encoders:

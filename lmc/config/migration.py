@@ -22,6 +22,7 @@ FORMER_DEFAULTS = {
     "data.raw_text": True,
 }
 FORMER_ANSWER_TOKENS = 32
+FORMER_CROP = {"crop_share": 1.0}  # whatever a tower's image processor said
 READ_DIFFERENTLY = (
     "If the files are unchanged, this lmc reads them differently from the one that began the run: it takes splits only "
     "from clear names, and keeps the questions of shards with llava in their names. CHANGELOG.md says how to go on."
@@ -50,6 +51,8 @@ def current_options(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
             section, key = option.split(".")
             if isinstance(given := options.get(section) or {}, dict):
                 options[section] = {key: value} | given
+        if isinstance(model := options.get("model"), dict) and isinstance(model.get("image"), dict):
+            options["model"] = model | {"image": FORMER_CROP | model["image"]}
         if isinstance(answers := options.get("answers"), dict) and not _scores_answers(answers):
             options["answers"] = answers | {"max_new_tokens": None}  # It was written out even where it had no use.
     return options
@@ -80,6 +83,8 @@ def with_former_defaults(command: Config) -> Config:
     kept = {name: given[name] for name in ("data.holdout", "data.skip_other_files") if given.get(name) is not None}
     if command.answers.on:
         kept["answers.max_new_tokens"] = command.answers.max_new_tokens or FORMER_ANSWER_TOKENS
+    if command.init.image or command.init.base:
+        kept |= {f"model.image.{name}": given.get(f"model.image.{name}", value) for name, value in FORMER_CROP.items()}
     return command.replace(FORMER_DEFAULTS | kept)
 
 

@@ -6,10 +6,11 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import AnyStr
+from typing import IO, AnyStr
 
 from xopen import xopen
 
@@ -83,16 +84,22 @@ def files_under(path: Path) -> list[Path]:
     return [file for child in visible(path) for file in files_under(existing(str(child)))]
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    """A file in chunks, unpacked if it is compressed."""
+@contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """A file, through its compression if it has one."""
     try:
         # Given no name, xopen goes by the contents. A browser may unpack a download and leave its name.
         with open(os.open(path, os.O_RDONLY), "rb") as packed, xopen(packed, "rb", threads=0) as file:
-            yield from iter(partial(file.read, CHUNK), b"")
-    except MemoryError:
+            yield file
+    except (MemoryError, UserError):
         raise
     except Exception as error:  # Each decompressor has its own type of error.
         raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    with unpacked(path) as file:
+        yield from iter(partial(file.read, CHUNK), b"")
 
 
 def _decoded(path: Path) -> Iterator[str]:

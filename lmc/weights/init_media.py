@@ -19,7 +19,7 @@ MODALITIES = ("image", "audio")
 # Options of a pretrained encoder that leave its weights as they are.
 FREE = ("dropout", "feature_layer", "drop_class_tokens", "mean", "std", "position_resize", "position_jitter")
 # Options of a modality that describe the input that its encoder knows.
-INPUT = ("height", "width", "resize", "resample", "mels", "seconds")
+INPUT = ("height", "width", "resize", "crop_share", "resample", "mels", "seconds")
 
 
 class SavedPart(NamedTuple):
@@ -103,6 +103,8 @@ def _modality(name: str, own: Modality, inherited: Modality, parts: Mapping[str,
         options |= {"max_tiles": 1, "thumbnail": False}
     elif given.get("tiling", options.get("tiling", "none")) != "none":
         options["resize"] = "stretch"
+    if (options | given).get("resize") == "stretch":
+        options["crop_share"] = 1.0
     options |= given
 
     asked, encoders = [own.encoder, *own.more_encoders], []

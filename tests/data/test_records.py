@@ -124,6 +124,14 @@ def test_tables_as_people_save_them(tmp_path, name, content, first):
     assert [fields["text"] for fields in values(write(tmp_path / name, content))] == [first, "last"]
 
 
+def test_the_header_of_a_table_of_questions_may_have_capitals(tmp_path):
+    rows = "".join(f"Is it {number}?,yes\n" for number in range(20))
+    paths = [
+        write(tmp_path / f"{n}.csv", top + rows) for n, top in enumerate(["question,answer\n", "Question,ANSWER\n"])
+    ]
+    assert len({opened(path, "chat", length=128).fingerprint for path in paths}) == 1
+
+
 def test_records_under_another_ending_are_read_as_records(tmp_path):
     lines = prose(30).splitlines()
     listed = [{"id": str(number), "text": line} for number, line in enumerate(lines)]

@@ -174,10 +174,11 @@ def fit(picture: Any, config: ImageConfig) -> np.ndarray:
     if max(picture.size) > 32 * min(picture.size):  # Scaling a sliver whole, only to crop it, could take gigabytes.
         spare = [max(0, length - 32 * min(picture.size)) // 2 for length in picture.size]
         picture = picture.crop((spare[0], spare[1], picture.width - spare[0], picture.height - spare[1]))
-    if picture.width * height > picture.height * width:
-        cover = picture.width * height // picture.height, height
+    across, down = round(width / config.crop_share), round(height / config.crop_share)
+    if picture.width * down > picture.height * across:
+        cover = picture.width * down // picture.height, down
     else:
-        cover = width, picture.height * width // picture.width
+        cover = across, picture.height * across // picture.width
     left, top = (cover[0] - width) // 2, (cover[1] - height) // 2
     return np.asarray(_resized(picture, cover, config))[top : top + height, left : left + width]
 

@@ -147,7 +147,12 @@ class SourceOpener(NamedTuple):
             )
         if False in tabular:
             return Split.of_files(paths, "text", self.cache, lambda: read_joined(paths))
-        return Split.of_files(paths, "records", self.cache, lambda: chain.from_iterable(map(read_records, paths)), kind)
+        # A spreadsheet's Question is the format's question. Whoever names fields, though, spells them as the file does.
+        lower = kind == "chat" and not (self.fields or self.format)
+        read = partial(read_records, lower_header=lower)
+        return Split.of_files(
+            paths, ["records", lower], self.cache, lambda: chain.from_iterable(map(read, paths)), kind
+        )
 
     def _streamed(self, path: Path) -> Iterator[Record]:
         is_text = last_extension(path) == ".txt" and not holds_records(path, self.text_field, self.raw_text)

@@ -18,16 +18,16 @@ JSON_START = re.compile(r'\[\s*\{\s*"|\{ *".*(\}\s*(\{|\Z)|\Z)')
 HEADER = re.compile(r'([\w "]*(\t[\w "]+)+|[\w"]*([,;][\w"]+)+)[\t,;]*\n')
 
 
-def read_records(path: Path | str) -> Iterator[Record]:
+def read_records(path: Path | str, *, lower_header: bool = False) -> Iterator[Record]:
     """The records of a file. Where its name does not say otherwise, they are JSON unless it opens with a header."""
     path = Path(path)
     if extension(path) == ".parquet":
         return _parquet(path)
     if extension(path) in (".csv", ".tsv", ".tab"):
-        return read_table(path)
+        return read_table(path, lower_header)
     start = next(read_text(path), "")
     if extension(path) not in EXTENSIONS and HEADER.match(start[:4096].lstrip()):
-        return read_table(path)
+        return read_table(path, lower_header)
     return _json_values(path) if re.match(r"\s*(\[|\{\s*\n)", start) else _json_lines(path)
 
 

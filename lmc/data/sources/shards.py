@@ -1,4 +1,4 @@
-"""The samples of WebDataset shards as records. Media stay inside the shards."""
+"""The samples of WebDataset shards as records. Media stay inside the shards, unless those are compressed."""
 
 import os
 import re
@@ -6,15 +6,18 @@ import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from lmc.data.files import BadFile
+from lmc.data.files import CHUNK, PACKED, BadFile, unpacked
 from lmc.data.formats._media import MEDIA_NAMES, listed_media
 from lmc.data.media.files import KINDS, MediaFile, kind_by_ending
 from lmc.data.records import MAX_RECORD, BadRecord, Record, map_fields, parse_json
 from lmc.data.sources.splits import Split
 from lmc.errors import UserError
 
+TEXTS = ("json", "txt", "text", "cls")
+MAX_PART = 2**28  # bytes of a medium in a compressed shard
+Member = tuple[tarfile.TarInfo, bytes | None]  # with its content, if that has been read
 NAMING = {*MEDIA_NAMES, "path", "url", *(f"{kind}_url" for kind in KINDS)}  # the keys whose values may name a part
 
 
@@ -65,23 +68,39 @@ def _key(member: tarfile.TarInfo) -> tuple[str, str]:
     return (folder + slash + stem, part) if stem else ("", "")
 
 
-def _samples(path: Path, promised: int | None) -> Iterator[tuple[str, list[tarfile.TarInfo], IO[bytes]]]:
-    """Each sample's key and members, with the open shard."""
-    count = 0
+def _members(path: Path) -> Iterator[Member]:
+    """Texts are read at once. So are the media of a compressed shard, in which there is no going back."""
+    if not path.is_file():
+        raise BadFile(f"The shard {path} is not a file")
+    packed, count = bool(PACKED.search(path.name) or path.suffix.lower() == ".tgz"), 0
     try:
-        if not path.is_file():
-            raise tarfile.ReadError("it is not a file")
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            members = (member for member in archive if member.isreg() and not member.issparse() and _key(member)[1])
-            for key, group in groupby(members, lambda member: _key(member)[0]):
-                count += 1
-                yield key, list(group), file
-            file.seek(archive.offset)
-            if file.read(512) != bytes(512):  # tarfile takes a damaged or missing header for the end
-                raise tarfile.ReadError(f"it is damaged after sample {count}, or cut short there")
+        opened = unpacked(path) if packed else path.open("rb")
+        with opened as file, tarfile.open(fileobj=file, mode="r|" if packed else "r:") as archive:
+            for member in archive:
+                part = _key(member)[1].lower()
+                if member.isreg() and not member.issparse() and part:
+                    most = MAX_RECORD if part.rpartition(".")[2] in TEXTS else MAX_PART if packed else -1
+                    if packed and member.size > MAX_PART:
+                        raise BadFile(f"{member.name} in {path} has over {MAX_PART:,} bytes: uncompress the shard")
+                    content: Any = archive.extractfile(member) if member.size <= most else None
+                    yield member, content and content.read()
+                    count += 1
+            if not packed:
+                file.seek(archive.offset)
+                if file.read(512) != bytes(512):  # tarfile takes a damaged or missing header for the end
+                    raise tarfile.ReadError(f"it is damaged after {count} files, or cut short there")
+            while packed and file.read(CHUNK):  # The checksum comes last.
+                pass
     except (OSError, tarfile.TarError) as error:
-        hint = ". Shards must be whole, uncompressed tar files, as media are read from them in place"
+        hint = ". Shards must be whole tar files, and a compressed one named so, as in .tar.gz"
         raise BadFile(f"Cannot read the shard {path} ({getattr(error, 'strerror', None) or error}){hint}") from None
+
+
+def _samples(path: Path, promised: int | None) -> Iterator[tuple[str, list[Member]]]:
+    count = 0
+    for key, members in groupby(_members(path), lambda member: _key(member[0])[0]):
+        count += 1
+        yield key, list(members)
     if promised not in (None, count):
         raise BadFile(f"{path} has {count:,} samples, but the metadata in .nv-meta says {promised:,}")
 
@@ -95,13 +114,13 @@ def _records(shards: Shards, root: Path) -> Iterator[Record]:
             end += shards.size_of(name)
             if end <= low or first >= high:
                 continue
-        for number, (key, members, file) in enumerate(_samples(path, shards.counts.get(name)), first):
+        for number, (key, members) in enumerate(_samples(path, shards.counts.get(name)), first):
             if f"{name}/{key}" in excluded or not low <= number < high:
                 continue
             value: Any
             try:
-                members = [member for member in members if not shards.parts or _key(member)[1] in shards.parts]
-                parts = _read_parts(members, file, os.path.relpath(path, root))
+                wanted = [member for member in members if not shards.parts or _key(member[0])[1] in shards.parts]
+                parts = _read_parts(wanted, os.path.relpath(path, root))
                 value = _mapped_fields(parts, shards.field_map) if shards.field_map else _usual_fields(parts)
                 value["is_llava_training"] = shards.llava
             except BadRecord as error:
@@ -111,21 +130,20 @@ def _records(shards: Shards, root: Path) -> Iterator[Record]:
             yield Record(f"{path}, sample {key}", value)
 
 
-def _read_parts(members: Sequence[tarfile.TarInfo], file: Any, shard: str) -> dict[str, Any]:
+def _read_parts(members: Sequence[Member], shard: str) -> dict[str, Any]:
     """JSON and text are read. Anything else, a pickle included, is only located."""
     parts: dict[str, Any] = {}
-    for member in members:
+    for member, content in members:
         name = _key(member)[1].lower()
         if name in parts:
             raise BadRecord(f"it has two parts named {name}")
-        if (ending := name.rpartition(".")[2]) not in ("json", "txt", "text", "cls"):
-            parts[name] = MediaFile(shard, member.name, member.offset_data, member.size)
+        if (ending := name.rpartition(".")[2]) not in TEXTS:
+            parts[name] = MediaFile(shard, member.name, member.offset_data, member.size, content)
             continue
-        if member.size > MAX_RECORD:
+        if content is None:
             raise BadRecord(f"{member.name} has more than {MAX_RECORD:,} bytes")
-        file.seek(member.offset_data)
         try:
-            text = file.read(member.size).decode("utf-8-sig").replace("\r\n", "\n")
+            text = content.decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeError as error:
             raise BadRecord(f"{member.name} is not valid UTF-8 ({error})") from None
         parts[name] = parse_json(text) if ending == "json" else text.strip()

@@ -14,7 +14,7 @@ HEAD = 20  # lines, in which the delimiter and the header are looked for
 WORD = re.compile(r'"?\w+"?')
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(path: Path, lower_header: bool) -> Iterator[Record]:
     """Spreadsheets pad rows with empty cells, and scripts leave the last ones out. Neither is a fault."""
     delimiter, spaced = _dialect(path)
     rows = (row for row in _rows(path, delimiter, spaced) if "".join(row[1]).strip())
@@ -23,6 +23,8 @@ def read_table(path: Path) -> Iterator[Record]:
         return
     (line, header), *first_rows = head[_title_rows([cells for _, cells in head]) :]
     names = [name.strip() for name in header]
+    if lower_header:
+        names = [name if name.lower() in names else name.lower() for name in names]
     if any(name and names.count(name) > 1 for name in names):
         raise BadFile(f"{path}, line {line}: the header names a column twice")
     for line, cells in chain(first_rows, rows):

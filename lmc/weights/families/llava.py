@@ -97,7 +97,7 @@ def _write_preprocessor(image: ImageConfig) -> Settings:
     square, crops = {"height": image.height, "width": image.height}, image.resize == "crop"
     return write_pixels(image) | {
         "image_processor_type": "CLIPImageProcessor",
-        "size": {"shortest_edge": image.height} if crops else square,
+        "size": {"shortest_edge": round(image.height / image.crop_share)} if crops else square,
         "do_center_crop": crops,
         "crop_size": square,
     }

@@ -77,10 +77,13 @@ def read_tower(settings: Settings, preprocessor: Settings) -> Options:
     size = preprocessor.get("crop_size" if crops else "size")
     size = size if isinstance(size, dict) else {"height": size}
     height = size.get("height") or side
+    scaled = preprocessor.get("size") if crops else None  # the shorter side, before the centre is cut out
+    scaled = scaled.get("shortest_edge") if isinstance(scaled, dict) else scaled
     return {f"encoder.{name}": value for name, value in tower.items()} | {
         "height": height,
         "width": None if size.get("width") == height else size.get("width"),
         "resize": "crop" if crops else "stretch",
+        "crop_share": min(height, size.get("width") or height) / scaled if scaled else 1.0,
         "resample": FILTERS[preprocessor.get("resample") or 3],
     }
 

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from lmc.config import Config, migration
 from lmc.config.media import ImageConfig
 from lmc.data.media.image import choose_grid, cut_tiles, decode_image, fit, image_size, tile_count
 from lmc.data.records import BadRecord
+from lmc.weights.huggingface.encoders import read_tower
 from tests.data.media.making import LIMITS, encoded
 
 
@@ -145,3 +147,13 @@ def test_cropping_keeps_the_centre(size):
     picture = Image.new("RGB", size, "black")
     picture.paste("white", (size[0] // 4, 0, size[0] * 3 // 4, size[1]) if size[0] > size[1] else (0, 22, 30, 68))
     assert fit(picture, ImageConfig(height=8, resize="crop")).min() > 245
+
+
+def test_a_crop_keeps_the_share_that_the_towers_processor_does_except_in_an_earlier_run():
+    processor = {"do_center_crop": True, "size": {"shortest_edge": 16}, "crop_size": {"height": 14, "width": 14}}
+    config = ImageConfig().replace(read_tower({"model_type": "dinov2"}, processor))
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 50, 3), np.uint8))
+    np.testing.assert_array_equal(fit(picture, config), np.asarray(picture.resize((26, 16)))[1:15, 6:20])
+    saved = migration.current_options({"format_version": 1, "model": {"image": {"resize": "crop"}}}, "config.yaml")
+    command = migration.with_former_defaults(Config().replace({"init.image": ["tower"]}))
+    assert saved["model"]["image"]["crop_share"] == command.flat(given=True)["model.image.crop_share"] == 1

@@ -1,4 +1,5 @@
 import gzip
+import lzma
 from collections import Counter
 
 import pytest
@@ -162,6 +163,20 @@ def test_bare_shards_are_read_by_the_endings_of_their_parts(tmp_path):
     ]
 
 
+def test_compressed_shards_give_the_same_rows(tmp_path):
+    members = {f"{n}.{part}": value for n in range(2) for part, value in (("png", grey(n + 5)), ("txt", b"t%d" % n))}
+    content = shard(tmp_path / "plain.tar", members).read_bytes()
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train-0.tgz").write_bytes(gzip.compress(content))
+    (tmp_path / "set/val-0.tar.xz").write_bytes(lzma.compress(content))
+    data = webdataset(tmp_path / "set")
+    assert answers(data) == ["t0", "t1"] and shades(valid_batch(data), 1) == [6]
+    assert sorted(answers(data, train_batch(data))) == ["t0", "t0", "t1", "t1"]
+    (tmp_path / "set/train-0.tgz").write_bytes(gzip.compress(content)[:-4])
+    with pytest.raises(UserError, match=r"Cannot read .*train-0\.tgz"):
+        webdataset(tmp_path / "set")
+
+
 def test_one_shard_validates_on_a_tenth_and_takes_a_field_map(tmp_path):
     members = {
         f"{n}.{part}": value for n in range(10) for part, value in (("png", grey(n)), ("json", {"alt": f"t{n}"}))
@@ -174,10 +189,10 @@ def test_one_shard_validates_on_a_tenth_and_takes_a_field_map(tmp_path):
     ("damage", "why"),
     [
         (lambda content: content[:530], "Cannot read the shard .*part-00.tar"),
-        (lambda content: content[:2048] + b"x" * 512 + content[2560:], "damaged after sample 1"),
-        (lambda content: content[:2048], "after sample 1, or cut short"),
+        (lambda content: content[:2048] + b"x" * 512 + content[2560:], "damaged after 2 files"),
+        (lambda content: content[:2048], "after 2 files, or cut short"),
         (lambda content: content[:2048] + bytes(1024), "has 1 samples, but the metadata in .nv-meta says 2"),
-        (gzip.compress, "uncompressed tar files"),
+        (gzip.compress, "a compressed one named so"),
         (lambda content: content.replace(b"PNG", b"???"), r"part-00.tar, sample 0: the image 0.jpg in .*damaged"),
         (lambda content: content.replace(b'"from"', b"'from'"), "sample 0: 0.json: not valid JSON"),
     ],
