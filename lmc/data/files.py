@@ -110,7 +110,8 @@ def _decoded(path: Path) -> Iterator[str]:
     chunks, newlines = read_bytes(path), io.IncrementalNewlineDecoder(None, translate=True)
     first = next(chunks, b"")
     marked = json.detect_encoding(first[:4])
-    decoder, is_open = codecs.getincrementaldecoder(marked)(), marked == "utf-8"
+    decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder(marked)()
+    is_open = marked == "utf-8"
     for chunk in chain([first], chunks, [b""]):
         if is_open and not chunk.isascii():  # Until now, every encoding would have given the same.
             decoder, is_open = codecs.getincrementaldecoder(encoding_of(read_bytes(path), str(path)))(), False

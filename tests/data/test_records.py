@@ -124,6 +124,11 @@ def test_tables_as_people_save_them(tmp_path, name, content, first):
     assert [fields["text"] for fields in values(write(tmp_path / name, content))] == [first, "last"]
 
 
+def test_a_lone_column_may_have_a_name_of_several_words(tmp_path):
+    path = write(tmp_path / "a.csv", 'Review text\n"a\tb,\nc"\ngood\nvery good\n')
+    assert values(path) == [{"Review text": text} for text in ("a\tb,\nc", "good", "very good")]
+
+
 def test_the_header_of_a_table_of_questions_may_have_capitals(tmp_path):
     rows = "".join(f"Is it {number}?,yes\n" for number in range(20))
     paths = [

@@ -69,8 +69,8 @@ def resized(how):
         f"{IMAGE}.height 12": {"slots": (1, 12, 12, 3), "text": Has("<image: 9 tokens>")},
         f"{IMAGE}.width 12": {"slots": (1, 8, 12, 3), "text": Has("<image: 6 tokens>")},
         f"{IMAGE}.resize crop": {"top line": [100] * 8},
-        f"{IMAGE}.resize crop {IMAGE}.crop_share 0.5": {
-            "top line": np.asarray(STRIPES.resize((48, 16)))[4, 20:28].tolist()
+        f"{IMAGE}.resize crop {IMAGE}.width 16 {IMAGE}.crop_share 0.5": {
+            "top line": np.asarray(STRIPES.resize((48, 16)))[4, 16:32].tolist()
         },
         f"{IMAGE}.resample bilinear": resized(Image.Resampling.BILINEAR),
         f"{IMAGE}.resample lanczos": resized(Image.Resampling.LANCZOS),

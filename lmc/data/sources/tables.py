@@ -11,7 +11,7 @@ from lmc.data.records import MAX_RECORD, BadRecord, Record
 
 DELIMITERS = ",;\t|"
 HEAD = 20  # lines, in which the delimiter and the header are looked for
-WORD = re.compile(r'"?\w+"?')
+WORD = re.compile(r"\w+")
 
 
 def read_table(path: Path, lower_header: bool) -> Iterator[Record]:
@@ -39,18 +39,19 @@ def read_table(path: Path, lower_header: bool) -> Iterator[Record]:
 
 def _dialect(path: Path) -> tuple[str, bool]:
     """The delimiter, and whether a space follows it."""
-    lines = [line[:1000] for _, line in islice(numbered_lines(path), HEAD) if line.strip()]
+    lines = [line for _, line in islice(numbered_lines(path), HEAD) if line.strip()]
     hint = re.fullmatch(r"sep=(.) *", lines[0]) if lines else None  # as Excel reads and some exports write
     if hint:
         return hint[1], False
-    header = next((line for line in lines if WORD.fullmatch(line.strip()) or set(line) & set(DELIMITERS)), "")
+    unquoted = re.sub(r'"[^"]*("|\Z)', "x", "\n".join(lines)).split("\n")
+    header = next((line for line in unquoted if WORD.fullmatch(line.strip()) or set(line) & set(DELIMITERS)), "")
     found = [delimiter for delimiter in DELIMITERS if delimiter in header]
     if extension(path) in (".tsv", ".tab") and ("\t" in header or not found):
         found = ["\t"]
     if len(found) > 1:
         from clevercsv import Detector  # slow to import, and seldom needed
 
-        dialect = Detector().detect("\n".join(lines), delimiters=found)
+        dialect = Detector().detect("\n".join(line[:1000] for line in unquoted), delimiters=found)
         found = [dialect.delimiter] if dialect and dialect.delimiter else found
     delimiter = found[0] if found else ","
     return delimiter, f"{delimiter} " in header
@@ -62,7 +63,7 @@ def _title_rows(rows: Sequence[list[str]]) -> int:
         if "".join(others).strip():
             return number
         if WORD.fullmatch(first.strip()) and (first.islower() or not others):
-            return 0 if others else number
+            return number if first.strip().lower() == "text" else 0  # In a lone column, any other word may be a value.
     return 0
 
 
