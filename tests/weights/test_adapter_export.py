@@ -229,3 +229,14 @@ def test_stray_and_missing_adapter_tensors_are_listed(peft):
     edit_tensors(peft / "adapter_model.safetensors", spoil)
     with pytest.raises(UserError, match=r"Missing \(2\).*q_proj.lora_B.*\nUnexpected \(1\).*lm_head.lora_B"):
         open_model(peft)
+
+
+def test_a_base_within_the_working_directory_is_named_from_there_for_peft(tmp_path, monkeypatch):
+    source, _ = adapted(tmp_path / "work/models/base", GPT2, {"adapter.kind": "lora"})
+    monkeypatch.chdir(tmp_path / "work")
+    export(source, "exports/adapter")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").rename(moved := tmp_path / "moved")
+    settings = json.loads((moved / "exports/adapter/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == "./models/base"
+    assert open_model(moved / "exports/adapter").base.name == str(moved / "models/base")

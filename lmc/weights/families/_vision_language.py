@@ -98,7 +98,7 @@ def write_tower(image: ImageConfig) -> Settings:
     return {theirs: getattr(tower, ours) for theirs, ours in SIZES.items()} | {
         "image_size": image.height,
         "patch_size": tower.patch,
-        "hidden_act": write_activation(tower.activation),
+        "hidden_act": write_activation(tower.activation).replace("gelu_new", "gelu_pytorch_tanh"),  # as towers spell it
         "layer_norm_eps": tower.norm_eps,
     }
 

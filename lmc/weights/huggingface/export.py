@@ -27,6 +27,7 @@ from lmc.weights.huggingface.files import (
     VIDEO_PROCESSOR,
     WEIGHTS,
     Folder,
+    name_from_here,
     relative_name,
 )
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, paired_in_halves, weights_of
@@ -127,6 +128,7 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     ids = _special_ids(source, prompting)
     files |= {} if lacking else {name: _json(content) for name, content in found.files.items()}
     files[GENERATION] = _json(source.inherited.generation | ids)
+    written: Settings = {"format_version": FORMAT_VERSION, "data": prompting}
 
     if lacking:
         kind = "lmc"
@@ -136,6 +138,8 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
         _write_shards(folder, ADAPTER_WEIGHTS if base else WEIGHTS, same, weights.fetch, dtype)
     elif base:
         kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base, source.tied_base)
+        if source.base and base.step is None and (from_here := name_from_here(source.base.name)):
+            settings["base_model_name_or_path"], written["base"] = from_here, {from_here: base.name}
         files[ADAPTER_CONFIG] = _json(settings | (_beside_a_tower(found.settings) if theirs.model.image.on else {}))
         tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
@@ -147,7 +151,7 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    written = {"format_version": FORMAT_VERSION, "data": prompting, "files": sorted(os.listdir(folder))}
+    written["files"] = sorted(os.listdir(folder))
     written["checkpoint"] = source.fingerprint() if source.config else source.checkpoint
     if base and source.kept:
         written["kept_base"] = relative_name(source.kept, destination)

@@ -185,6 +185,15 @@ def relative_name(base: str, export: Path) -> str:
     return os.path.relpath(place, export)
 
 
+def name_from_here(base: str) -> str | None:
+    """PEFT follows a local base's path from the working directory. Given only if it lies within, and names no home."""
+    place, here = Path(os.path.realpath(Path(base).parent), Path(base).name), Path.cwd()
+    if not (os.path.isabs(base) and place.is_relative_to(here)) or here == Path(here.root):
+        return None
+    path = place.relative_to(here)
+    return None if Path.home().name in path.parent.parts else f"./{path}"
+
+
 def full_name(base: str, export: Path) -> str:
     """The inverse of `relative_name`."""
     if base.partition("/")[0] != "..":

@@ -67,7 +67,10 @@ def _base_name(folder: Folder, settings: Settings, where: str) -> str:
         raise UserError(f"{where} names no base. Point to it with --base.")
     if revision not in (None, "main") and is_hub_name(name) and not os.path.exists(name):
         return f"{name}@{revision}"
-    return full_name(name, folder.path) if folder.has(NOTES) else name
+    if not folder.has(NOTES):
+        return name
+    with parsing(f"{folder.name}/{NOTES}"):  # which has the path from the export, where PEFT's is from elsewhere
+        return full_name(folder.json(NOTES).get("base", {}).get(name, name), folder.path)
 
 
 def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
