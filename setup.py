@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 JAX = ">=0.10.2,<0.12.2"  # with 0.12.2, Flax 0.12.12 fails on import
 INTEGRATIONS = {
-    "hf": ["transformers>=5,<6", "jinja2>=3.1.6", "sentencepiece>=0.2"],
+    "hf": ["transformers>=5,<6", "sentencepiece>=0.2"],
     "datasets": ["datasets>=4,!=5.0.0"],  # in which a stream, once resumed, no longer tells its place
     "tfds": ["tensorflow-datasets>=4.9.9", "importlib_resources"],
     "media": ["pillow>=11", "av>=14.1"],
@@ -47,6 +47,7 @@ setup(
         "clevercsv>=0.8.2",
         "etils[epath]>=1.15",
         "jaxtyping>=0.3",
+        "jinja2>=3.1.6",
         "matplotlib>=3.9",
         "ml_dtypes>=0.5,!=0.7.0",  # that release adds 0.7 s to every start
         "numpy>=2",
@@ -66,6 +67,6 @@ setup(
         "tpu": [f"jax[tpu]{JAX}"],
         "all": EVERYTHING,
         "dev": [*EVERYTHING, "pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "types-PyYAML"],
-        "parity": ["torch==2.13.0", "peft"],
+        "parity": ["torch==2.13.0", "peft", "trl>=1.21"],
     },
 )

@@ -12,7 +12,7 @@ Dataset = Literal[
     "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock"
 ]
 PromptFormat = Literal[
-    "template", "plain", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"
+    "template", "plain", "none", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"
 ]
 MAX_LENGTH = 2**24
 MIN_SHARE = 0.001
@@ -72,6 +72,10 @@ class DataConfig(OpenSection):
     tokenizer: str | None = option(None, "char, byte, or a Hugging Face name or folder; default by data and base")
     special_tokens: tuple[str, ...] = option((), "Tokens to add to the tokenizer")
     prompt_format: PromptFormat | None = option(None, "Layout of chats; default the tokenizer's template, else plain")
+    extend_template: bool = setting(
+        False,
+        "Export the chat template with a layout for the tools or system messages it lacks; on if training met any",
+    )
     task_templates: tuple[TaskTemplate, ...] = option((), "For tasks: how each task's records become text (in YAML)")
     batch_size: int = option(96, "Rows in one step, over all devices", gt=0, le=2**20)
     length: int = option(256, "Targets in a training row", gt=0, le=MAX_LENGTH)
@@ -124,7 +128,7 @@ class DataConfig(OpenSection):
     def chats(self) -> bool:
         """Whether prompts are turns of a chat. Where the kind of data does not say, a run records its prompt format."""
         by_kind = not self.format and any(kind in ("chat", "webdataset", "mock") for kind, _, _ in self.sources)
-        return bool(self.prompt_format) or by_kind
+        return self.prompt_format != "none" if self.prompt_format else by_kind
 
     @property
     def fits_length(self) -> bool:

@@ -28,7 +28,7 @@ from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-VERSION = 6  # Raise it when an entry's facts change. The arrays of tokens are a frozen format: see `fingerprint`.
+VERSION = 7  # Raise it when an entry's facts change. The arrays of tokens are a frozen format: see `fingerprint`.
 ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when their size, times or inode change.
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 PRIVATE = 0o700

@@ -38,8 +38,9 @@ class ExampleEncoder:
 
         Even then it may not fit. Unless it is wanted `whole`, the far end of a huge text is never tokenised.
         """
-        start = self.tokenizer.start_ids if example.start_ids is None else example.start_ids
-        spans = list(example.spans)
+        spans, start = list(example.spans), example.start_ids
+        if start is None:
+            start = self.tokenizer.start_before(spans[0].text if spans and not spans[0].literal else "")
         for index, span in enumerate(spans):
             if len(span.text) > limit and (span.expendable or not whole):
                 spans[index] = span._replace(text=self.tokenizer.shortened(span.text, limit - len(start)))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from lmc.data.media.files import Medium
 
+REJECTED = "records left out as examples of bad answers"
+
 
 class Span(NamedTuple):
     text: str = ""
@@ -23,3 +25,5 @@ class Example(NamedTuple):
     start_ids: Sequence[int] | None = None  # by default the tokenizer's
     stop_ids: Sequence[int] = ()  # the tokens that end an answer, besides the tokenizer's end token
     keep_whole: bool = False  # If it is too long for a training row, leave it out rather than cut its end off.
+    notes: Sequence[str] = ()  # what to count it among, such as REJECTED, which also keeps it out of every row
+    unused: Sequence[str] = ()  # the fields of its record that had no say

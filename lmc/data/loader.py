@@ -27,7 +27,7 @@ from lmc.data.sampling import consecutive
 from lmc.data.sources.corpora import RULES
 from lmc.data.sources.opening import SourceOpener
 from lmc.data.sources.splits import SPLIT_NAMES, WINDOWED, Split
-from lmc.data.templates import template_name
+from lmc.data.templates import EXTENDED, template_name
 from lmc.data.token_cache import SplitTokens
 from lmc.data.tokenizer_choice import new_tokenizer
 from lmc.data.tokenizers import Tokenizer
@@ -131,6 +131,11 @@ class Data:
         # Every split is read before any is found too short, since a fault in a record may be the cause.
         for report in [own.report(split) for split in wanted for own in rows[split]]:
             report.check_targets()
+        if "train" in wanted and config.prompt_format and (config.prompt_format == "none") == bool(self.prompt_format):
+            raise UserError(
+                f"data.prompt_format {config.prompt_format} does not apply to this data. Chats need a layout, and a "
+                "prompt and completion get none: to make them a chat, give --data.field_map instruction=prompt"
+            )
         per_epoch = self._draws(None).per_epoch if "train" in wanted else None  # A stream's length is unknown.
         self.steps_per_epoch = per_epoch and per_epoch / config.batch_size
 
@@ -146,6 +151,16 @@ class Data:
         """The template of the chats that train, if any do."""
         chats = any(any(rows.arrays.facts["formats"].values()) for rows in self._rows.get("train", ()))
         return template_name(self.tokenizer, self.config.prompt_format) if chats else None
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The options to record, so that whoever opens the run lays its prompts out as it was trained."""
+        options: dict[str, Any] = {}
+        if bool(self.prompt_format) != self.config.chats:
+            options["data.prompt_format"] = self.prompt_format or "none"
+        if any(EXTENDED in rows.arrays.facts["counts"] for rows in self._rows.get("train", ())):
+            options["data.extend_template"] = True
+        return options
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""

@@ -8,7 +8,7 @@ from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.encode import ExampleEncoder
 from lmc.data.example import Example, Span
-from lmc.data.formats import TYPED, SplitKind, kind_of
+from lmc.data.formats import TYPED, SplitKind, detect, kind_of
 from lmc.data.formats._media import listed_media
 from lmc.data.media.files import ANYWHERE, KINDS, MediaRoot, PlacedMedium
 from lmc.data.media.slots import slots_used
@@ -37,7 +37,7 @@ def typed_record(text: str, chat: bool, system: str | None = None) -> Fields:
 
 class Prompter:
     def __init__(self, model: ModelConfig, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.skip_bad = tokenizer, config.skip_bad
+        self.tokenizer, self.skip_bad, self._chats = tokenizer, config.skip_bad, config.chats
         self.length, self._row_length = model.max_positions or config.length, config.length
         self._context = format_context(config, model, tokenizer, asking=True)
         self._encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
@@ -47,7 +47,8 @@ class Prompter:
         """Any record without its last answer, or one with a `prompt` or text field. Its paths start from `root`."""
         try:
             fields = record.fields
-            kind = kind_of(fields, "prompt", self._context.text_field)
+            text_fields = [self._context.text_field] if detect(fields) else ["prompt", self._context.text_field]
+            kind = "chat" if self._chats and detect(fields) else kind_of(fields, *text_fields)
             kind = "chat" if kind == "documents" and listed_media(fields) else kind
             return self.encode(self.example(fields, kind), root, record.where)
         except UserError as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmc.data.example import Example
+from lmc.data.example import REJECTED, Example
 from lmc.data.files import existing
 from lmc.data.formats._media import listed_media
 from lmc.data.media.files import KINDS, MediaRoot, Medium, PlacedMedium
@@ -73,7 +73,8 @@ def _from_textvqa(fields: Any, root: MediaRoot) -> Any:
 def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
     """Every medium is decoded once now, so that none fails after hours of training."""
     tally = Tally({}, prompter.skip_bad)
-    return [each for record, root in records for each in tally.converted([record], partial(_question, prompter, root))]
+    made = (each for record, root in records for each in tally.converted([record], partial(_question, prompter, root)))
+    return [question for question in made if REJECTED not in question.example.notes]
 
 
 def _question(prompter: Prompter, root: MediaRoot, record: Record) -> Question:

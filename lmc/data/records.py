@@ -1,5 +1,6 @@
 """A record with the place that it came from, and checked access to its fields."""
 
+import ast
 import json
 import re
 import reprlib
@@ -53,6 +54,46 @@ def is_given(value: Any) -> bool:
     return value is not None and not (isinstance(value, str | list) and not value)
 
 
+def has(fields: Fields, *names: str) -> bool:
+    """Whether any of these fields is given. Asking does not count as using it."""
+    return any(is_given(dict.get(fields, name)) for name in names)
+
+
+def first_given(fields: Fields, *names: str) -> Any:
+    return next((fields[name] for name in names if has(fields, name)), None)
+
+
+def structured(value: Any) -> Any:
+    """What a text spells as JSON, or as pandas writes a list into a cell. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
+    if not isinstance(parsed := parse_json(value), BadRecord):
+        return parsed
+    try:
+        return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise BadRecord(f"{reprlib.repr(value)} is {parsed}") from None
+
+
+class WatchedFields(dict[str, Any]):
+    """A record's fields, which note in `read` those that are looked up."""
+
+    def __init__(self, fields: Fields, read: set[str]) -> None:
+        super().__init__(fields)
+        self.read = read
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name) if name in self else super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if has(self, name):
+            self.read.add(name)
+        return super().get(name, default)
+
+    def __or__(self, other: Fields) -> "WatchedFields":  # type: ignore[override]
+        return WatchedFields({**self, **other}, self.read)
+
+
 def text_of(fields: Fields, name: str) -> str:
     """A field that must hold text."""
     if name not in fields:
@@ -73,7 +114,9 @@ def texts_of(fields: Fields, *names: str) -> list[str]:
     name = next((name for name in names if is_given(fields.get(name))), None)
     if name is None:
         return []
-    values = fields[name] if isinstance(fields[name], list) else [fields[name]]
+    value = fields[name]
+    value = value["text"] if isinstance(value, dict) and "text" in value else value  # as SQuAD and ARC list them
+    values = value if isinstance(value, list) else [value]
     values = [value.get("answer") if isinstance(value, dict) else value for value in values]  # as VQAv2 lists them
     return [str(v) if isinstance(v, Number) else text_of({name: v}, name) for v in values]
 
@@ -81,6 +124,11 @@ def texts_of(fields: Fields, *names: str) -> list[str]:
 def map_fields(fields: Fields, field_map: Mapping[str, str]) -> Fields:
     """The record with more fields, each found as Energon does: `jpg`, `jpg,png` or `json[1][value]`."""
     return fields | {name: _look_up(fields, paths) for name, paths in field_map.items()}
+
+
+def map_sources(field_map: Mapping[str, str]) -> set[str]:
+    """The record's own fields that the map reads."""
+    return {path.partition("[")[0].strip() for paths in field_map.values() for path in re.split(r"[,;]", paths)}
 
 
 def _look_up(fields: Fields, paths: str) -> Any:

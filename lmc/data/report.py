@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,6 +75,7 @@ class Report(NamedTuple):
     rows: int | None = None  # training rows of whole records
     real_share: float | None = None  # how much of those rows is not padding
     mixture_share: float | None = None
+    unused_fields: Sequence[str] = ()
 
     def check_targets(self) -> None:
         if self.tokens < 2:
@@ -91,6 +92,7 @@ class Report(NamedTuple):
         notes += [f"{counted(self.rows, 'rows')}, {self.real_share:.1%} real tokens"] if self.rows else []
         notes += [f"{self.mixture_share:.1%} of the mixture"] if self.mixture_share else []
         lines = [f"{self.split}: {self.source}: {', '.join(notes)}"]
+        lines += [f"  fields left unused: {', '.join(self.unused_fields)}"] if self.unused_fields else []
         for what, places in self.places.items():
             more = self.counts[what] - len(places)
             lines += [f"  {what}:", *(f"    {place}" for place in places), *[f"    and {more:,} more"] * (more > 0)]

@@ -6,7 +6,7 @@ import re
 from lmc.config.data import DATA_SET, DataConfig
 from lmc.data.hub import is_hub_name
 from lmc.data.sources.libraries import data_set_commit, is_hub_data_set
-from lmc.data.tokenizers.pretrained import download_tokenizer
+from lmc.data.tokenizers.published import download_tokenizer
 from lmc.errors import UserError, suggestion
 
 COMMIT = re.compile(r"[0-9a-f]{40}")  # as opposed to a branch or a tag, which can move

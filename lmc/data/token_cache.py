@@ -6,20 +6,21 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from lmc.data.cache import Arrays, DiskCache
 from lmc.data.encode import Encoded, ExampleEncoder
-from lmc.data.example import Example
+from lmc.data.example import REJECTED, Example
 from lmc.data.files import BadFile
 from lmc.data.fingerprint import pack_media
 from lmc.data.formats import FormatContext
 from lmc.data.media.files import MediaRoot
 from lmc.data.media.slots import slots_used
-from lmc.data.records import BadRecord, Record, mapped
+from lmc.data.records import BadRecord, Record, map_sources, mapped
 from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Tally
 from lmc.data.sources.splits import WINDOWED, DataSource, Split
 from lmc.errors import UserError
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 GROUP = 2**18  # Characters of documents to tokenise in one parallel call.
 PROGRESS_SECONDS = 10
+MOST_UNUSED = 50  # names of fields
 Pieces = Iterator[dict[str, np.ndarray]]
 
 
@@ -72,7 +74,7 @@ class SplitTokens:
 
     def _examples_digest(self) -> str:
         """All that a named format makes of the records, which follows any edit to its code or to what that reads."""
-        digest, tally = hashlib.sha256(), Tally({"formats": {}}, self.skip_bad)
+        digest, tally = hashlib.sha256(), Tally({"formats": {}, "unused": {}}, self.skip_bad)
         for example, _ in tally.converted(self.records(), partial(self._example, tally.facts)):
             digest.update(f"{tally.counts} {example}".encode(errors="replace"))
         return digest.hexdigest()
@@ -80,11 +82,12 @@ class SplitTokens:
     def build(self, stored: Iterable[Record] | None, slots: Mapping[str, int], facts: dict[str, Any]) -> Pieces:
         """The arrays of the `stored` records of a stream's buffer, or else of the whole split.
 
-        In `facts`, `formats` says whether each format made chats, `files` has the state of each medium's file,
-        `longest` is the least row length that lays every record out alike, and `overlong` counts those that do not fit.
+        In `facts`, `formats` says whether each format made chats, `unused` names the fields that none read, `files` has
+        the state of each medium's file, `longest` is the least row length that lays every record out alike, and
+        `overlong` counts those that do not fit.
         """
         tokenizer, tally = self.context.tokenizer, Tally(facts, self.skip_bad)
-        facts.update(name=self.split.name, formats={}, files={}, longest=0, overlong=0)
+        facts.update(name=self.split.name, formats={}, unused={}, files={}, longest=0, overlong=0)
         if self.split.kind == "text":
             pieces = self._text(tally)
         elif self.split.kind == "documents":
@@ -107,9 +110,11 @@ class SplitTokens:
 
     def _text(self, tally: Tally) -> Pieces:
         tokenizer = self.context.tokenizer
-        yield {"tokens": np.array(tokenizer.start_ids, np.int64)}
         try:
-            for ids in tokenizer.encode_stream(self.split.read(), tally.counts):
+            chunks = iter(self.split.read())
+            first = next(chunks, "")
+            yield {"tokens": np.array(tokenizer.start_before(first), np.int64)}
+            for ids in tokenizer.encode_stream(chain([first], chunks), tally.counts):
                 yield {"tokens": ids}
         except BadFile:
             raise
@@ -119,19 +124,28 @@ class SplitTokens:
     def _example(self, facts: dict[str, Any], record: Record) -> tuple[Example, str]:
         example, name = self.context.example(record.fields, self.split.kind)
         facts["formats"][name] = facts["formats"].get(name, False) or example.question is not None
+        if len(facts["unused"]) < MOST_UNUSED:
+            facts["unused"] |= dict.fromkeys(name for name in example.unused if name not in self._not_fields)
         return example, record.where
+
+    @cached_property
+    def _not_fields(self) -> set[str]:
+        """Those that the field map reads, and the names that a shard gives its samples."""
+        return {*map_sources(self.field_map), "__key__", "__url__"}
 
     def _documents(self, tally: Tally, records: Iterable[Record]) -> Pieces:
         """Many at a time, each between the tokenizer's start and end markers."""
         tokenizer = self.context.tokenizer
-        start = np.array(tokenizer.start_ids, np.int64)
         end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
-        least = 1 if len(start) + len(end) else 2  # tokens that give a target
+        least = 1 if len(tokenizer.start_ids) + len(end) else 2  # tokens that give a target
         for texts in _groups(tally.converted(records, partial(self._example, tally.facts)), tally):
             try:
-                kept = [np.concatenate([start, ids, end]) for ids in tokenizer.encode_all(texts) if len(ids) >= least]
+                encoded = tokenizer.encode_all([tokenizer.without_end(text) for text in texts])
             except UserError as error:
                 raise UserError(f"{self.split.name}: {error}") from None
+            starts = (np.array(tokenizer.start_before(text), np.int64) for text in texts)
+            pairs = zip(starts, encoded, strict=True)
+            kept = [np.concatenate([start, ids, end]) for start, ids in pairs if len(ids) >= least]
             tally.counts[NO_TARGETS] += len(texts) - len(kept)
             if kept:
                 yield {"tokens": np.concatenate(kept), "ends": np.cumsum([len(ids) for ids in kept])}
@@ -139,6 +153,10 @@ class SplitTokens:
     def _pieces(self, tally: Tally, slots: Mapping[str, int], record: Record) -> list[dict[str, np.ndarray]]:
         """A record in one row, or for scoring in several windows."""
         example, where = self._example(tally.facts, record)
+        for note in example.notes:
+            tally.note(note, where)
+        if REJECTED in example.notes:
+            return []
         facts, limit, root = tally.facts, self.length + 1, self.source.root
         windowed = self.scoring and not self.has_media
         listed = [span.medium.file for span in example.spans if span.medium]

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from lmc.batch import Batch
 from lmc.data.prompts import Prompt
-from lmc.data.templates import ChatTemplate, Turn, chat_template, stop_ids
+from lmc.data.templates import Chat, ChatTemplate, Turn, stop_ids
 from lmc.errors import UserError, import_extra
 from lmc.inference.generation import Decoding, check_ids, padded_width, prefill_batch
 from lmc.inference.sampling import Sampling
@@ -57,7 +57,8 @@ class HarnessModel(TemplateLM):
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:
-        return chat_template(self._tokenizer, self.served.config.data.prompt_format)
+        data = self.served.config.data
+        return ChatTemplate(self._tokenizer, data.prompt_format, as_trained=data.extend_template)
 
     def _is_chat(self, text: str) -> bool:
         return text.startswith(tuple(self._chat_openings))
@@ -71,7 +72,7 @@ class HarnessModel(TemplateLM):
         """Without `add_generation_prompt`, the text ends inside the last turn, for the model to continue."""
         turns = [Turn(turn["role"], turn["content"]) for turn in chat_history]
         text, other = (
-            "".join(span.text for span in self._chat.render([first, *turns[1:]], prompt=True))
+            self._chat.render(Chat([first, *turns[1:]]), prompt=True).text
             for first in (turns[0], turns[0]._replace(content="\0"))
         )
         opening = os.path.commonprefix([text, other])  # noqa: RUF071  (what precedes the first turn's words)

@@ -168,9 +168,7 @@ def _resolved(config: Config, data: Data, mesh: Mesh) -> Config:
     config = resolve(
         config, vocab_size=data.tokenizer.vocab_size, steps_per_epoch=data.steps_per_epoch, accelerator=accelerator
     )
-    if data.prompt_format and not config.data.chats:  # so that whoever opens the run knows that it answers chats
-        config = config.replace({"data.prompt_format": data.prompt_format})
-    return config
+    return config.replace(data.layout)
 
 
 def _anchor_paths(config: Config) -> Config:

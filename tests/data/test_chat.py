@@ -64,7 +64,7 @@ def test_a_template_may_end_its_last_answer_differently(tmp_path):
     ("name", "expected"),
     [
         ("plain", "<s> System:\ns\nUser:\nq\nAssistant:\n[a </s>]"),
-        ("mistral", "<s> [INST] q[/INST][ a </s>]"),
+        ("mistral", "<s> [INST] s\n\nq[/INST][ a </s>]"),
         (
             "qwen2p5",
             "<|im_start|>system\ns<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[a <|im_end|>]",
@@ -162,14 +162,12 @@ def test_data_with_nothing_to_train_on_or_score_is_refused(tmp_path):
     ("record", "message"),
     [
         ({"text": "a"}, "a chat needs a list of turns"),
-        ({"messages": "a"}, "a chat needs a list of turns"),
+        ({"messages": "a"}, "its turns must be a list"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "turn 1 is from 'robot'"),
-        ({"conversations": [{"from": "human"}]}, "there is no field 'value'"),
+        ({"conversations": [{"from": "human"}]}, "turn 1: there is no field 'value'"),
         (chat(" ", "a"), "turn 1 is empty"),
         (chat("a", ""), "the last answer is empty"),
-        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "turn 1 sets 'weight'"),
-        ({"messages": [{"role": "assistant", "content": "a", "reasoning_content": "b"}]}, "turn 1 has the field"),
-        (chat("a", None), "the field 'content' must be text"),
+        (chat("a", None), "turn 2: the field 'content' must be text"),
     ],
 )
 def test_a_bad_chat_is_named(tmp_path, record, message):
@@ -183,7 +181,7 @@ def test_a_bad_chat_is_named(tmp_path, record, message):
         ("{% for", "chat template fails"),
         ("{{ messages.__class__.__mro__ }}", "chat template fails"),
         ("{% if messages[2] %}{{ raise_exception('too long') }}{% endif %}" + CHATML, "line 1: .*too long"),
-        ("{{ messages[-1].content }}", "line 1: .*answers cannot be found"),
+        ("{{ messages[-1].content }}", "line 1: .*leaves out the text of turn 1"),
     ],
 )
 def test_a_template_that_cannot_serve_is_explained(tmp_path, template, message):

@@ -113,3 +113,6 @@ def test_a_mixture_draws_by_weight(case):
 @cases({"--seed 1": {}}, "--data.dataset text --data.path letters --data.length 4 --data.batch_size 2")
 def test_the_seed_decides_the_order(case):
     assert loaded(*case.words)["rows"] == loaded(*case.words)["rows"] != loaded(*case.control)["rows"]
+
+
+shown_by("test_an_export_prompts_with_tools_as_its_run_was_trained", "data.extend_template")

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from lmc.data.prompts import Prompt
-from lmc.data.templates import LAYOUTS, NamedTemplate, Turn
+from lmc.data.templates import Chat, ChatTemplate, Turn
+from lmc.data.templates.named import LAYOUTS
 from lmc.data.tokenizers import BYTES, END
 from lmc.inference.generation import Decoding, generate
 from lmc.model.decoder import Decoder
@@ -82,9 +83,10 @@ def test_an_exported_tokenizer_lays_chats_out_as_in_training(tmp_path, name, mod
     source = in_memory(model, tokenizer=tokenizer)[0]
     export(Source(**vars(source) | {"prompting": {"dataset": "chat", "prompt_format": name}}), tmp_path / "out")
     turns = [Turn("system", "Be brief"), Turn("user", ' "é" {{ 1 }} '), Turn("assistant", "No."), Turn("user", "Why?")]
-    expected = tokenizer.encode_spans(NamedTemplate(name, tokenizer).render(turns, prompt=True))[0].tolist()
+    expected = tokenizer.encode_spans(ChatTemplate(tokenizer, name).render(Chat(turns), prompt=True).spans)[0].tolist()
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    found = theirs.apply_chat_template([turn._asdict() for turn in turns], add_generation_prompt=True)
+    messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+    found = theirs.apply_chat_template(messages, add_generation_prompt=True)
     assert found["input_ids"] == expected
     ends = np.ravel(transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id)
     assert tokenizer.specials[LAYOUTS[name].end.format(eos=END)] in ends

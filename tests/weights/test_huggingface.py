@@ -15,7 +15,7 @@ from lmc.config import MeshConfig
 from lmc.data.hub import is_hub_name
 from lmc.data.records import Record
 from lmc.data.tokenizers import BYTES, END, Vocabulary
-from lmc.data.tokenizers.pretrained import load_pretrained
+from lmc.data.tokenizers.published import load_pretrained
 from lmc.errors import RunError, UserError
 from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder

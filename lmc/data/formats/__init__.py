@@ -10,8 +10,8 @@ from lmc.config.data import TaskTemplate
 from lmc.data.example import Example, Span
 from lmc.data.files import existing, read_text
 from lmc.data.formats._media import TAGS, listed_turns, mark_media, place_media
-from lmc.data.records import BadRecord, Fields, parse_json, text_of
-from lmc.data.templates import ROLES, ChatTemplate, Turn, chat_template, stop_ids
+from lmc.data.records import BadRecord, Fields, WatchedFields, has, parse_json, text_of
+from lmc.data.templates import ROLES, Chat, ChatTemplate, Turn, stop_ids
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
@@ -19,6 +19,8 @@ from lmc.errors import UserError
 SplitKind = Literal["text", "documents", "chat", "tasks"]
 TYPED = "__typed__"  # marks a prompt in a user's own words, which the format that a run names would not read
 DETECTED: dict[int, tuple[str, Callable[[Fields], Any]]] = {}  # by rank, a format's name and its test of a record
+# Fields of a turn that only some templates read, and without which the turn would mean something else.
+TELLING_FIELDS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses", "reasoning_training_detail"}
 F = TypeVar("F")
 
 
@@ -32,6 +34,7 @@ class FormatContext:
     options: Any  # that format's own, as an instance of the class that it registered
     media_kinds: Collection[str]  # those that the model reads
     prompt_format: str | None
+    extend_template: bool
     text_field: str
     task_templates: Sequence[TaskTemplate]
     question_system: str
@@ -39,7 +42,8 @@ class FormatContext:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return chat_template(self.tokenizer, self.prompt_format, bool(self.media_kinds))
+        as_trained = self.extend_template or not self.asking
+        return ChatTemplate(self.tokenizer, self.prompt_format, as_trained=as_trained, media=bool(self.media_kinds))
 
     @cached_property
     def requests(self) -> list[str]:
@@ -67,37 +71,58 @@ class FormatContext:
         *,
         system: str | None = None,
         references: Sequence[str] = (),
+        tools: Sequence[Any] = (),
+        variables: Mapping[str, Any] | None = None,
     ) -> Example:
         """The turns in the run's chat template. `media` lists each kind's files, which stand at tags like <image>."""
         answered = bool(turns) and turns[-1].role == "assistant"
-        asked, answer = (turns[:-1], turns[-1].content) if answered else (turns, "")
-        for number, (role, text) in enumerate(asked, 1):
-            if role not in ROLES:
-                raise BadRecord(f"turn {number} is from {role!r}, which is none of {', '.join(ROLES)}")
-            if role != "system" and not text.strip():
-                raise BadRecord(f"turn {number} is empty")
-        if answered and not (self.asking or answer.strip()):
-            raise BadRecord("the last answer is empty")
-        shown = [Turn("system", text_of({"system": system}, "system"))] if system else []
-        shown += asked if self.asking else turns
+        unused = self._check(turns[:-1] if answered and self.asking else turns, variables or {})
+        if system and (not turns or turns[0][:2] != ("system", system)):
+            turns = [Turn("system", text_of({"system": system}, "system")), *turns]
+        shown = list(turns[:-1] if answered and self.asking else turns)
         if not shown:
             raise BadRecord("nothing comes before the answer")
         shown, placed = mark_media(shown, media or {}, self.media_kinds)
-        spans = place_media(self.template.render(shown, prompt=self.asking), placed)
-        question = next((text for role, text in reversed(shown) if role != "assistant"), "").translate(TAGS)
+        chat = Chat(shown, tools, variables or {})
+        spans, notes = self.template.render(chat, prompt=self.asking)
+        spans = place_media(spans, placed)
+        question = next((turn.content for turn in reversed(shown) if turn.role != "assistant"), "").translate(TAGS)
         if self.asking:
+            answer = self.template.answer_text(chat, turns[-1]) if answered else ""
             spans.append(Span(answer, trained=True, literal=True))
-        return Example(spans, references, question, self.template.start_ids, stop_ids(self.tokenizer, self.template))
+        ends = stop_ids(self.tokenizer, self.template)
+        return Example(spans, references, question, self.template.start_ids, ends, notes=notes, unused=unused)
+
+    def _check(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> list[str]:
+        """Refuse what the template cannot honour, and give the lesser fields that it does not read."""
+        reads, unused = self.template.renderer.mentions, list[str]()
+        for number, turn in enumerate(turns, 1):
+            if turn.role not in ROLES:
+                raise BadRecord(f"turn {number} is from {turn.role!r}, which is none of {', '.join(ROLES)}")
+            telling = turn.extra.keys() & TELLING_FIELDS
+            for name in sorted(name for name in telling if not reads(name)):
+                raise BadRecord(f"turn {number} has the field {name!r}, which this chat template does not read")
+            if turn.role in ("user", "assistant") and not (turn.content.strip() or turn.calls or telling):
+                last = turn.role == "assistant" and number == len(turns)
+                raise BadRecord("the last answer is empty" if last else f"turn {number} is empty")
+            unused += [f"a turn's {name}" for name in turn.extra if turn.role != "tool" and not reads(name)]
+        for name in (name for name in variables if not reads(name)):
+            if not isinstance(variables[name], bool) and variables[name]:
+                raise BadRecord(f"its chat_template_kwargs set {name!r}, which this chat template does not read")
+            unused.append(f"chat_template_kwargs[{name}]")
+        return unused
 
     def example(self, fields: Fields, kind: SplitKind) -> tuple[Example, str]:
         """A record of this kind, by the format that is named or else the one that fits it, and that format's name."""
         named = None if TYPED in fields and self.asking else self.format
         name = named or ((detect(fields) or "chat") if kind == "chat" else kind)
         table = plugins.TABLES["format"]  # `find` is too slow to call for each record.
-        example = (table[name].value if name in table else plugins.find("format", name))(fields, self)
+        watched = WatchedFields(fields, set())
+        example = (table[name].value if name in table else plugins.find("format", name))(watched, self)
         if not (isinstance(example, Example) and set(map(type, example.spans)) == {Span}):
             raise UserError(f"The format {name} must return an Example of one or more Spans, not {example!r:.80}")
-        return example, name
+        unused = [name for name in fields if name not in watched.read and has(fields, name)]
+        return example._replace(unused=[*unused, *example.unused]) if unused else example, name
 
 
 def detected(name: str, rank: int, test: Callable[[Fields], Any]) -> Callable[[F], F]:
@@ -125,7 +150,7 @@ def is_chat(fields: Fields) -> bool:
 
 def kind_of(fields: Fields, *text_fields: str) -> SplitKind:
     """What a record is, to judge by its fields."""
-    if is_chat(fields):
+    if is_chat(fields) or isinstance(fields.get("prompt"), list):
         return "chat"
     if "taskname" in fields:
         return "tasks"

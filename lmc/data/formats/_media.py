@@ -32,7 +32,8 @@ TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
 
 
 def listed_turns(fields: Fields) -> Any:
-    return next((fields[name] for name in TURN_FIELDS if fields.get(name) is not None), None)
+    listed = next((fields[name] for name in TURN_FIELDS if fields.get(name) is not None), None)
+    return fields["conversation"] if listed is None and isinstance(dict.get(fields, "conversation"), list) else listed
 
 
 def part_kind(part: Any) -> str:
@@ -201,5 +202,6 @@ def _mark(turns: list[Turn], kind: str, count: int) -> tuple[list[Turn], list[in
         first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadRecord(f"it has no user's turn to hold its {kind}")
-        turns[first] = Turn("user", f"{MARKS[kind]}\n" * (len(order) - len(numbers)) + turns[first].content)
+        opening = f"{MARKS[kind]}\n" * (len(order) - len(numbers))
+        turns[first] = turns[first]._replace(content=opening + turns[first].content)
     return turns, order

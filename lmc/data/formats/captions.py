@@ -2,10 +2,10 @@
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
+from lmc.data.formats._chats import chat_of, exchange
 from lmc.data.formats._media import listed_media
 from lmc.data.formats.questions import draw
-from lmc.data.records import BadRecord, Fields, texts_of
-from lmc.data.templates import alternating
+from lmc.data.records import BadRecord, Fields, has, texts_of
 
 CAPTIONS = ("caption", "captions", "text", "txt", "transcription", "sentence", "label")
 REQUESTS = {"image": "Describe the image.", "video": "Describe the video.", "audio": "Transcribe the audio."}
@@ -14,10 +14,6 @@ REQUESTS = {"image": "Describe the image.", "video": "Describe the video.", "aud
 @detected("captions", 20, listed_media)
 def captions(fields: Fields, context: FormatContext) -> Example:
     media = listed_media(fields)
-    if media and texts_of(fields, "prompt"):
-        answers = texts_of(fields, "answers", "answer")
-        turns = alternating([texts_of(fields, "prompt")[0], answers[0] if answers else ""])
-        return context.chat(turns, media, system=fields.get("system"), references=answers)
     texts = texts_of(fields, *CAPTIONS)
     if not (media and (texts or context.asking)):
         raise BadRecord(
@@ -25,5 +21,10 @@ def captions(fields: Fields, context: FormatContext) -> Example:
             f"says; the record has {list(fields)[:10]}"
         )
     about = "\n".join(texts)
-    request = draw(context.requests or [REQUESTS[next(iter(media))]], about[::-1])
-    return context.chat(alternating([request + "\n", draw(texts or [""], about)]), media, references=texts)
+    request = "".join(texts_of(fields, "instruction", "prompt")[:1])
+    request = request or draw(context.requests or [REQUESTS[next(iter(media))]], about[::-1]) + "\n"
+    return chat_of(fields, exchange(fields, request, draw(texts or [""], about)), context, references=texts)
+
+
+def has_caption(fields: Fields) -> bool:
+    return has(fields, *CAPTIONS) and bool(listed_media(fields))

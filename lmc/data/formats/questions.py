@@ -9,38 +9,46 @@ import numpy as np
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
+from lmc.data.formats._chats import chat_of, exchange, judged
 from lmc.data.formats._media import listed_media
-from lmc.data.records import BadRecord, Fields, is_given, texts_of
-from lmc.data.templates import alternating
+from lmc.data.records import BadRecord, Fields, first_given, has, texts_of
 
+CHOICES = ("choices", "options")
 CHOOSE = "Reply with the letter of the right option."
 
 
-@detected("questions", 10, lambda fields: is_given(fields.get("context")) or is_given(fields.get("question")))
+@detected("questions", 10, lambda fields: has(fields, "context", "question"))
 def questions(fields: Fields, context: FormatContext) -> Example:
     asked, answers = texts_of(fields, "context", "question"), texts_of(fields, "answers", "answer")
-    media, system = listed_media(fields), fields.get("system", context.question_system)
+    media, system = listed_media(fields), context.question_system
     if not asked:
         raise BadRecord(f"it needs a 'question' or a 'context'; it has {list(fields)[:10]}")
-    if isinstance(fields.get("context"), str) and len(texts_of(fields, "question")) == 1:
-        asked = ["\n".join(dict.fromkeys(asked + texts_of(fields, "question")))]  # a passage, and then the question
-    if asked[1:] or isinstance(fields.get("context"), list):
+    passages = isinstance(fields.get("context"), str) or (len(asked) != len(answers) and has(fields, "context"))
+    if passages and len(texts_of(fields, "question")) == 1:
+        asked = ["\n".join(dict.fromkeys(asked + texts_of(fields, "question")))]
+    elif asked[1:] or isinstance(fields.get("context"), list):
         if len(asked) != len(answers):
             raise BadRecord(f"it has {len(asked)} turns of questions, but {len(answers)} answers")
-        return context.chat(alternating(text for pair in zip(asked, answers, strict=True) for text in pair), media)
-    if is_given(fields.get("choices")):
-        return context.chat(alternating(_multiple_choice(asked[0], fields)), media, system=system)
+        return chat_of(
+            fields, [turn for pair in zip(asked, answers, strict=True) for turn in exchange({}, *pair)], context
+        )
+    if has(fields, *CHOICES):
+        return chat_of(fields, exchange(fields, *_multiple_choice(asked[0], fields)), context, system=system)
     answer = draw(answers, "\n".join(asked + answers), fields.get("answer_weights")) if answers else ""
     if fields.get("is_llava_training") and media:  # LLaVA's first stage drops the question.
-        return context.chat(alternating([f"<{next(iter(media))}>\n", answer]), media, references=answers)
-    return context.chat(alternating([asked[0], answer]), media, system=system, references=answers)
+        asked, system = [f"<{next(iter(media))}>\n"], ""
+    example = chat_of(fields, exchange(fields, asked[0], answer), context, system=system, references=answers)
+    return judged(example, fields)
 
 
 def _multiple_choice(question: str, fields: Fields) -> tuple[str, str]:
-    """The question with its lettered choices, and the right letter."""
-    choices, right = texts_of(fields, "choices"), texts_of(fields, "correct_choice_idx", "answer")
+    """The question with its lettered choices, and the right letter. The record may give its number, label or text."""
+    choices, right = texts_of(fields, *CHOICES), texts_of(fields, "correct_choice_idx", "answer", "answerKey", "label")
     letters = string.ascii_uppercase[: len(choices)]
-    known = {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
+    known = dict(zip(choices, letters, strict=False))
+    known |= {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
+    if isinstance(listed := first_given(fields, *CHOICES), dict):  # as ARC has them
+        known |= dict(zip(texts_of(listed, "label"), letters, strict=False))
     if len(choices) > len(letters) or (right and right[0] not in known):
         raise BadRecord("it needs at most 26 choices, and a correct_choice_idx that counts among them from 0")
     lines = [f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True)]

@@ -55,8 +55,9 @@ class SplitRows:
         arrays, facts, _ = self.arrays
         trained = int(np.count_nonzero(arrays["trained"])) if "trained" in arrays else None
         counts = {what: count for what, count in facts["counts"].items() if count}
-        formats = list(facts["formats"])
-        return Report(split, self.split.name, formats, len(arrays["tokens"]), trained, counts, facts["places"])
+        formats, tokens = list(facts["formats"]), len(arrays["tokens"])
+        report = Report(split, self.split.name, formats, tokens, trained, counts, facts["places"])
+        return report._replace(unused_fields=list(facts["unused"]))
 
     def draws(self, slots: Mapping[str, int], bookmark: Any) -> Draws:
         """Training rows. Those of a stream start at its `bookmark`, and are made to fit the run's `slots`."""

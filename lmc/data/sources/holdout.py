@@ -25,7 +25,7 @@ from lmc.data.sources.splits import Split
 TENTH = 2**64 // 10
 NO_CONTENT = 2**64 - 1  # the hash of a record that is bad or blank, which never validates
 REPEATED = " (which only repeats records that train)"
-CHAT_FIELDS = (*TURN_FIELDS, "system", *MEDIA_NAMES)
+CHAT_FIELDS = (*TURN_FIELDS, "conversation", "system", *MEDIA_NAMES)
 # Fields that tell copies of a record apart, or that lmc adds.
 NOT_CONTENT = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|key|__.*|is_llava_training", re.IGNORECASE)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lmc.data.tokenizers.base import END, Tokenizer
-from lmc.data.tokenizers.pretrained import load_pretrained
+from lmc.data.tokenizers.published import load_pretrained
 from lmc.data.tokenizers.vocabulary import BYTES, VOCABULARY_FILE, Vocabulary
 from lmc.errors import UserError
 

@@ -49,6 +49,19 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
 
+    def start_before(self, text: str) -> list[int]:
+        """The start ids, unless the text spells them itself, as one that has been through a template does."""
+        return [] if self._start_text and text.lstrip().startswith(self._start_text) else self.start_ids
+
+    def without_end(self, text: str) -> str:
+        """A text that is about to get the end token, without one of its own."""
+        end, trimmed = self.template_tokens.get("eos_token"), text.rstrip()
+        return trimmed.removesuffix(end) if end and trimmed.endswith(end) else text
+
+    @cached_property
+    def _start_text(self) -> str:
+        return self.decode(self.start_ids).strip()
+
     def shortened(self, text: str, tokens: int) -> str:
         """A huge text's start, still well over `tokens` long, which spares tokenising what no row can hold."""
         size = 2**12 + 16 * tokens

@@ -2,27 +2,17 @@
 
 import json
 import re
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lmc.data.example import Span
-from lmc.data.hub import is_hub_name, small_files
 from lmc.data.tokenizers.base import END, Tokenizer
-from lmc.errors import UserError, import_extra
+from lmc.errors import import_extra
 
-FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json"),
-    "chat_template.json",  # a processor's, as in LLaVA
-)
-NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 STRETCH = 2**14  # Characters that are tokenised at once; the library needs some hundred bytes for each.
 # The last place to cut a text that no token offsets: before a lone space, or failing that after a lone line break.
 CUTS = (
@@ -166,75 +156,3 @@ def _stretches(chunks: Iterable[str]) -> Iterator[str]:
             start = end
         text = text[start:]
     yield text
-
-
-def load_pretrained(place: Any, revision: str | None = None) -> Pretrained:
-    """The tokenizer in a folder, or under a name on the hub."""
-    with _loading(place):
-        folder = download_tokenizer(place, revision) if isinstance(place, str) else place
-        if not folder.is_dir():
-            raise ValueError("give the folder that holds its files")
-        if tokenizer := _read(folder):
-            return tokenizer
-        # Older folders hold only a vocabulary, or leave the markers to the tokenizer's class.
-        converted = import_extra("transformers", "hf").AutoTokenizer.from_pretrained(
-            str(place), revision=folder.name if isinstance(place, str) else None, trust_remote_code=False
-        )
-        with tempfile.TemporaryDirectory() as scratch:
-            converted.save_pretrained(scratch)
-            tokenizer = _read(Path(scratch), complete=True)
-        if tokenizer is None or tokenizer.vocab_size <= len(tokenizer.specials):
-            raise ValueError("it has no tokenizer.json, and none can be made from its files")
-        return tokenizer
-
-
-def download_tokenizer(name: str, revision: str | None) -> Path:
-    """The local folder of a tokenizer on the hub, which is named after its commit."""
-    with _loading(name):
-        if not is_hub_name(name):
-            raise ValueError("there is no such folder")
-        return Path(small_files(name, FILES, revision))
-
-
-@contextmanager
-def _loading(place: Any) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # The libraries raise bare exceptions for a damaged file.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise UserError(
-            f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, a folder or a name on the hub"
-        ) from None
-
-
-def _read(folder: Any, complete: bool = False) -> Pretrained | None:
-    """The tokenizer, if the folder's files say all that is needed."""
-    contents = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
-    if "tokenizer.json" not in contents:
-        return None
-
-    def read(name: str, parse: Callable[[str], Any] = json.loads, absent: bytes = b"{}") -> Any:
-        content = contents.get(name, absent)
-        try:
-            return parse(content.decode(json.detect_encoding(content)))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is damaged ({error})") from None
-
-    config, extra, model = read("tokenizer_config.json"), read("special_tokens_map.json"), read("config.json")
-    named = {name: token for name in NAMED_TOKENS if (token := config.get(name) or extra.get(name))}
-    named = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
-    template = read("chat_template.jinja", str, b"") or read("chat_template.json").get("chat_template")
-    template = template or config.get("chat_template")
-    if isinstance(template, list):
-        template = next((item["template"] for item in template if item["name"] == "default"), None)
-    definition = read("tokenizer.json", str)
-    if "eos_token" not in named:
-        backend = import_extra("tokenizers", "hf").Tokenizer.from_str(definition)
-        for role in ("bos_token", "eos_token"):
-            if isinstance(index := model.get(f"{role}_id"), int) and backend.id_to_token(index):
-                named[role] = backend.id_to_token(index)
-    if not (complete or "eos_token" in named or config.get("tokenizer_class") == "PreTrainedTokenizerFast"):
-        return None
-    return Pretrained(definition, named, template).with_tokens(list(named.values()))

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from lmc.config.migration import FORMAT_VERSION, check_version
-from lmc.data.templates import chat_template, stop_ids, template_name
+from lmc.data.templates import ChatTemplate, stop_ids, template_name
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.family import Conversion, families, find_counterpart
@@ -123,7 +123,8 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     found = _counterpart(theirs, source)
     lacking = peft_obstacles(theirs, own, found, source.tied_base) if base else found.lacking
     theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
-    files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, prompting.get("prompt_format"))
+    layout = prompting.get("prompt_format"), prompting.get("extend_template", False)
+    files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, *layout)
     files = with_inherited(files, tokenizer, source.inherited)
     ids = _special_ids(source, prompting)
     files |= {} if lacking else {name: _json(content) for name, content in found.files.items()}
@@ -231,7 +232,12 @@ def _prompting(source: Source) -> dict[str, Any]:
     if source.config is None:
         return dict(source.prompting)
     data, tokenizer = source.config.data, source.tokenizer
-    layout = {"format", "question_system", *(data.model_extra or ())}  # The extra options are the format's own.
+    layout = {
+        "format",
+        "extend_template",
+        "question_system",
+        *(data.model_extra or ()),
+    }  # The extra options are the format's own.
     options = data.model_dump(mode="json", include=layout, exclude_defaults=True)
     can_end = tokenizer.eos_id is not None or tokenizer.chat_template  # as every turn of a chat must
     if (data.chats or source.model.slot_tokens) and can_end:
@@ -244,7 +250,7 @@ def _prompting(source: Source) -> dict[str, Any]:
 def _special_ids(source: Source, prompting: Mapping[str, Any]) -> dict[str, Any]:
     """The ids with which transformers starts and stops."""
     tokenizer = source.tokenizer
-    layout = chat_template(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
+    layout = ChatTemplate(tokenizer, prompting.get("prompt_format")) if prompting.get("dataset") == "chat" else None
     ends = list(dict.fromkeys([*stop_ids(tokenizer, layout), *source.stop_ids]))
     start = tokenizer.specials.get(tokenizer.template_tokens.get("bos_token", ""), tokenizer.eos_id)
     start = source.inherited.generation.get("bos_token_id", start)

@@ -16,7 +16,7 @@ from etils import epath
 from safetensors import SafetensorError, safe_open
 
 from lmc.data.hub import is_hub_name, small_files
-from lmc.data.tokenizers.pretrained import FILES as TOKENIZER_FILES
+from lmc.data.tokenizers.published import FILES as TOKENIZER_FILES
 from lmc.errors import UserError, import_extra, suggestion
 from lmc.weights.storage import exists, locate, reading
 

@@ -51,7 +51,15 @@ def _read_prompting(folder: Folder) -> Settings:
     where = f"{folder.name}/{NOTES}"
     prompting: Settings = check_version(folder.optional(NOTES), where).get("data", {})
     with parsing(f"{where} is damaged. Its data"):
-        layout = {"dataset", "format", "prompt_format", "question_system", "task_templates", "length"}
+        layout = {
+            "dataset",
+            "format",
+            "prompt_format",
+            "extend_template",
+            "question_system",
+            "task_templates",
+            "length",
+        }
         unknown = (prompting.keys() - layout) & DataConfig.model_fields.keys()  # Other keys are the format's own.
         if unknown:
             raise UserError(f"{min(unknown)} has no place there.")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from lmc.data.templates import NamedTemplate
+from lmc.data.templates import ChatTemplate
 from lmc.data.tokenizers import Tokenizer, Vocabulary
 from lmc.data.tokenizers.pretrained import Pretrained
 from lmc.errors import UserError, import_extra
@@ -12,13 +12,13 @@ from lmc.weights.huggingface.inherited import REPLY_PARSERS
 from lmc.weights.inherited import Inherited
 
 
-def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None, extend: bool = False) -> dict[str, bytes]:
     """A vocabulary of ours is written in both forms, since only our own knows that its tokens are characters."""
     files = tokenizer.files()
     if isinstance(tokenizer, Vocabulary):
         files |= _as_pretrained(tokenizer).files()
-    if prompt_format and prompt_format != "template":
-        files["chat_template.jinja"] = _template(NamedTemplate(prompt_format, tokenizer), tokenizer).encode()
+    if prompt_format:
+        files["chat_template.jinja"] = ChatTemplate(tokenizer, prompt_format).source(extend).encode()
     return files
 
 
@@ -72,20 +72,3 @@ def _byte_letters() -> list[str]:
     """The letter that stands for each byte in byte-level vocabularies: itself if visible, else the next from U+0100."""
     stand_ins = map(chr, range(256, 512))
     return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
-
-
-def _template(chat: NamedTemplate, tokenizer: Tokenizer) -> str:
-    """A named prompt format as a Jinja template."""
-    layout = chat.layout
-
-    def text(words: str) -> str:
-        return json.dumps(words, ensure_ascii=False)
-
-    content = "(message.content | trim)" if layout.trims else "message.content"
-    lines = [f"{{{{- {text(tokenizer.decode(chat.start_ids))} -}}}}", "{%- for message in messages -%}"]
-    for role, header in layout.headers.items():
-        before, after = (header + layout.lead, chat.end + layout.gap) if role == "assistant" else (header, layout.close)
-        turn = f"{{{{- {text(before)} + {content} + {text(after)} -}}}}"
-        lines.append(f"  {{%- if message.role == {text(role)} -%}}{turn}{{%- endif -%}}")
-    prompt = f"{{%- if add_generation_prompt -%}}{{{{- {text(layout.headers['assistant'])} -}}}}{{%- endif -%}}"
-    return "\n".join([*lines, "{%- endfor -%}", prompt])

@@ -1,0 +1,65 @@
+"""Jinja that runs before a template, and writes into the turns' text what that template would leave out.
+
+It is Jinja so that an export can carry it, and transformers then lays a chat out as it was trained. The tags are those
+of Hermes and Qwen, which inference servers can parse.
+"""
+
+import json
+from collections.abc import Collection
+
+# A content is a text or, for a multimodal template, a list of parts.
+EXTENSION = r"""
+{%- set lmc = namespace(turns=[], moved=false) -%}
+{%- set lists_tools = tools and 'tools' in lmc_lacks -%}
+{%- if lists_tools and messages[0]['role'] != 'system' -%}
+  {%- set messages = [{'role': 'system', 'content': messages[0]['content'][:0]}] + messages -%}
+{%- endif -%}
+{%- for message in messages -%}
+  {%- set own = '' if message.get('content') is none else message['content'] -%}
+  {%- set turn = namespace(role=message['role'], before='', after='', message=message) -%}
+  {%- if loop.first and lists_tools -%}
+    {%- set listed = tools | map('tojson') | join('\n') -%}
+    {%- set turn.after = ('\n\n' if own else '') + 'You can call these tools:\n<tools>\n' + listed + '\n</tools>' -%}
+  {%- endif -%}
+  {%- if message.get('tool_calls') and 'calls' in lmc_lacks -%}
+    {%- for call in message['tool_calls'] -%}
+      {%- set call = call.get('function', call) -%}
+      {%- set arguments = call['arguments'] if call['arguments'] is string else call['arguments'] | tojson -%}
+      {%- set written = '{"name": ' + call['name'] | tojson + ', "arguments": ' + arguments + '}' -%}
+      {%- set gap = '\n' if turn.after or (own and own[-1] != '\n') else '' -%}
+      {%- set turn.after = turn.after + gap + '<tool_call>\n' + written + '\n</tool_call>' -%}
+    {%- endfor -%}
+    {%- set turn.message = message.items() | rejectattr(0, 'eq', 'tool_calls') | list -%}
+  {%- endif -%}
+  {%- if turn.role == 'tool' and 'results' in lmc_lacks -%}
+    {%- set turn.role = 'user' -%}
+    {%- if '<tool_response>' not in own -%}
+      {%- set turn.before = '<tool_response>\n' -%}
+      {%- set turn.after = '\n</tool_response>' -%}
+    {%- endif -%}
+  {%- elif turn.role == 'system' and 'system' in lmc_lacks -%}
+    {%- set turn.role = 'user' -%}
+  {%- endif -%}
+  {%- set moved = turn.role != message['role'] -%}
+  {%- set earlier = own[:0] -%}
+  {%- if (moved or lmc.moved) and lmc.turns and lmc.turns[-1]['role'] == turn.role -%}
+    {%- set earlier = lmc.turns[-1]['content'] -%}
+    {%- set turn.before = '\n\n' + turn.before -%}
+    {%- set lmc.turns = lmc.turns[:-1] -%}
+  {%- endif -%}
+  {%- if own is not string -%}
+    {%- set turn.before = [{'type': 'text', 'text': turn.before}] if turn.before else [] -%}
+    {%- set turn.after = [{'type': 'text', 'text': turn.after}] if turn.after else [] -%}
+  {%- endif -%}
+  {%- set written = earlier + turn.before + own + turn.after -%}
+  {%- set lmc.turns = lmc.turns + [dict(turn.message, role=turn.role, content=written)] -%}
+  {%- set lmc.moved = moved -%}
+{%- endfor -%}
+{%- set messages = lmc.turns -%}
+{%- set tools = none if lists_tools else tools -%}
+{{- '' }}"""
+
+
+def extended(source: str, lacks: Collection[str]) -> str:
+    """The template, with a layout for those of tools, calls, results and system that it `lacks`."""
+    return f"{{%- set lmc_lacks = {json.dumps(sorted(lacks))} -%}}{EXTENSION}{source}" if lacks else source
