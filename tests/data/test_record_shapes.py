@@ -52,7 +52,7 @@ FUNCTION = {"name": "f", "parameters": {"properties": {"x": {"type": "string"}}}
 TOOL = {"type": "function", "function": FUNCTION}
 CALL = {"name": "f", "arguments": {"x": "é"}}
 CALLED = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
-LISTED = f"S:You can call these tools:\n<tools>\n{json.dumps(TOOL)}\n</tools>"
+LISTED = 'S:<tools>\n{"name":"f","parameters":{"properties":{"x":{"type":"string"}}}}\n</tools>'
 USED = f"{LISTED} U:q A:[{CALLED}$] T:r A:[a$]"
 THOUGHT = "U:q A:[<think>\nt\n</think>\n\na$]"
 ASKED = "S:Answer the questions."
@@ -261,6 +261,11 @@ def test_a_bad_example_is_left_out_and_counted(tmp_path, bad):
 def test_what_cannot_be_honoured_is_named(tmp_path, record, message):
     with pytest.raises(UserError, match=f"line 1: {message}"):
         read(tmp_path, record)
+
+
+def test_no_bad_example_is_held_out(tmp_path):
+    records = [chat("q", f"{number}") | {"label": number < 2} for number in range(40)]
+    assert len(rows(opened(write(tmp_path / "talk.jsonl", records), "chat", length=64))) == 1
 
 
 def test_a_chat_reads_from_a_table(tmp_path):

@@ -229,7 +229,7 @@ def test_an_export_prompts_with_tools_as_its_run_was_trained(train_tiny, command
     record = {"tools": [TOOL], "messages": [Q, said("assistant", None, tool_calls=calls), said("tool", "r"), A]}
     flags = ["--dataset=chat", f"--data-path={both(tmp_path, [record])}", "--tgt_len=256", "--max_step=2"]
     tokenizer = subword_tokenizer(tmp_path / "tokenizer", "bpe", CHATML)
-    assert train_tiny(tmp_path / "run", *flags, f"--tokenizer={tokenizer}", "--position-embeddings=learnable").status == 0
+    assert train_tiny(tmp_path / "run", *flags, f"--tokenizer={tokenizer}", "--model.positions=learned").status == 0
     assert command("export", tmp_path / "run", tmp_path / "out").status == 0
     theirs = AutoTokenizer.from_pretrained(tmp_path / "out")
     prompt = theirs.apply_chat_template(record["messages"][:-1], tools=[TOOL], add_generation_prompt=True)["input_ids"]

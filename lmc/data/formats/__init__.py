@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from lmc import plugins
 from lmc.config.data import TaskTemplate
-from lmc.data.example import Example, Span
+from lmc.data.example import REJECTED, Example, Span
 from lmc.data.files import existing, read_text
 from lmc.data.formats._media import TAGS, listed_turns, mark_media, place_media
 from lmc.data.records import BadRecord, Fields, WatchedFields, has, parse_json, text_of
@@ -21,6 +21,7 @@ TYPED = "__typed__"  # marks a prompt in a user's own words, which the format th
 DETECTED: dict[int, tuple[str, Callable[[Fields], Any]]] = {}  # by rank, a format's name and its test of a record
 # Fields of a turn that only some templates read, and without which the turn would mean something else.
 TELLING_FIELDS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses", "reasoning_training_detail"}
+GOOD, BAD = ("true", "1", "1.0"), ("false", "0", "0.0")  # labels, also as a table spells them
 F = TypeVar("F")
 
 
@@ -121,6 +122,8 @@ class FormatContext:
         example = (table[name].value if name in table else plugins.find("format", name))(watched, self)
         if not (isinstance(example, Example) and set(map(type, example.spans)) == {Span}):
             raise UserError(f"The format {name} must return an Example of one or more Spans, not {example!r:.80}")
+        if is_rejected(watched, name):
+            example = example._replace(notes=[REJECTED])
         unused = [name for name in fields if name not in watched.read and has(fields, name)]
         return example._replace(unused=[*unused, *example.unused]) if unused else example, name
 
@@ -142,6 +145,14 @@ def _tests() -> list[tuple[str, Callable[[Fields], Any]]]:
 
 def detect(fields: Fields) -> str | None:
     return next((name for name, test in _tests() if test(fields)), None)
+
+
+def is_rejected(fields: Fields, format: str | None) -> bool:
+    """Unpaired preference data labels each record as good or bad. To other formats, a label is an answer."""
+    if format not in ("chat", "completions", "instructions", "questions") or has(fields, "choices", "options"):
+        return False
+    names = [name for name in ("label", "kto_tag") if str(dict.get(fields, name)).lower() in GOOD + BAD]
+    return bool({str(fields[name]).lower() for name in names} & set(BAD))
 
 
 def is_chat(fields: Fields) -> bool:

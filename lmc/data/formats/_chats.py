@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from lmc.data.example import REJECTED, Example
+from lmc.data.example import Example
 from lmc.data.formats import FormatContext
 from lmc.data.formats._media import listed_media
 from lmc.data.formats._tools import listed_tools
@@ -13,7 +13,6 @@ from lmc.data.records import BadRecord, Fields, first_given, is_given, structure
 from lmc.data.templates import alternating
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
-VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}  # also as a table has them
 
 
 def chat_of(
@@ -53,13 +52,6 @@ def user(content: Any) -> Fields:
 def as_context(turns: Sequence[Fields]) -> list[Fields]:
     """The turns of a prompt, whose answers are not trained."""
     return [turn | {"train": False} for turn in turns]
-
-
-def judged(example: Example, fields: Fields) -> Example:
-    """Unpaired preference data marks each record as good or bad."""
-    verdicts = [fields.get(name) for name in ("label", "kto_tag") if str(dict.get(fields, name)).lower() in VERDICTS]
-    is_bad = any(not VERDICTS[str(verdict).lower()] for verdict in verdicts)
-    return example._replace(notes=[REJECTED]) if is_bad else example
 
 
 def _history(fields: Fields) -> list[Fields]:

@@ -2,7 +2,7 @@
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected, is_chat
-from lmc.data.formats._chats import chat_of, judged
+from lmc.data.formats._chats import chat_of
 from lmc.data.formats._media import listed_turns
 from lmc.data.formats._turns import as_turns
 from lmc.data.records import BadRecord, Fields, text_of
@@ -31,4 +31,4 @@ def chat(fields: Fields, context: FormatContext) -> Example:
     if not turns[0].keys() & {"role", "from"} and "assistant" in turns[0]:
         asker, system = "human" if "human" in turns[0] else "user", ""
         turns = [{"role": role, "content": text_of(pair, role)} for pair in turns for role in (asker, "assistant")]
-    return judged(chat_of(fields, turns, context, system=system), fields)
+    return chat_of(fields, turns, context, system=system)

@@ -4,7 +4,7 @@ from typing import Any
 
 from lmc.data.example import Example, Span
 from lmc.data.formats import FormatContext, detected
-from lmc.data.formats._chats import SYSTEM_FIELDS, as_context, chat_of, exchange, judged, user
+from lmc.data.formats._chats import SYSTEM_FIELDS, as_context, chat_of, exchange, user
 from lmc.data.formats._media import listed_media
 from lmc.data.formats._turns import REASONING_FIELDS, as_turns
 from lmc.data.records import BadRecord, Fields, has, text_of, texts_of
@@ -22,7 +22,7 @@ def completions(fields: Fields, context: FormatContext) -> Example:
     if not (answer or context.asking):
         raise BadRecord("its completion is empty")
     prompt = as_turns(fields.get("prompt")) or text_of(fields, "prompt")
-    return judged(completed(fields, prompt, answer, context), fields)
+    return completed(fields, prompt, answer, context)
 
 
 def completed(fields: Fields, prompt: Any, answer: Any, context: FormatContext) -> Example:

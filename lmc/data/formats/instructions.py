@@ -4,7 +4,7 @@ import string
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
-from lmc.data.formats._chats import as_context, chat_of, exchange, judged
+from lmc.data.formats._chats import as_context, chat_of, exchange
 from lmc.data.formats._turns import as_turns
 from lmc.data.formats.captions import has_caption
 from lmc.data.formats.questions import CHOICES
@@ -36,7 +36,7 @@ def instructions(fields: Fields, context: FormatContext) -> Example:
         turns = [*as_context(as_turns(fields[listed[0]]) or []), exchange(fields, "", answer)[1]]
     else:
         turns = exchange(fields, request_of(fields), answer)
-    return judged(chat_of(fields, turns, context, references=answers), fields)
+    return chat_of(fields, turns, context, references=answers)
 
 
 def request_of(fields: Fields) -> str:

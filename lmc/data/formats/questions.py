@@ -9,7 +9,7 @@ import numpy as np
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
-from lmc.data.formats._chats import chat_of, exchange, judged
+from lmc.data.formats._chats import chat_of, exchange
 from lmc.data.formats._media import listed_media
 from lmc.data.records import BadRecord, Fields, first_given, has, texts_of
 
@@ -37,8 +37,7 @@ def questions(fields: Fields, context: FormatContext) -> Example:
     answer = draw(answers, "\n".join(asked + answers), fields.get("answer_weights")) if answers else ""
     if fields.get("is_llava_training") and media:  # LLaVA's first stage drops the question.
         asked, system = [f"<{next(iter(media))}>\n"], ""
-    example = chat_of(fields, exchange(fields, asked[0], answer), context, system=system, references=answers)
-    return judged(example, fields)
+    return chat_of(fields, exchange(fields, asked[0], answer), context, system=system, references=answers)
 
 
 def _multiple_choice(question: str, fields: Fields) -> tuple[str, str]:

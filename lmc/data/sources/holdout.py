@@ -16,10 +16,10 @@ import numpy as np
 
 from lmc.data.cache import DiskCache
 from lmc.data.files import between
-from lmc.data.formats import SplitKind, is_chat
+from lmc.data.formats import SplitKind, detect, is_chat, is_rejected
 from lmc.data.formats._media import MEDIA_NAMES, TURN_FIELDS, listed_media
 from lmc.data.media.files import MediaFile
-from lmc.data.records import Record
+from lmc.data.records import Record, has
 from lmc.data.sources.splits import Split
 
 TENTH = 2**64 // 10
@@ -65,6 +65,8 @@ class Holdout:
         if kind == "documents" and self.text_field and not listed_media(fields):
             names = [name for name in (self.text_field, *fields) if name.lower() == self.text_field.lower()]
             return next((fields[name] for name in names if name in fields), None)
+        if has(fields, "label", "kto_tag") and is_rejected(fields, detect(fields)):
+            return None
         if is_chat(fields):
             return [fields.get(name) for name in CHAT_FIELDS]
         return fields

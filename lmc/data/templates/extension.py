@@ -18,8 +18,11 @@ EXTENSION = r"""
   {%- set own = '' if message.get('content') is none else message['content'] -%}
   {%- set turn = namespace(role=message['role'], before='', after='', message=message) -%}
   {%- if loop.first and lists_tools -%}
-    {%- set listed = tools | map('tojson') | join('\n') -%}
-    {%- set turn.after = ('\n\n' if own else '') + 'You can call these tools:\n<tools>\n' + listed + '\n</tools>' -%}
+    {%- set turn.after = '\n\n<tools>\n' if own else '<tools>\n' -%}
+    {%- for tool in tools -%}
+      {%- set turn.after = turn.after + tool.get('function', tool) | tojson(separators=(',', ':')) + '\n' -%}
+    {%- endfor -%}
+    {%- set turn.after = turn.after + '</tools>' -%}
   {%- endif -%}
   {%- if message.get('tool_calls') and 'calls' in lmc_lacks -%}
     {%- for call in message['tool_calls'] -%}
