@@ -16,8 +16,6 @@ def _megatron_turns(fields: Fields) -> list[Fields] | None:
 
 @detected("chat", 5, lambda fields: is_chat(fields) or _megatron_turns(fields))
 def chat(fields: Fields, context: FormatContext) -> Example:
-    if not context.media_kinds:  # To a model of text, these are columns like any other.
-        fields = fields | {"img": None, "speech": None}
     turns = as_turns(listed_turns(fields)) if is_chat(fields) else _megatron_turns(fields)
     if turns is None and is_chat(fields):
         raise BadRecord(f"its turns must be a list of JSON objects, not {listed_turns(fields)!r:.80}")
@@ -27,6 +25,8 @@ def chat(fields: Fields, context: FormatContext) -> Example:
             f"'answer', 'instruction' and 'output', or 'prompt' and 'completion'; it has {list(fields)[:10]}. "
             "For other records, give --data.field_map or --data.format"
         )
+    if not context.media_kinds:  # To a model of text, these are columns like any other.
+        fields = fields | {"img": None, "speech": None}
     system = "" if is_chat(fields) else context.question_system
     if not turns[0].keys() & {"role", "from"} and "assistant" in turns[0]:
         asker, system = "human" if "human" in turns[0] else "user", ""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lmc.config.generation import off_default
-from lmc.data.tokenizers.pretrained import NAMED_TOKENS
+from lmc.data.tokenizers.published import NAMED_TOKENS
 from lmc.weights.huggingface.config_json import Settings, parsing
 from lmc.weights.huggingface.files import CONFIG, GENERATION, VIDEO_PROCESSOR, Folder
 from lmc.weights.inherited import Inherited
