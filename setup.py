@@ -14,6 +14,7 @@ INTEGRATIONS = {
     "wandb": ["wandb>=0.32"],
     "tensorboard": ["tensorboardX>=2.6"],
     "gcs": ["gcsfs"],
+    "s3": ["s3fs"],
 }
 EVERYTHING = sorted({package for packages in INTEGRATIONS.values() for package in packages})
 
@@ -46,6 +47,7 @@ setup(
         "chardet>=6,<7",  # 7 takes a short Western text for one of DOS's code pages
         "clevercsv>=0.8.2",
         "etils[epath]>=1.15",
+        "fsspec>=2024.6",
         "jaxtyping>=0.3",
         "jinja2>=3.1.6",
         "matplotlib>=3.9",

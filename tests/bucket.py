@@ -3,6 +3,7 @@
 As in a real bucket, objects are whole: none can be appended to or locked, and there are no folders.
 """
 
+import importlib
 import itertools
 import json
 import re
@@ -10,6 +11,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+import pytest
 
 MISSING = 404, {"error": {"code": 404, "message": "No such object"}}
 
@@ -20,7 +23,7 @@ class Bucket(ThreadingHTTPServer):
         self.objects, self.generations = {}, {}
         self.clock, self.lock = itertools.count(1), threading.Lock()
         self.address = f"127.0.0.1:{self.server_address[1]}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
     def environment(self):
@@ -125,3 +128,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+@pytest.fixture
+def gs(monkeypatch):
+    """The bucket gs://bucket, for this process."""
+    with Bucket() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        store, registry = pytest.importorskip("gcsfs.core").GCSFileSystem, importlib.import_module("fsspec.registry")
+        monkeypatch.setitem(registry._registry, "gs", store)  # whatever the environment was when gcsfs was imported
+        monkeypatch.setitem(importlib.import_module("fsspec.config").conf, "gs", {"token": "anon"})
+        store.clear_instance_cache()
+        yield server
+        server.shutdown()

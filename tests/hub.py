@@ -27,6 +27,10 @@ class Hub(ThreadingHTTPServer):
         return commit
 
 
+def _oid(content):
+    return hashlib.sha1(content).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
@@ -38,14 +42,18 @@ class _Handler(BaseHTTPRequestHandler):
         if api and api[3] in (None, "revision"):
             return self._send(200, json.dumps({"id": api[2], "sha": commit}).encode())
         if api:
-            asked = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()).get("paths", files)
-            found = [{"type": "file", "path": n, "size": len(files[n]), "oid": commit} for n in asked if n in files]
-            if not api[5]:
+            folders = {name[: end.start()] for name in files for end in re.finditer("/", name)}
+            every = [{"type": "file", "path": n, "size": len(files[n]), "oid": _oid(files[n])} for n in files]
+            every += [{"type": "directory", "path": name, "oid": commit} for name in sorted(folders)]
+            asked = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()).get("paths")
+            below = re.escape(api[5] and api[5] + "/") + (".+" if "recursive=true" in self.path.lower() else "[^/]+")
+            found = [own for own in every if (own["path"] in asked if asked else re.fullmatch(below, own["path"]))]
+            if not api[5] or api[5] in folders:
                 return self._send(200, json.dumps(found).encode())
         if api or file[3] not in files:
             return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content, span = files[file[3]], re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
+        headers = {"X-Repo-Commit": commit, "ETag": _oid(content)}
         if span:
             return self._send(206, content[int(span[1]) : int(span[2] or len(content)) + 1], headers)
         return self._send(200, content, headers)
