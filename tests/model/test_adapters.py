@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lmc.errors import UserError
-from lmc.model.adapters import is_adapter
+from lmc.model.adapters import check_dropout, is_adapter
 from lmc.model.layers import Linear
 from lmc.model.parameters import ONES, ZEROS, bind, initialize, parameter, specs
 from lmc.ops.dropout import row_keys
@@ -130,3 +130,27 @@ def test_adapters_go_where_they_are_asked():
 def test_one_misspelt_target_is_an_error():
     with pytest.raises(UserError, match=r"'valeu' matches nothing. Did you mean value"):
         adapted({"kind": "lora", "targets": ["query", "valeu"]})
+
+
+def test_tables_and_routers_are_adapted_only_by_name():
+    def modules(*targets):
+        return {name.rpartition(".")[0] for name in own(adapted({"kind": "lora", "targets": targets}))}
+
+    assert modules("embed", "head", "router") == {"embed", "head", "layers.0.ffn.router"}
+    assert not modules("*") & modules("embed", "head", "router")
+
+
+@pytest.mark.parametrize("target", ["experts.up", "router", "head"])
+def test_dropout_is_refused_where_an_update_is_folded_in(target):
+    model = adapted({"kind": "lora", "targets": ["query", target], "dropout": 0.1})
+    with pytest.raises(UserError, match=f"adapter.dropout cannot apply to .*{target}"):
+        check_dropout(model.adapter, specs(model), tied=False)
+
+
+def test_dora_gives_each_output_its_magnitude():
+    model = adapted({"kind": "dora", "rank": 2, "alpha": 3, "targets": ["up"]}, {})
+    p = {name.removeprefix("layers.0.ffn.up."): value for name, value in randomized(model).items()}
+    mlp, x = bind(model, randomized(model)).layers[0].ffn, np.eye(16, dtype="f4")
+    direction = p["kernel"] + 1.5 * p["lora_a"] @ p["lora_b"]
+    expected = p["lora_magnitude"] * direction / np.linalg.norm(direction, axis=0)
+    assert_close([mlp.up.project(x), mlp.up.matrix()], [expected] * 2)

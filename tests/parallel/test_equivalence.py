@@ -19,6 +19,7 @@ from tests.support import LLAMA, MLA, MOE, build, random_batch
 SCANNED = {"compute.scan_layers": True}
 ADAPTED = SCANNED | {"init.base": "unused"}
 LORA = {"adapter.kind": "lora", "adapter.rank": 2}
+DORA_TARGETS = ("qkv", "out", "gate_up", "router", "embed", "head")
 MODELS = {
     "gpt2": SCANNED | {"model.positions": "learned"},
     "llama": SCANNED | LLAMA | {"model.head_bias": True, "model.window": 5, "model.vocab_size": 40},
@@ -30,6 +31,7 @@ MODELS = {
     # All three kinds at once, so that two meshes bring each kind together with each axis.
     "adapters": ADAPTED | MOE | LORA | {"adapter.targets": ("query", "experts.up"), "model.moe.shared_experts": 0},
     "lora": ADAPTED | MOE | LORA | {"adapter.dropout": 0.1},
+    "dora": ADAPTED | MOE | LLAMA | {"adapter.kind": "dora", "adapter.targets": DORA_TARGETS, "model.vocab_size": 40},
     "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 4, "adapter.dropout": 0.1},
     "ia3": ADAPTED | MLA | {"adapter.kind": "ia3"},
 }
@@ -89,6 +91,7 @@ FULL = [
     ("alternating", "stage expert"),
     ("deep", "stage=4 fsdp"),
     ("lora", "data stage context"),
+    ("dora", "fsdp expert tensor"),
     ("houlsby", "stage fsdp tensor sequence"),
     ("ia3", "data context tensor"),
 ]

@@ -123,3 +123,12 @@ def test_an_output_never_costs_another_export(train_tiny, command, adapter, tiny
     first = loss(out, *data)
     assert not (tmp_path / "out.old").exists() and train_tiny(run, *flags, "--max_step=16").status == 0
     assert loss(tmp_path / "out.old", *data) == first > loss(out, *data)
+
+
+@pytest.mark.slow
+def test_dora_on_a_tied_head_trains_resumes_and_merges(train_tiny, command, tiny_run, tiny_text, loss, tmp_path):
+    run, flags = tmp_path / "run", [f"--init-from={tiny_run}", "--adapter=dora", "--adapter.targets", "ffn", "head"]
+    assert train_tiny(run, *flags, "--max_step=8").status == train_tiny(run, *flags).status == 0
+    assert loss(run) == metrics(run)[-1]["eval_loss"] < loss(tiny_run)
+    assert command("export", run, tmp_path / "merged", "--merge").status == 0
+    assert loss(tmp_path / "merged", f"--data-path={tiny_text}", "--split=valid") == pytest.approx(loss(run), rel=1e-5)

@@ -31,9 +31,11 @@ BATCH = random_batch(2)
     [
         (GPT2, LORA, ["final_norm", "0.attention.key.bias"], ["<a>", "<b>"]),
         (GPT2, IA3, [], []),
+        (GPT2, DORA | {"adapter.targets": ("key", "down", "positions")}, [], []),
+        (FAMILIES["mixtral"], LORA | {"adapter.targets": ("gate_up", "down", "router", "head")}, [], ["<a>"]),
         (FAMILIES["deepseek_v3"], LORA | {"adapter.targets": ("kv", "0.ffn.up"), "adapter.layers": (0,)}, [], []),
     ],
-    ids=["lora", "ia3", "latent"],
+    ids=["lora", "ia3", "dora", "experts", "latent"],
 )
 def test_peft_folders_and_merged_models_compute_what_the_adapter_does(tmp_path, model, adapter, along, tokens):
     source, params = adapted(tmp_path / "base", model, adapter, along, tokens)
@@ -240,3 +242,38 @@ def test_a_base_within_the_working_directory_is_named_from_there_for_peft(tmp_pa
     settings = json.loads((moved / "exports/adapter/adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == "./models/base"
     assert open_model(moved / "exports/adapter").base.name == str(moved / "models/base")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"exclude_modules": ["v_proj"]}, r"Unexpected \(4\).*v_proj"),
+        ({"layers_to_transform": 0}, r"Unexpected \(8\).*layers\.1"),
+        ({"target_modules": r".*_proj"}, r"Missing \(12\).*down_proj"),
+        ({"modules_to_save": ["norm", "lm_head"]}, r"Missing \(2\).*lm_head.weight.*model.norm.weight"),
+        ({"use_dora": True}, r"Missing \(8\).*lora_magnitude_vector"),
+    ],
+)
+def test_a_config_that_disagrees_with_its_tensors_is_refused(peft, change, message):
+    edit_json(peft / "adapter_config.json", **change)
+    with pytest.raises(UserError, match=message):
+        open_model(peft)
+
+
+def test_new_tokens_come_back_as_rows_of_their_own(tmp_path):
+    source, params = adapted(tmp_path / "base", GPT2, LORA | {"adapter.targets": ("qkv", "embed")}, tokens=["<a>"])
+    export(source, tmp_path / "peft")
+    assert open_model(tmp_path / "peft").names == source.names
+    assert_close(loaded(tmp_path / "peft")[1], params, 0)
+
+
+def test_a_fresh_dora_unties_the_head_and_changes_no_logit(tmp_path):
+    base, weights = in_memory(GPT2)
+    export(base, tmp_path / "base")
+    options = {"init.base": str(tmp_path / "base"), "adapter.kind": "dora", "adapter.targets": ("qkv", "embed", "head")}
+    config, source = apply_base(Config().replace(options))
+    config = resolve(config, vocab_size=LETTERS.vocab_size, steps_per_epoch=None, accelerator=False)
+    model = Decoder(config.model, config.adapter)
+    params = initial_params(config, model, source, abstract_params(model, None))
+    assert_close(params["head.lora_magnitude"], np.linalg.norm(weights["embed.table"], axis=1))
+    assert_close(logits(model, params, BATCH), logits(Decoder(base.model), weights, BATCH))

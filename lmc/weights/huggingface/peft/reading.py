@@ -19,7 +19,7 @@ from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, paired_in_halves, weights_of, with_pairing
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.factors import read_ia3, read_lora
-from lmc.weights.huggingface.peft.settings import check_settings, is_targeted
+from lmc.weights.huggingface.peft.settings import check_settings, is_copied, is_targeted
 from lmc.weights.huggingface.peft.tensors import AdapterTensors
 from lmc.weights.huggingface.peft.vocabulary import read_tables
 from lmc.weights.huggingface.peft.writing import FINGERPRINT, STEP
@@ -105,7 +105,8 @@ def _from_peft(
         modules = {name: link for name, link in modules.items() if link.spec.role == "kernel"}
     chosen = _chosen(settings, file, modules)
 
-    stored = {name: link for name, link in linked.items() if name in file and peft.module_of(name) not in ends.values()}
+    others = {name: link for name, link in linked.items() if peft.module_of(name) not in ends.values()}
+    stored = {name: link for name, link in others.items() if name in file or is_copied(settings, peft.module_of(name))}
     file.expect({name: link.shape for name, link in stored.items()})
     read = read_lora if settings["peft_type"] == "LORA" else read_ia3
     options, factors = read(file, settings, chosen, base)

@@ -28,8 +28,9 @@ def read_tables(file: AdapterTensors, settings: Settings, base: LazyWeights, mod
     for name, axis in ((modules["embed"] + ".lora_embedding_A", 1), (modules["head"] + ".lora_B.weight", 0)):
         sizes += [file.shape(name)[axis]] if name in file else []
     size = sizes[0] if sizes else max(base.model.vocab_size or 0, tokens)
+    file.expect({f"{module}.weight": (size, width) for module in modules.values() if is_copied(settings, module)})
     stays_tied = tied and not _adapted_apart(file, settings, modules)
-    if not (stored or trained) and size == base.model.vocab_size:
+    if not (stored or trained):
         return Tables(size, stays_tied, 0, {})
 
     tables, kept = {}, {}
