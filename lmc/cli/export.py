@@ -13,7 +13,7 @@ def run(argv: list[str]) -> int:
     )
     add = parser.add_argument
     add("out", metavar="OUT", help="a new or empty folder")
-    add("--merge", action="store_true", help="fold a LoRA or IA3 adapter into its base, and write a plain model")
+    add("--merge", action="store_true", help="fold a LoRA, DoRA or IA3 adapter into its base, and write a plain model")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default float32, exact")
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)

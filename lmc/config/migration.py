@@ -100,6 +100,15 @@ def continuing(command: Config, saved: Config) -> Config:
     return command if command.data.holdout else with_former_defaults(command)
 
 
+def former_tables(command: Config, saved: Config) -> dict[str, Any]:
+    """Going on from a PEFT folder, format 1 trained its tables whole, even where only their last rows were new."""
+    whole = {"embed.table", "head.table"} & set(saved.optim.train) - set(command.optim.train)
+    if saved.data.holdout != "tail" or not whole or not set(command.optim.train) <= set(saved.optim.train):
+        return {}
+    kept = ("optim.train", "adapter.new_tokens", "model.vocab_size", "model.tie_embeddings")
+    return {name: saved.flat()[name] for name in kept}
+
+
 def is_former_name(name: str, config: Config, fingerprints: Iterable[str | None]) -> bool:
     """Whether format 1 gave this default folder to a resolved config. The schedule had no part in that."""
     options = {option: value for option, value in identity(config).items() if option not in FORMER_DEFAULTS}

@@ -106,6 +106,8 @@ class _Resolver:
         except UserError as error:
             advice = f" To resume the run as it was: lmc train {run.folder.path}" if own or command.run.dir else ""
             raise UserError(f"{error}{advice}") from None
+        if "stands_on" in notes:
+            config = config.replace(migration.former_tables(command, run.config))
         return (config.replace(own), None, notes) if "init.base" in own else (config.replace(own), base, inputs)
 
 

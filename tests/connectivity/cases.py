@@ -30,7 +30,10 @@ CASES = {
     "sandwich": ONE | {"model.norm_placement": "both", "model.positions": "learned"},
     "post": LLAMA | {"model.norm_placement": "post", "model.rope_layers": (1,)},
     "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 6},
-    "lora": ADAPTED | MOE | {"adapter.kind": "lora", "adapter.rank": 3, "adapter.targets": ("qkv", "out", "up")},
+    "lora": ADAPTED
+    | MOE
+    | {"model.gated_mlp": True, "adapter.kind": "lora", "adapter.rank": 3}
+    | {"adapter.targets": ("qkv", "out", "gate_up", "down", "router", "embed")},
 }
 BATCH = random_batch()
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lmc.config import Config
+from lmc.config import Config, migration
 from lmc.config.files import dump_config, parse_saved_config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import Vocabulary
@@ -277,3 +277,11 @@ def test_a_fresh_dora_unties_the_head_and_changes_no_logit(tmp_path):
     params = initial_params(config, model, source, abstract_params(model, None))
     assert_close(params["head.lora_magnitude"], np.linalg.norm(weights["embed.table"], axis=1))
     assert_close(logits(model, params, BATCH), logits(Decoder(base.model), weights, BATCH))
+
+
+def test_a_run_of_format_1_goes_on_training_the_whole_table_of_a_peft_folder():
+    command = Config().replace({"init.base": "peft", "adapter.kind": "lora"})
+    saved = command.replace({"data.holdout": "tail", "optim.train": ("embed.table",), "model.vocab_size": 9})
+    today = command.replace({"data.holdout": "tail", "adapter.new_tokens": 1, "model.vocab_size": 9})
+    assert today.replace(migration.former_tables(command, saved)).flat() == saved.flat()
+    assert not migration.former_tables(command.replace({"optim.train": ("final_norm",)}), saved)
