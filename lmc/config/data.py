@@ -6,6 +6,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from lmc.config.addresses import is_address, is_pattern, refuse_secrets
 from lmc.config.section import OpenSection, Section, option, setting
 
 Dataset = Literal[
@@ -49,7 +50,9 @@ class TaskTemplate(Section):
 class DataConfig(OpenSection):
     section = "data"
     dataset: Dataset = option("wt103", "The kind of data")
-    path: str = setting("", "A folder with train.*, valid.* and test.*, or one file, a tenth of which validates")
+    path: str = setting(
+        "", "A folder with train.*, valid.* and test.*, a pattern or one file; also gs://, s3://, hf://"
+    )
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
     subset: str | None = option(None, "The configuration of a Hugging Face data set")
     revisions: tuple[str, ...] = setting(
@@ -66,7 +69,11 @@ class DataConfig(OpenSection):
     raw_text: bool = setting(False, "Read a .txt file, or one with no known ending, as text even if it holds records")
     format: str | None = option(None, "How a record becomes an example; default by its fields", kind="format")
     text_field: str = option("text", "The field or column that holds a document")
-    streaming: bool = option(False, "Read a Hugging Face data set as training goes, without downloading it first")
+    documents: Literal["file"] | None = option(None, "Take each file of a folder as one document; default join them")
+    streaming: bool = option(False, "Read an hf data set, an address or a pattern as training goes, and not first")
+    stream_lanes: int | None = option(
+        None, "Parts of a stream, each for its own rows of a batch; default the hosts that begin the run", gt=0
+    )
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
     skip_bad: int = setting(0, "Bad records that a split may have; they are skipped and counted", ge=0)
     tokenizer: str | None = option(None, "char, byte, or a Hugging Face name or folder; default by data and base")
@@ -101,6 +108,13 @@ class DataConfig(OpenSection):
     max_pixels: int = setting(80_000_000, "Refuse a larger picture or frame", gt=0, le=175_000_000)
     max_seconds: float = setting(600.0, "Refuse a longer recording or video", gt=0)
     workers: int | None = setting(None, "Threads that decode media; default one for each core, up to 32", gt=0, le=1024)
+
+    @field_validator("path", "mixture")
+    @classmethod
+    def _without_secrets(cls, places: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        for place in [places] if isinstance(places, str) else places:
+            refuse_secrets(place)
+        return places
 
     @field_validator("splits")
     @classmethod
@@ -150,17 +164,22 @@ class DataConfig(OpenSection):
         sources = []
         for item in self.mixture:
             place, _, weight = item.rpartition("=")
-            kind, _, path = place.partition(":")
-            if kind not in get_args(Dataset):
-                kind, path = "text" if self.dataset == "wt103" else self.dataset, place
-            sources.append((kind, path, float(weight)))
+            sources.append((*self._kind_and_path(place), float(weight)))
         return sources
+
+    def _kind_and_path(self, place: str) -> tuple[str, str]:
+        kind, _, path = place.partition(":")
+        if kind in get_args(Dataset) and not place.startswith("hf://"):
+            return kind, path
+        return "text" if self.dataset == "wt103" else self.dataset, place
 
     def anchored(self) -> Self:
         """With absolute paths in place of those that exist, so that a run finds its data from any folder."""
 
         def absolute(path: str) -> str:
-            return os.path.abspath(full) if os.path.exists(full := os.path.expanduser(path)) else path
+            full = os.path.expanduser(path)
+            is_local = os.path.exists(full) or (is_pattern(path) and not is_address(path))
+            return os.path.abspath(full) if is_local else path
 
         others = {name: absolute(path) for name in ("media_root", "caption_prompts") if (path := getattr(self, name))}
         sources = [(kind, path if kind == "mock" else absolute(path), weight) for kind, path, weight in self.sources]

@@ -24,6 +24,8 @@ import numpy as np
 
 from lmc.data.files import files_under
 from lmc.data.fingerprint import hash_of
+from lmc.data.listing import File
+from lmc.data.remote import RemoteFile
 from lmc.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -78,8 +80,11 @@ class DiskCache:
             folder.mkdir(PRIVATE, exist_ok=True)
         return folder
 
-    def digest(self, paths: Sequence[Path]) -> str:
-        """A hash of the files' contents."""
+    def digest(self, files: Sequence[File]) -> str:
+        """A hash of the files' contents. For those at an address, sizes and version tags stand in."""
+        if remote := [[file.size, file.version] for file in files if isinstance(file, RemoteFile)]:
+            return hash_of(remote)
+        paths = [file for file in files if isinstance(file, Path)]
         try:
             stats = [path.stat() for path in paths]
             age = time.time() - max((stat.st_ctime for stat in stats), default=0)

@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, AnyStr
+from typing import IO, Any, AnyStr
 
 from xopen import xopen
 
 from lmc.charsets import encoding_of
+from lmc.data.listing import File, Folder, Place, is_listed
 from lmc.data.records import MAX_RECORD
-from lmc.errors import UserError, suggestion
+from lmc.data.remote import RemoteFile, open_file
+from lmc.errors import TransientError, UserError, suggestion
 
 CHUNK = 2**20
 MAX_WORD = 2**16
@@ -44,8 +46,9 @@ def existing(name: str, option: str = "data.path") -> Path:
         path.stat()
     except FileNotFoundError:
         nearby = (str(other) for other in path.parent.glob("*"))
-        hint = " Patterns and addresses are not read: put the files in a folder" if re.search(r"\*|://", name) else ""
-        hint = hint or suggestion(str(path), nearby)
+        hint = suggestion(str(path), nearby)
+        if is_listed(name):
+            hint = " Patterns and addresses are read only as data of --dataset text, chat, tasks or hf"
         raise UserError(f"{option}: there is no file or folder {name}.{hint}") from None
     except (OSError, ValueError) as error:
         raise UserError(f"{option}: cannot open {name}: {error}") from None
@@ -54,28 +57,31 @@ def existing(name: str, option: str = "data.path") -> Path:
     return path
 
 
-def last_extension(path: Path) -> str:
+def last_extension(path: Place) -> str:
     """The lower-case extension, looking through that of a compression."""
     return Path(PACKED.sub("", path.name.lower())).suffix
 
 
-def extension(path: Path) -> str:
+def extension(path: Place) -> str:
     """The same, but that of records also shows through the .txt or .1 that an editor or a download adds."""
     inner = Path(re.sub(r"\.(txt|\d+)$", "", PACKED.sub("", path.name.lower()))).suffix
     return inner if inner in EXTENSIONS else last_extension(path)
 
 
-def visible(folder: Path) -> list[Path]:
+def visible(folder: Path | Folder) -> list[Any]:
     """What a folder holds, in name order, without hidden files and the backups and locks that editors leave."""
     try:
-        return sorted(child for child in folder.iterdir() if not IGNORED.search(child.name))
+        children = (child for child in folder.iterdir() if not IGNORED.search(child.name))
+        return sorted(children, key=lambda child: child.name)
     except OSError as error:
         raise BadFile(f"Cannot read {folder}: {error.strerror}") from None
 
 
-def files_under(path: Path) -> list[Path]:
+def files_under(path: Place) -> list[Any]:
     """A file itself, or the files that are `visible` below a folder, other than those of a run that lies there."""
-    if not path.is_dir():
+    if isinstance(path, Folder):
+        return [file for child in visible(path) for file in files_under(child)]
+    if isinstance(path, RemoteFile) or not path.is_dir():
         return [path]
     if (path / "config.yaml").is_file() and (path / "tokenizer").is_dir():
         return []
@@ -84,25 +90,30 @@ def files_under(path: Path) -> list[Path]:
     return [file for child in visible(path) for file in files_under(existing(str(child)))]
 
 
+def open_bytes(path: File) -> IO[bytes]:
+    """The file object has no name."""
+    return open_file(path) if isinstance(path, RemoteFile) else open(os.open(path, os.O_RDONLY), "rb")
+
+
 @contextmanager
-def unpacked(path: Path) -> Iterator[IO[bytes]]:
+def unpacked(path: File) -> Iterator[IO[bytes]]:
     """A file, through its compression if it has one."""
     try:
         # Given no name, xopen goes by the contents. A browser may unpack a download and leave its name.
-        with open(os.open(path, os.O_RDONLY), "rb") as packed, xopen(packed, "rb", threads=0) as file:
+        with open_bytes(path) as packed, xopen(packed, "rb", threads=0) as file:
             yield file
-    except (MemoryError, UserError):
+    except (MemoryError, UserError, TransientError):
         raise
     except Exception as error:  # Each decompressor has its own type of error.
         raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
+def read_bytes(path: File) -> Iterator[bytes]:
     with unpacked(path) as file:
         yield from iter(partial(file.read, CHUNK), b"")
 
 
-def _decoded(path: Path) -> Iterator[str]:
+def _decoded(path: File) -> Iterator[str]:
     """A text in chunks, with no byte order mark and with \\n ending each line."""
     for advice, endings in NOT_TEXT.items():
         if extension(path) in endings.split():
@@ -114,7 +125,8 @@ def _decoded(path: Path) -> Iterator[str]:
     is_open = marked == "utf-8"
     for chunk in chain([first], chunks, [b""]):
         if is_open and not chunk.isascii():  # Until now, every encoding would have given the same.
-            decoder, is_open = codecs.getincrementaldecoder(encoding_of(read_bytes(path), str(path)))(), False
+            sample = [chunk] if isinstance(path, RemoteFile) else read_bytes(path)  # which may be read to its end
+            decoder, is_open = codecs.getincrementaldecoder(encoding_of(sample, str(path)))(), False
         try:
             text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
         except UnicodeDecodeError as error:
@@ -124,19 +136,19 @@ def _decoded(path: Path) -> Iterator[str]:
             yield text
 
 
-def read_text(path: Path) -> Iterator[str]:
+def read_text(path: File) -> Iterator[str]:
     for chunk in _decoded(path):
         if "\0" in chunk:
             raise BadFile(f"{path} has a NUL byte, so it is not a text file. Unpack or remove it")
         yield chunk
 
 
-def too_long(path: Path, line: int) -> BadFile:
+def too_long(path: File, line: int) -> BadFile:
     fix = "Split it up, or close the quotes that open in it"
     return BadFile(f"{path}, line {line}: a record may have {MAX_RECORD:,} characters at most. {fix}")
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: File) -> Iterator[tuple[int, str]]:
     number, rest = 0, ""
     for chunk in _decoded(path):
         *lines, rest = (rest + chunk).split("\n")
@@ -151,7 +163,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         yield number + 1, rest
 
 
-def read_joined(paths: Sequence[Path], *, end_line: bool = False) -> Iterator[str]:
+def read_joined(paths: Sequence[File], *, end_line: bool = False) -> Iterator[str]:
     """Several files as one text, each starting on a new line. With `end_line`, the last line ends too."""
     last = "\n"
     for path in paths:

@@ -1,6 +1,7 @@
 """A run's data: its tokenizer, the rows of every training step, and the rows that score each split."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -20,6 +21,7 @@ from lmc.data.options import check_options, format_context, picked, slot_layout
 from lmc.data.records import Record
 from lmc.data.report import REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Report
 from lmc.data.rows.collate import Collator
+from lmc.data.rows.lanes import Laned
 from lmc.data.rows.order import Draws, Mixture, Undecoded, gather
 from lmc.data.rows.prefetch import TrainBatches
 from lmc.data.rows.split_rows import RowOptions, SplitRows
@@ -164,7 +166,7 @@ class Data:
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
         """These rows of the global batch of each step from `start_step` on. `state` is that of an earlier iterator."""
-        draws, slots, numbers = self._draws(state), self.slots("train"), np.asarray(rows, np.int64)
+        draws, slots, numbers = self._laned(state, rows), self.slots("train"), np.asarray(rows, np.int64)
 
         def make(step: int) -> Batch:
             return self._collator.collate(draws.take(step * self.config.batch_size + numbers), slots)
@@ -241,12 +243,22 @@ class Data:
     def _share(self, rows: SplitRows) -> float:
         return rows.source.weight / sum(other.source.weight for other in self._rows["train"])
 
-    def _draws(self, bookmark: Any) -> Draws:
+    def _laned(self, state: Any, rows: Sequence[int]) -> Draws:
+        """The draws of the lanes that these rows of a batch lie in."""
+        size = self.config.batch_size
+        lanes = math.gcd(self.config.stream_lanes or 1, size)  # `lmc connect` samples batches of another size
+        if lanes == 1:
+            return self._draws(state)
+        width = size // lanes
+        own = {row // width for row in rows}
+        return Laned({lane: self._draws(state and state.get(str(lane)), lane, lanes) for lane in own}, width, size)
+
+    def _draws(self, bookmark: Any, lane: int = 0, lanes: int = 1) -> Draws:
         trained, slots = self._rows["train"], self.slots("train")
         if len(trained) == 1:
-            return trained[0].draws(slots, bookmark)
-        draws = [rows.draws(slots, bookmark and bookmark[number]) for number, rows in enumerate(trained)]
-        return Mixture(draws, [rows.source.weight for rows in trained])
+            return trained[0].draws(slots, bookmark, lane, lanes)
+        draws = [rows.draws(slots, bookmark and bookmark[number], lane, lanes) for number, rows in enumerate(trained)]
+        return Mixture(draws, [rows.source.weight for rows in trained], lane * self.config.batch_size // lanes)
 
     def _split(self, split: str) -> Sequence[SplitRows]:
         if split not in self.splits:

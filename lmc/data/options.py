@@ -9,6 +9,7 @@ from lmc import plugins
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.formats import FormatContext
+from lmc.data.listing import is_listed, is_one_file
 from lmc.data.media.files import KINDS, Limits
 from lmc.data.media.slots import SlotLayout
 from lmc.data.sources.splits import WINDOWED, DataSource
@@ -49,12 +50,19 @@ def check_options(config: DataConfig, sources: Sequence[DataSource], training: b
     if training:
         windows = kinds <= ({"text"} if config.packing_buffer else set(WINDOWED))
         held_out = config.holdout != "hash" or any(split.held_out for split in records)
+        hub = [source.path for source in sources if source.dataset == "hf" and not is_listed(source.path)]
+        named = not all(map(os.path.isfile, hub))
+        texts = [source.path for source in sources if source.dataset == "text"]
+        of_documents = config.documents and "documents" in kinds and not all(map(is_one_file, texts))
+        streams = any(source.dataset == "hf" for source in sources) or any(split.stream for split in splits)
         needs |= {
+            "documents": (of_documents, "data.dataset text, and a folder or a pattern"),
             "mixture": (not config.path, "an empty data.path"),
-            "subset": ("hf" in data_sets, "data.dataset hf, and a hub name or a folder"),
+            "subset": (named, "data.dataset hf, and a hub name or a folder"),
             "splits": (data_sets & {"hf", "tfds"}, "data.dataset hf or tfds, and a name or a folder"),
-            "streaming": (any(source.dataset == "hf" for source in sources), "data.dataset hf"),
+            "streaming": (streams, "data.dataset hf, an address or a pattern"),
             "stream_buffer": (config.streaming, "data.streaming"),
+            "stream_lanes": (config.streaming, "data.streaming"),
             "holdout": (held_out, "records, such as JSON Lines, and no validation split"),
             "text_field": ("documents" in kinds, "documents, such as JSON Lines"),
             "task_templates": ("tasks" in kinds, "data.dataset tasks"),

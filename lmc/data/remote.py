@@ -43,6 +43,16 @@ class RemoteFile(NamedTuple):
     version: str  # changes whenever the contents do
     pinned: str | None = None  # an address at which the contents cannot change, as in a commit on the hub
 
+    def __str__(self) -> str:
+        return self.address
+
+    @property
+    def name(self) -> str:
+        return self.address.rpartition("/")[2]
+
+    def is_dir(self) -> bool:
+        return False
+
 
 def filesystem(address: str) -> Any:
     """The fsspec filesystem of an address, which takes its endpoint and credentials from the environment."""

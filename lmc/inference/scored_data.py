@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from lmc.config import Config
 from lmc.config.data import DataConfig
+from lmc.data.listing import is_one_file
 from lmc.data.loader import Data, open_data
 from lmc.data.sources.holdout import REPEATED
 from lmc.errors import UserError
@@ -18,6 +19,7 @@ PLACES = ("dataset", "path", "mixture")
 READING = (
     *("subset", "splits", "holdout", "skip_other_files", "text_field", "field_map", "streaming", "stream_buffer"),
     *("revisions", "skip_bad", "skip_sample_loader", "media_root", "caption_prompts", "cache_dir"),
+    "documents",
 )
 
 
@@ -28,7 +30,7 @@ def open_scored(config: Config, source: Source, split: str | None) -> tuple[Data
     """
     opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model)
     path, own = config.data.path, _has_the_runs_paths(config.data, source)
-    one_file, unchanged = os.path.isfile(os.path.expanduser(path)), cache(lambda: _trains_alike(config.data, source))
+    one_file, unchanged = is_one_file(path), cache(lambda: _trains_alike(config.data, source))
     if one_file and not (split or own or unchanged()):
         log.info("Scoring all of %s.", path)
         return opened(["valid"], whole_file=True), "all", None

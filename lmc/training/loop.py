@@ -15,6 +15,7 @@ from etils import epath
 from lmc.batch import Batch
 from lmc.config import migration
 from lmc.data.loader import Data
+from lmc.data.rows.lanes import joined_state
 from lmc.errors import RunError, TransientError, UserError
 from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.grading import as_error
@@ -239,7 +240,7 @@ class Loop:
         notes = self.inputs | {
             "learning_rate": self.trainer.schedule(self.step),
             "sums": self._meter.sums(),
-            "stream": self._batches.state(),
+            "stream": joined_state(hosts.gather(self._batches.state())),
             "eval_owed": eval_owed,
             "keep": self._milestone(),
         }

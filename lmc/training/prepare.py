@@ -1,10 +1,12 @@
 """From the options that a user gave to a run that can start: its base, its data, its folder and every default."""
 
 import logging
+import math
 import shlex
 from functools import cache, partial
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from lmc import plugins
@@ -85,6 +87,7 @@ class _Resolver:
         earlier = run.config.data if run and run.keeps_revisions(command) else None
         commits = hosts.on_leader(partial(pinned_revisions, config.data, earlier, tokenizer is not None))
         config = config.replace({"data.revisions": commits, "run.plugin_code": _plugin_code(config, run)})
+        config = config.replace(_stream_lanes(config, run))
         key = config.data, config.model, tokenizer and tokenizer.fingerprint
         if key not in self._data:
             self._data[key] = hosts.leader_first(
@@ -133,6 +136,20 @@ def _plugin_code(config: Config, run: SavedRun | None) -> tuple[str, ...]:
     if now != config.run.plugin_code:
         log.warning("The code of a plug-in has changed since the run began. It goes on with the new code.")
     return config.run.plugin_code
+
+
+def _stream_lanes(config: Config, run: SavedRun | None) -> dict[str, int]:
+    """A lane for each host that begins the run. The rows depend on the lanes, so the run keeps them."""
+    data = config.data
+    if data.stream_lanes and data.batch_size % data.stream_lanes:
+        raise UserError(f"data.stream_lanes ({data.stream_lanes}) must divide data.batch_size ({data.batch_size}).")
+    if data.stream_lanes or not data.streaming:
+        return {}
+    if run:
+        lanes = run.config.data.stream_lanes
+    else:
+        lanes = math.gcd(jax.process_count(), data.batch_size) if jax.process_count() > 1 else None
+    return {"data.stream_lanes": lanes} if lanes else {}
 
 
 def _own_tokenizer(config: Config, run: SavedRun | None) -> Tokenizer | None:

@@ -97,15 +97,19 @@ def gather(sources: Sequence[Rows | Draws], which: np.ndarray, numbers: np.ndarr
 
 
 class Mixture(Draws):
-    """Sources interleaved evenly, each giving a share of the rows in proportion to its weight."""
+    """Sources interleaved evenly, each giving a share of the rows in proportion to its weight.
 
-    def __init__(self, sources: Sequence[Draws], weights: Sequence[float]) -> None:
+    The pattern begins at its place `phase`, so that lanes do not all draw from one source at once.
+    """
+
+    def __init__(self, sources: Sequence[Draws], weights: Sequence[float], phase: int = 0) -> None:
         self.sources = sources
         self.counts = np.diff(np.round(np.cumsum([0, *weights]) / sum(weights) * PERIOD)).astype(np.int64)
         ranks = np.concatenate([np.arange(count) for count in self.counts])
         which = np.repeat(np.arange(len(sources)), self.counts)
         order = np.argsort((ranks + 0.5) / self.counts[which], kind="stable")
-        self.which, self.ranks = which[order], ranks[order]
+        self.which, self.ranks = np.roll(which[order], -phase), np.empty_like(ranks)
+        self.ranks[np.argsort(self.which, kind="stable")] = ranks
         if all(source.per_epoch for source in sources):
             self.per_epoch = sum(source.per_epoch or 0 for source in sources)
 
@@ -122,8 +126,7 @@ class Mixture(Draws):
 class Stream(Draws):
     """Each buffer of records becomes rows, which are shuffled among themselves. At its end the feed starts again.
 
-    A bookmark only spares reading again: it holds the position of a buffer and the number of its first draw. Every
-    host reads the same stream and takes its own rows from it.
+    A bookmark only spares reading again: it holds the position of a buffer and the number of its first draw.
     """
 
     def __init__(
@@ -149,7 +152,8 @@ class Stream(Draws):
                     draw, empty_pass = draw + len(rows), False
                 place = after
             if empty_pass:
-                raise RunError(f"{self.feed.name} no longer has anything to train on")
+                fix = ". Begin a run with fewer data.stream_lanes" * (self.feed.records.step > 1)
+                raise RunError(f"{self.feed.name} no longer has anything to train on{fix}")
             place = None
 
     def take(self, draws: np.ndarray) -> Undecoded:

@@ -43,7 +43,7 @@ class TrainBatches(Iterator[Batch]):
     def state(self) -> Any:
         """JSON that lets a stream resume quickly at the last batch or any later one; None for other data.
 
-        Any host's state serves all hosts, however many there are.
+        The `joined_state` of all hosts serves any others, however many there are.
         """
         return self._state
 

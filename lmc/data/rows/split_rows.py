@@ -12,6 +12,7 @@ from lmc.data.fingerprint import unpack_media
 from lmc.data.media.files import KINDS
 from lmc.data.records import Record
 from lmc.data.report import SKIPPED, Report
+from lmc.data.rows.lanes import Strided
 from lmc.data.rows.order import Draws, Epochs, Rows, Stream
 from lmc.data.rows.packing import Packs, plan_rows
 from lmc.data.rows.windows import Lanes, Shuffled, Sliding, Text
@@ -59,11 +60,14 @@ class SplitRows:
         report = Report(split, self.split.name, formats, tokens, trained, counts, facts["places"])
         return report._replace(unused_fields=list(facts["unused"]))
 
-    def draws(self, slots: Mapping[str, int], bookmark: Any) -> Draws:
+    def draws(self, slots: Mapping[str, int], bookmark: Any, lane: int = 0, lanes: int = 1) -> Draws:
         """Training rows. Those of a stream start at its `bookmark`, and are made to fit the run's `slots`."""
         options, seed = self.options, self.seed
         if self.split.stream:
-            return Stream(self.split.stream, options.stream_buffer, partial(self._buffer_rows, slots), seed, bookmark)
+            feed = self.split.stream.lane(lane, lanes)
+            return Stream(feed, options.stream_buffer, partial(self._buffer_rows, slots), seed, bookmark)
+        if lanes > 1:
+            return Strided(self.draws(slots, None), lane, lanes)
         if self.packed:
             return Epochs(self.packs, seed)
         text, in_order = Text(**self.arrays.named), seed is None

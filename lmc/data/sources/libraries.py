@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
@@ -15,6 +15,7 @@ from lmc.data.files import EXTENSIONS, extension, files_under
 from lmc.data.hub import is_hub_name
 from lmc.data.records import Record
 from lmc.data.sources.splits import Split, name_splits
+from lmc.data.sources.streams import Reader, Reading, Share
 from lmc.errors import TransientError, UserError, import_extra
 
 
@@ -36,10 +37,16 @@ def _numbered(rows: Iterable[Any], name: str, features: Any) -> Iterator[Record]
             yield Record(f"{name}, record {number}", _plain(row, features))
 
 
-def _read_stream(origin: Any, name: str, state: Any, count: int) -> tuple[Iterator[Record], Callable[[], Any]]:
-    """With `origin` and `name` given, a `Reader` of an iterable data set."""
+def _stream_reader(dataset: Any, name: str) -> Reader:
+    """The library tells no sizes. Shards are usually alike, but for the last, which may hold next to nothing."""
+    return Reader(partial(_read_stream, dataset, name), [1] * (dataset.num_shards - 1) + [0])
+
+
+def _read_stream(origin: Any, name: str, share: Share, state: Any, count: int) -> Reading:
     # Each reader needs a copy, since the data set holds its own position. `deepcopy` fails on a cache inside it.
     dataset = pickle.loads(pickle.dumps(origin))
+    if share.step > 1:
+        dataset = dataset.shard(share.step, share.first, contiguous=False)
 
     def records() -> Iterator[Record]:
         with _reading(name, TransientError if state else UserError):
@@ -80,7 +87,7 @@ def hugging_face_splits(
     names = name_splits(list(map(str, own)), {} if place.is_file() else chosen, path)
     if stream:
         undecoded = {name: own[name].decode(False) if own[name].features else own[name] for name in names.values()}
-        readers = {split: partial(_read_stream, undecoded[name], f"{path} ({name})") for split, name in names.items()}
+        readers = {split: _stream_reader(undecoded[name], f"{path} ({name})") for split, name in names.items()}
         return stream(readers, cache.digest(files_under(place)) if digest else None)
 
     def read(name: str) -> Iterator[Record]:

@@ -6,8 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lmc.data.files import EXTENSIONS, BadFile, extension, last_extension, numbered_lines, read_text, too_long
-from lmc.data.records import MAX_RECORD, Record, json_fault, parse_json
+from lmc.data.files import (
+    EXTENSIONS,
+    BadFile,
+    between,
+    extension,
+    last_extension,
+    numbered_lines,
+    open_bytes,
+    read_text,
+    too_long,
+)
+from lmc.data.listing import File
+from lmc.data.records import MAX_RECORD, BadRecord, Record, json_fault, parse_json
 from lmc.data.sources.tables import read_table
 from lmc.errors import import_extra
 
@@ -18,9 +29,9 @@ JSON_START = re.compile(r'\[\s*\{\s*"|\{ *".*(\}\s*(\{|\Z)|\Z)')
 HEADER = re.compile(r'([\w "]*(\t[\w "]+)+|[\w"]*([,;][\w"]+)+)[\t,;]*\n')
 
 
-def read_records(path: Path | str, *, lower_header: bool = False) -> Iterator[Record]:
+def read_records(path: File | str, *, lower_header: bool = False) -> Iterator[Record]:
     """The records of a file. Where its name does not say otherwise, they are JSON unless it opens with a header."""
-    path = Path(path)
+    path = Path(path) if isinstance(path, str) else path
     if extension(path) == ".parquet":
         return _parquet(path)
     if extension(path) in (".csv", ".tsv", ".tab"):
@@ -31,7 +42,7 @@ def read_records(path: Path | str, *, lower_header: bool = False) -> Iterator[Re
     return _json_values(path) if re.match(r"\s*(\[|\{\s*\n)", start) else _json_lines(path)
 
 
-def holds_records(path: Path, text_field: str, raw_text: bool) -> bool:
+def holds_records(path: File, text_field: str, raw_text: bool) -> bool:
     """Whether a file that could be plain text is not: by its name, or else by how it begins."""
     if raw_text:
         return last_extension(path) in EXTENSIONS
@@ -43,19 +54,30 @@ def holds_records(path: Path, text_field: str, raw_text: bool) -> bool:
     return text_field.lower() in names or bool(JSON_START.match(start))
 
 
-def read_lines(path: Path) -> Iterator[Record]:
+def read_lines(path: File) -> Iterator[Record]:
     """Each line of a text as a document."""
     lines = ((number, line) for number, line in numbered_lines(path) if line.strip())
     return (Record(f"{path}, line {number}", {"text": line}) for number, line in lines)
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
+def read_whole(path: File, text_field: str) -> Iterator[Record]:
+    """A text as one document. A file that is no text is a bad record, which can be skipped."""
+    try:
+        text = "".join(between(read_text(path), 0, MAX_RECORD + 1))
+    except BadFile as error:
+        yield Record(str(path), BadRecord(str(error).removeprefix(str(path)).lstrip(": ")))
+        return
+    fault = BadRecord(f"a document may have {MAX_RECORD:,} characters at most")
+    yield Record(str(path), {text_field: text} if len(text) <= MAX_RECORD else fault)
+
+
+def _json_lines(path: File) -> Iterator[Record]:
     # Files that were joined keep their byte order marks.
     lines = ((number, line.lstrip("\ufeff").rstrip()) for number, line in numbered_lines(path))
     return (Record(f"{path}, line {number}", parse_json(line)) for number, line in lines if line)
 
 
-def _json_values(path: Path) -> Iterator[Record]:
+def _json_values(path: File) -> Iterator[Record]:
     """The items of a JSON list, or objects that each span lines, without holding the whole file."""
     chunks, decode = read_text(path), json.JSONDecoder().raw_decode
     text = next(chunks)
@@ -88,16 +110,16 @@ def _json_values(path: Path) -> Iterator[Record]:
         number, line, last = number + 1, first_line, start
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: File) -> Iterator[Record]:
     """Rows, a page at a time. Their size is checked against the file's index before any is unpacked."""
     arrow, parquet = import_extra("pyarrow", "datasets"), import_extra("pyarrow.parquet", "datasets")
     try:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with open_bytes(path) as source, parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
             if size > MAX_ROW:
                 raise BadFile(f"{path} has rows of {size:,} bytes, and the limit is {MAX_ROW:,}. Split them up")
-            batches = file.iter_batches(min(256, MAX_ROW // max(1, size)))
+            batches = file.iter_batches(min(256, MAX_ROW // max(1, size)), use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield Record(f"{path}, row {number}", row)
     except (OSError, ValueError, OverflowError, arrow.ArrowException) as error:

@@ -12,7 +12,9 @@ from typing import Any, Literal, NamedTuple
 from lmc.data.cache import DiskCache
 from lmc.data.files import EXTENSIONS, PACKED, extension, files_under, visible
 from lmc.data.formats import SplitKind
+from lmc.data.listing import File, Folder, Place
 from lmc.data.media.files import MediaRoot
+from lmc.data.remote import RemoteFile
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -36,15 +38,17 @@ class Split:
     held_out: Literal["hash", "tail"] | None = None  # the method, if it was cut from the training split
     whole: bool = True  # False for the start of a stream that goes on
     media_folders: tuple[Path, ...] = ()  # where a library has put the files that the records name
+    files: tuple[File, ...] = ()  # those that `read` goes through, of which it gives only a part if `held_out`
 
     @staticmethod
     def of_files(
-        paths: Sequence[Path], how: Any, cache: DiskCache, read: Callable[[], Iterator[Any]], kind: SplitKind = "text"
+        paths: Sequence[File], how: Any, cache: DiskCache, read: Callable[[], Iterator[Any]], kind: SplitKind = "text"
     ) -> "Split":
         """`how` names the reader, which is part of the key."""
         others = f"{len(paths) - 1:,} more" if paths[3:] else " and ".join(path.name for path in paths[1:])
         name = f"{paths[0]} and {others}" if others else str(paths[0])
-        return Split(name, [cache.digest(paths), [extension(path) for path in paths], how], read, kind)
+        key = [cache.digest(paths), [extension(path) for path in paths], how]
+        return Split(name, key, read, kind, files=tuple(paths))
 
 
 class DataSource(NamedTuple):
@@ -90,12 +94,15 @@ def name_splits(present: Sequence[str], chosen: Mapping[str, str], place: str) -
     return found
 
 
-def find_splits(folder: Path, chosen: Mapping[str, str] | None = None) -> dict[str, list[Path]]:
+def find_splits(folder: Path | Folder, chosen: Mapping[str, str] | None = None) -> dict[str, list[File]]:
     """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
 
-    Failing that, a split's name may stand among other words, as in my_train.csv and my_test.csv.
+    Failing that, a split's name may stand among other words, as in my_train.csv and my_test.csv. At an address or under
+    a pattern, the names may also stand in subfolders, as in the hub's data/train-00000-of-00002.parquet.
     """
-    children, files_of = visible(folder), memoize(lambda name: files_under(folder / name))
+    children = visible(folder)
+    by_name = {child.name: child for child in children}
+    files_of = memoize(lambda name: files_under(by_name[name]))
 
     def named(pattern: str) -> dict[str, list[re.Match[str]]]:
         found = {}
@@ -111,14 +118,17 @@ def find_splits(folder: Path, chosen: Mapping[str, str] | None = None) -> dict[s
     if "train" not in found and _are_splits(loose := named(r"(.*[-_. ])?{}([-_. \d].*)?"), children):
         found = loose
     splits = {split: [file for match in own for file in files_of(match.string)] for split, own in found.items()}
+    for subfolder in [child for child in children if isinstance(child, Folder) and not found]:
+        for split, files in find_splits(subfolder, chosen).items():
+            splits.setdefault(split, []).extend(files)
     for (one, files), (other, more) in combinations(splits.items(), 2):
         if both := set(files) & set(more):
             fix = "name each of them in data.splits" if chosen else "rename it"
-            raise UserError(f"{min(both)} is named like both the {one} and the {other} split: {fix}")
+            raise UserError(f"{min(map(str, both))} is named like both the {one} and the {other} split: {fix}")
     return splits
 
 
-def _are_splits(found: Mapping[str, Sequence[re.Match[str]]], children: Sequence[Path]) -> bool:
+def _are_splits(found: Mapping[str, Sequence[re.Match[str]]], children: Sequence[Place]) -> bool:
     """Whether names that hold the word train, and another split's, mean them as splits and not as parts of titles.
 
     They do if they are alike but for that word and any numbers, or if they name all of a folder's tables.
@@ -138,45 +148,52 @@ def _are_splits(found: Mapping[str, Sequence[re.Match[str]]], children: Sequence
 
 
 def split_files(
-    place: Path, chosen: Mapping[str, str], endings: Sequence[str] = (), *, skip_others: bool = False
-) -> dict[str, list[Path]]:
+    place: Place, chosen: Mapping[str, str], endings: Sequence[str] = (), *, skip_others: bool = False
+) -> dict[str, list[File]]:
     """The files of each split, of these `endings` if any are given. Where no name says train, the other files train.
 
     No file that may be data is left out, unless the user has `chosen` the splits or said to `skip_others`.
     """
-    if not place.is_dir():
+    if isinstance(place, RemoteFile) or not place.is_dir():
         return {"train": [place]}
 
-    def wanted(paths: Iterable[Path]) -> list[Path]:
+    def wanted(paths: Iterable[File]) -> list[File]:
         return _without_copies([path for path in paths if not endings or extension(path) in endings])
 
     splits = {split: files for split, paths in find_splits(place, chosen).items() if (files := wanted(paths))}
     _check_chosen(chosen, splits, place, [child.name for child in visible(place)])
     if not splits:
-        return {"train": files} if (files := wanted(files_under(place))) else {}
+        files = wanted(_without_notes(files_under(place)) if isinstance(place, Folder) else files_under(place))
+        return {"train": files} if files else {}
     others = [] if chosen or skip_others else _other_files(place, splits)
     if others and "train" in splits:
+        names = _listed([str(path).removeprefix(f"{place}/") for path in others], 5)
         raise UserError(
-            f"In {place} the splits go by their names, and none has "
-            f"{_listed([str(path.relative_to(place)) for path in others], 5)}. To train on such a file, put it with "
+            f"In {place} the splits go by their names, and none has {names}. To train on such a file, put it with "
             "the training files in a folder named train. To leave it out, give --data.skip_other_files."
         )
     return ({"train": wanted(others)} if others else {}) | splits
 
 
-def _other_files(folder: Path, splits: Mapping[str, Sequence[Path]]) -> list[Path]:
+def _other_files(folder: Path | Folder, splits: Mapping[str, Sequence[File]]) -> list[File]:
     """Files of the splits' own types that are in none. Subfolders are searched if a split is one too."""
     used = {path for paths in splits.values() for path in paths}
-    deep = any(path.parent != folder for path in used)
-    candidates = files_under(folder) if deep else [child for child in visible(folder) if not child.is_dir()]
+    beside = [child for child in visible(folder) if not child.is_dir()]
+    candidates = beside if used <= set(beside) else files_under(folder)
     endings = set(map(extension, used)) - {""}
     others = [path for path in candidates if path not in used and extension(path) in endings]
     return [path for path in others if not ABOUT_THE_DATA.fullmatch(path.name)]
 
 
-def _without_copies(paths: list[Path]) -> list[Path]:
+def _without_notes(paths: list[File]) -> list[File]:
+    """Records without the README of a repository, or the _SUCCESS with which Spark ends a job."""
+    data = [path for path in paths if not ABOUT_THE_DATA.fullmatch(path.name) and path.name != "_SUCCESS"]
+    return data if any(extension(path) in EXTENSIONS for path in data) else paths
+
+
+def _without_copies(paths: list[File]) -> list[File]:
     """Data that is read twice, packed and unpacked or in two formats, would also train on the tenth held out."""
-    seen: dict[str, Path] = {}
+    seen: dict[str, File] = {}
     for path in paths:
         name = re.sub(f"({'|'.join(map(re.escape, EXTENSIONS))})$", "", PACKED.sub("", str(path)), flags=re.IGNORECASE)
         if seen.setdefault(name, path) != path:

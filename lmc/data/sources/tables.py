@@ -4,9 +4,9 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 
 from lmc.data.files import BadFile, extension, numbered_lines, too_long
+from lmc.data.listing import File
 from lmc.data.records import MAX_RECORD, BadRecord, Record
 
 DELIMITERS = ",;\t|"
@@ -14,7 +14,7 @@ HEAD = 20  # lines, in which the delimiter and the header are looked for
 WORD = re.compile(r"\w+")
 
 
-def read_table(path: Path, lower_header: bool) -> Iterator[Record]:
+def read_table(path: File, lower_header: bool) -> Iterator[Record]:
     """Spreadsheets pad rows with empty cells, and scripts leave the last ones out. Neither is a fault."""
     delimiter, spaced = _dialect(path)
     rows = (row for row in _rows(path, delimiter, spaced) if "".join(row[1]).strip())
@@ -37,7 +37,7 @@ def read_table(path: Path, lower_header: bool) -> Iterator[Record]:
             yield Record(where, {name: value for name, value in zip(names, cells, strict=False) if name})
 
 
-def _dialect(path: Path) -> tuple[str, bool]:
+def _dialect(path: File) -> tuple[str, bool]:
     """The delimiter, and whether a space follows it."""
     lines = [line for _, line in islice(numbered_lines(path), HEAD) if line.strip()]
     hint = re.fullmatch(r"sep=(.) *", lines[0]) if lines else None  # as Excel reads and some exports write
@@ -67,7 +67,7 @@ def _title_rows(rows: Sequence[list[str]]) -> int:
     return 0
 
 
-def _rows(path: Path, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: File, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
     """The line on which each row starts, and its cells."""
     taken: list[tuple[int, str]] = []  # the lines of the row being read, since quotes let it go on over any number
 
