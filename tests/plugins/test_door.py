@@ -170,7 +170,7 @@ def test_an_edited_plug_in_makes_another_run(command, train_tiny, plugin, tmp_pa
         return train_tiny(None, plugin(text), "--objective=per_row", place)
 
     assert train(PER_ROW).status == 0
-    (first,), doubled = (tmp_path / "runs").iterdir(), PER_ROW.replace("return (model", "return 2 * (model")
+    (first,), doubled = (tmp_path / "runs").iterdir(), PER_ROW.replace("return losses", "return 2 * losses")
     assert "Resuming from step 12" in train(f"# A remark\n{PER_ROW}").err
     assert train(doubled).status == 0
     (second,) = set((tmp_path / "runs").iterdir()) - {first}
