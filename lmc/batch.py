@@ -24,7 +24,8 @@ class Media(NamedTuple):
 class Batch(NamedTuple):
     """Rows of tokens. Every leaf starts with the row axis, and is a NumPy or a JAX array.
 
-    Masks come from `weights` and `segments`, never from a token's id.
+    Masks come from `weights` and `segments`, never from a token's id. Where rows hold preference pairs, each odd
+    segment is a prompt with its chosen answer, and the next is the same prompt with the rejected one.
     """
 
     tokens: Any  # int32 [B, T]
@@ -33,3 +34,7 @@ class Batch(NamedTuple):
     positions: Any  # int32 [B, T]: restarts at 0 in each packed document
     segments: Any  # int32 [B, T]: a token attends only within its segment; 0 is padding
     media: Any = None  # dict[str, Media]; the encoders of a modality that is left out do not run
+
+    def chosen(self) -> "Batch":
+        """Rows of pairs, with no targets in their rejected answers."""
+        return self._replace(weights=self.weights * (self.segments % 2 == 1))

@@ -16,8 +16,9 @@ from lmc.model.ffn.moe import Moe
 from lmc.model.layers import Linear, Norm
 from lmc.model.parameters import parameter
 from lmc.model.sublayers import Attention, FeedForward, LayerArgs, LayerCache, head_projection, output_projection
-from lmc.objectives import Metrics, Objective
+from lmc.objectives import Frozen, Metrics, Objective, pair_sums, whole_pairs
 from lmc.ops.shapes import Heads
+from lmc.ops.target_scores import summed_scores, target_scores
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Order, Orthogonal
 from lmc.symmetry.slots import Place, Slot, Symmetry

@@ -120,15 +120,23 @@ def command(capsys):
     return run
 
 
-def trainer_with_shared_step(config, model, mesh):
+def trainer_with_shared_step(config, model, mesh, teacher=None):
     """Tracing is most of a tiny run's time, so runs that differ in nothing that the step reads trace it once."""
     from lmc.training.step import Trainer
 
-    trainer = Trainer(config, model, mesh)
-    sections = config.model, config.adapter, model.compute, config.optim, config.objective, config.mesh
+    trainer = Trainer(config, model, mesh, teacher)
+    sections = (
+        config.model,
+        config.adapter,
+        model.compute,
+        config.optim,
+        config.objective.replace({"teacher": None}),
+        config.mesh,
+    )
+    sections += (teacher.config, teacher.adapter) if teacher else ()
     key = *sections, config.seed, config.data.batch_size, frozenset(trainer.abstract_state.trainable)
     first = TRAINERS.setdefault(key, trainer)
-    trainer.step, trainer.model = first.step, first.model
+    trainer.step, trainer.model, trainer.teacher = first.step, first.model, first.teacher
     return trainer
 
 

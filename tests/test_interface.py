@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmc
+from lmc import plugins
 from lmc.cli.main import COMMANDS, main
 from lmc.config import Config
 from lmc.config.aliases import ALIASES, HARMLESS
@@ -30,6 +31,9 @@ def assert_listed(lines, file, start=""):
 def options():
     """Defaults and roles are here because a run's folder is named after the fixed options that are off theirs."""
     yield from (f"{name} = {field.default!r} ({role(field)})" for name, field in Config.options())
+    for objective in ("distill", "dpo"):
+        for name, field in plugins.entry("objective", objective).options.options("objective."):
+            yield f"{name} = {field.default!r} ({role(field)})"
     for name, field in (*Config.options(), *FLAGS.items()):
         yield from (f"{name} takes {word}" for word in choices(field))
     yield from (f"data.task_templates takes {name}" for name in TaskTemplate.model_fields)

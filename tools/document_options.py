@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from lmc import plugins
 from lmc.config.aliases import COMMON, HARMLESS, MEGATRON, NEMO, REFUSED, spellings
 from lmc.config.loading import OPTIONS
 from lmc.config.megatron import FLAGS
@@ -32,7 +33,11 @@ def meaning(field: FieldInfo) -> str:
 
 def options() -> Iterator[str]:
     groups: dict[str, list[str]] = {}
-    for name, field in OPTIONS.items():
+    built_in = {}
+    for objective in ("distill", "dpo"):
+        own = plugins.entry("objective", objective).options
+        built_in |= own.plugged_into("objective", f"With `{objective}`", fixed=True)
+    for name, field in (OPTIONS | built_in).items():
         names = f"`{name}`{' †' * (role(field) == 'setting')}" + "".join(f"<br>`--{x}`" for x in spellings(name))
         rows = groups.setdefault(name.rpartition(".")[0] or "Top level", [])
         rows.append(f"| {names} | {default(field.default)} | {meaning(field)} |")

@@ -1,6 +1,7 @@
 """Command lines that take the config's options."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,5 +61,7 @@ def parse_with_options(
     for source in early.parse_known_args(argv)[0].plugin:
         plugins.load(source)
     plugins.load_installed()
+    if "objective" in sections and any(re.match(r"--((no.)?objective|help-all)", word, re.IGNORECASE) for word in argv):
+        plugins.everything("objective")
     options = [name for name in FIELDS if name in sections or name.partition(".")[0] in sections]
     return parse_flags(parser, argv, options)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from lmc.batch import Batch
 from lmc.cli.arguments import parse_run
+from lmc.config import Config
 from lmc.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,12 +38,16 @@ def run(argv: list[str]) -> int:
     from lmc.data.loader import open_data
     from lmc.data.report import read_row
 
-    tokenizer = None
-    if config.init.base:
+    tokenizer, pairs = None, False
+    if config.objective != Config().objective:  # This imports JAX, which plain data has no need of.
+        from lmc.objectives import chosen_objective
+
+        pairs = chosen_objective(config.objective).pairs
+    if config.init.base or config.objective.teacher:
         from lmc.training.saved_run import with_models
 
         config, tokenizer = with_models(config)
-    data = open_data(config.data, config.seed, tokenizer, model=config.model)
+    data = open_data(config.data, config.seed, tokenizer, model=config.model, pairs=pairs)
     batch = _batch(data, args.split, args.step, max(1, min(args.rows, config.data.batch_size)))
     shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
@@ -77,8 +82,8 @@ def run(argv: list[str]) -> int:
         counts = f"{(batch.weights[row] > 0).sum():,} targets {OPEN}marked{CLOSE}"
         padding = (batch.segments[row] == 0).sum()
         print(f"\n{args.split} batch {args.step}, row {row + 1}: {counts}, {padding:,} padding")
-        for segment in segments:
-            print("  " + "".join(map(_marked, segment)))
+        for number, segment in enumerate(segments):
+            print("  " + ("chosen:   ", "rejected: ")[number % 2] * pairs + "".join(map(_marked, segment)))
     return 0
 
 

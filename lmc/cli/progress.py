@@ -53,6 +53,8 @@ class Display(Tracker):
             scope = f" (capped at {cap} batches)" if cap else ""
             sources = {name.partition("/")[2]: values[name] for name in values if name.startswith("eval_loss/")}
             scope += "".join(f"; {name} {loss:.4f}" for name, loss in sources.items())
+            if "eval_preference_accuracy" in values:
+                scope += f"; preference accuracy {values['eval_preference_accuracy']:.1%}"
             loss, other = values["eval_loss"], values[f"eval_{unit}"]
             log.info("step %d: valid loss %.4f, %s %.5g%s", step, loss, unit, other, scope)
         if questions := values.get("eval_questions"):

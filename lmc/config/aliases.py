@@ -15,6 +15,7 @@ COMMON = {
     "dropout": "model.dropout",
     "adapter": "adapter.kind",
     "objective": "objective.name",
+    "teacher": "objective.teacher",
     "epochs": "optim.epochs",
     "distributed": "hosts.distributed",
     "coordinator": "hosts.coordinator",

@@ -45,6 +45,8 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 def _option(name: str) -> str:
     """The option or refused flag that a canonical name stands for, or nothing."""
     plugins.load_installed()
+    if name.removeprefix("no_").startswith("objective.") and name not in NAMES:
+        plugins.everything("objective")  # The built-in ones import JAX, so their options wait until one is named.
     return NAMES.get(name) or (name if name in plugins.OPTIONS else "")
 
 

@@ -36,6 +36,7 @@ AttentionKernel = Literal[
 class ObjectiveConfig(OpenSection):
     section = "objective"
     name: str = option("next_token", "What is minimised", kind="objective")
+    teacher: str | None = setting(None, "The model to distil: a run folder, a Hugging Face folder or a hub name")
 
 
 class OptimConfig(OpenSection):

@@ -146,6 +146,8 @@ class OpenSection(Section):
 
     def options_of(self, kind: str, name: str) -> Any:
         """A plug-in's options as an instance of its own class, or None if it has none."""
+        if kind == "objective" and name in plugins.names(kind):
+            plugins.entry(kind, name)  # A built-in one may not have been imported yet.
         options = plugins.TABLES[kind][name].options if name in plugins.TABLES[kind] else None
         given = self.model_extra or {}
         return options and options(**{key: given[key] for key in options.model_fields if key in given})

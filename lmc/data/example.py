@@ -1,7 +1,7 @@
 """What a format makes of a record: spans of text or media, each trained or not."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lmc.data.media.files import Medium
 
@@ -27,3 +27,4 @@ class Example(NamedTuple):
     keep_whole: bool = False  # If it is too long for a training row, leave it out rather than cut its end off.
     notes: Sequence[str] = ()  # what to count it among, such as REJECTED, which also keeps it out of every row
     unused: Sequence[str] = ()  # the fields of its record that had no say
+    rejected: Any = None  # where pairs are wanted, the Example of the same prompt with a worse answer

@@ -9,6 +9,8 @@ It covers the tokenizer's files, each source's share of the mixture, and the byt
 | `trained` | bool | whether each token is a target | records other than documents |
 | `slots` | int32 | each record's slots of image, video and audio | chats, if the model reads media |
 | `media`, `media_sizes` | uint8, int64 | `pack_media` of each record, and its size | the same |
+
+Where an objective takes pairs, each is two records: the chosen side, and then the rejected one.
 """
 
 import hashlib

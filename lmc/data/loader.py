@@ -48,12 +48,14 @@ def open_data(
     splits: Sequence[str] | None = None,
     whole_file: bool = False,
     model: ModelConfig | None = None,
+    pairs: bool = False,
 ) -> "Data":
     """Find, tokenise and check the data, so that every fault in it is raised here.
 
     A given `tokenizer`, from a base model or a saved run, is used in place of a new one. Only `splits` must exist and
     are read; by default they are `train` and any others. With `whole_file`, a lone file is all `valid`.
     Records may have the kinds of media that `model` reads. The result's `config` has the rows' fitted length.
+    With `pairs`, rows hold both sides of whole preference pairs.
     """
     longest = min((model and model.max_positions) or LONGEST, LONGEST)
     cache, model = DiskCache(config.cache_dir), model or ModelConfig()
@@ -66,6 +68,12 @@ def open_data(
         if split not in present or (split == "train" and lacking):
             fix = ". In a folder, name the training files train.*" * (split == "train")
             raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
+    for part in (source.splits[split] for source in sources for split in wanted if split in source.splits):
+        if pairs and part.kind != "chat":
+            raise UserError(
+                f"The objective needs preference pairs, and {part.name} is read as {part.kind}. "
+                "Give --dataset chat, and records with 'chosen' and 'rejected'."
+            )
     check_options(config, sources, "train" in wanted, list(model.slot_tokens))
     if tokenizer is None:
         frames = "".join(task.prompt_template for task in config.task_templates)
@@ -73,7 +81,7 @@ def open_data(
     elif config.tokenizer in {"char", "byte"} - {tokenizer.unit}:
         raise UserError(f"data.tokenizer is {config.tokenizer}, but the model has its own tokenizer: leave it out")
     tokenizer = tokenizer.with_tokens(config.special_tokens)
-    context = format_context(config, model, tokenizer, asking=False)
+    context = format_context(config, model, tokenizer, asking=False, pairs=pairs)
     encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
 
     def rows_of(name: str, config: DataConfig) -> Iterator[SplitRows]:
@@ -128,6 +136,7 @@ class Data:
     ) -> None:
         self.config, self.tokenizer, self.splits = config, encoder.tokenizer, tuple(rows)
         self._rows, self._wanted, self._layout = rows, wanted, encoder.layout
+        self._pairs = any(own.tokens.context.pairs for split in rows.values() for own in split)
         self._collator = Collator(encoder.layout, config.workers, config.skip_bad)
         self.slots, self.target_bytes = lru_cache(self._slots), lru_cache(self._target_bytes)
         # Every split is read before any is found too short, since a fault in a record may be the cause.
@@ -268,7 +277,7 @@ class Data:
     def _targets(self, split: str, numbers: Sequence[int] | None = None) -> Iterator[np.ndarray]:
         size = max(1, 2**18 // self.config.eval_row_length)
         for batch, _ in self._scored(split, size, range(size), numbers):
-            yield batch.targets[batch.weights > 0]
+            yield batch.targets[(batch.chosen() if self._pairs else batch).weights > 0]
 
     def _scored(self, split: str, size: int, rows: Sequence[int], numbers: Sequence[int] | None) -> Iterator[Undecoded]:
         scored = [own.scored() for own in self._split(split)]

@@ -25,12 +25,16 @@ def picked(stage: Callable[..., T], config: DataConfig, **others: Any) -> T:
     return stage(**{name: getattr(config, name) for name in names}, **others)
 
 
-def format_context(config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, asking: bool) -> FormatContext:
+def format_context(
+    config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, *, asking: bool, pairs: bool = False
+) -> FormatContext:
     """The format that is named is looked for only at its first use, so a typed prompt needs no plug-in."""
     known = config.format and config.format in plugins.names("format")
     options = config.options_of("format", str(config.format)) if known else None
     kinds = list(model.slot_tokens)
-    return picked(FormatContext, config, tokenizer=tokenizer, asking=asking, options=options, media_kinds=kinds)
+    return picked(
+        FormatContext, config, tokenizer=tokenizer, asking=asking, pairs=pairs, options=options, media_kinds=kinds
+    )
 
 
 def slot_layout(config: DataConfig, model: ModelConfig) -> SlotLayout:

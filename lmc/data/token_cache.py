@@ -155,7 +155,7 @@ class SplitTokens:
         example, where = self._example(tally.facts, record)
         for note in example.notes:
             tally.note(note, where)
-        if REJECTED in example.notes:
+        if REJECTED in example.notes and not self.context.pairs:
             return []
         facts, limit, root = tally.facts, self.length + 1, self.source.root
         windowed = self.scoring and not self.has_media
@@ -163,6 +163,8 @@ class SplitTokens:
         for file in (file for own in listed for file in own.frames or [own]):
             if file.path and not file.member:
                 facts["files"][file.path] = _file_state(root, file.path)
+        if self.context.pairs:
+            return self._pair(tally, slots, example, where)
         encoded = self.encoder.encode(example, limit, slots, root, where, whole=False)
         if len(encoded.tokens) > limit and windowed:
             encoded = self.encoder.encode(example, sys.maxsize, slots, root, where, whole=True)
@@ -186,6 +188,29 @@ class SplitTokens:
         if encoded.fewer_tiles:
             tally.note(REDUCED, where)
         return [self._piece(encoded._replace(trained=encoded.trained[:limit]), slots)]
+
+    def _pair(self, tally: Tally, slots: Mapping[str, int], pair: Example, where: str) -> list[dict[str, np.ndarray]]:
+        """Two records, or none. Each side has half of a row and of its slots, and loses its end if it needs more."""
+        if pair.rejected is None:
+            raise BadRecord("the objective needs pairs, and it has no 'chosen' and 'rejected' answers")
+        facts, limit, half = tally.facts, self.length // 2 + 1, {kind: most // 2 for kind, most in slots.items()}
+        encode = partial(self.encoder.encode, limit=limit, slots=half, root=self.source.root, where=where, whole=False)
+        sides = [encode(pair), encode(pair.rejected)]
+        last, cut = max(_last_target(side.trained) for side in sides), any(side.cut for side in sides)
+        needed = max(len(side.tokens) for side in sides) - 1 if self.has_media else last
+        facts["longest"] = max(facts["longest"], self.length if cut else 2 * needed)
+        if last >= limit:
+            facts["overlong"] += 1
+            facts.setdefault("first_overlong", where)
+        sides = [side._replace(trained=side.trained[:limit]) for side in sides]
+        if (last >= limit and pair.keep_whole) or not all(_last_target(side.trained) for side in sides):
+            tally.note(TOO_LONG if last >= limit else NO_TARGETS, where)
+            return []
+        if last >= limit or cut:
+            tally.note(TRUNCATED, where)
+        if any(side.fewer_tiles for side in sides):
+            tally.note(REDUCED, where)
+        return [self._piece(side, half) for side in sides]
 
     def _piece(self, encoded: Encoded, slots: Mapping[str, int]) -> dict[str, np.ndarray]:
         """Nothing after the last target is kept. No medium is a target, so none is ever cut in two."""

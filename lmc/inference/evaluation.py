@@ -1,6 +1,7 @@
 """What `lmc eval` does: choosing a saved model's data, loading it, and scoring its loss and its answers."""
 
 import itertools
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from etils import epath
+from jax.sharding import Mesh
 
 from lmc.config import Config
 from lmc.data.loader import Data
@@ -15,14 +17,19 @@ from lmc.errors import UserError
 from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.inference.scored_data import open_scored
-from lmc.model.decoder import shared_decoder
+from lmc.model.decoder import Decoder, shared_decoder
 from lmc.model.kernels import choose_kernels
+from lmc.model.parameters import Params
 from lmc.objectives import chosen_objective
 from lmc.ops.kernel_cases import Usage
-from lmc.parallel.hosts import leader_first
+from lmc.parallel.hosts import leader_first, together
 from lmc.parallel.mesh import build_mesh, check_mesh
-from lmc.weights.loading import load_model
-from lmc.weights.source import Source
+from lmc.weights.frozen_models import check_teacher, has_reference, read_reference, reopen_teacher, with_teachers_model
+from lmc.weights.loading import abstract_params, load_model, open_together
+from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
+from lmc.weights.source import BaseRef, Source
+
+log = logging.getLogger(__name__)
 
 DATA, QUESTIONS = {"data.path", "data.dataset"}, {"answers.path"}
 INAPPLICABLE = {
@@ -42,7 +49,7 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     config = config.replace({"data.batch_size": rows, "data.eval_batch_size": None, "compute.dtype": dtype})
     check_mesh(config, mesh)
     only_answers = not split and overrides.keys() & QUESTIONS and not overrides.keys() & DATA
-    opened = partial(open_scored, config, source, split)
+    opened = partial(open_scored, config, source, split, objective.pairs)
     data, part, held_out = (None, "", None) if only_answers else leader_first(opened)
     scored = "valid" if part == "all" else part
     asked = any(name.startswith("answers.") for name in overrides) or (data and data.records(scored))
@@ -55,7 +62,12 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     model = shared_decoder(model.config, model.adapter, model.compute)
     result: dict[str, Any] = {"step": source.step}
     if data:
-        score = evaluate(model, params, data, scored, mesh, rows, objective)
+        teacher, beside = None, {}
+        if "reference" in objective.frozen:
+            beside["reference"] = _reference(source, model, mesh)
+        if config.objective.teacher:
+            teacher, beside["teacher"] = _teacher(config, source, mesh, usage)
+        score = evaluate(model, params, data, scored, mesh, rows, objective, teacher=teacher, beside=beside)
         if not score.tokens:
             raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
         numbers = {name: value for name, value in score._asdict().items() if name != "capped"}
@@ -66,6 +78,28 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
         file = epath.Path(folder).expanduser() / f"eval-step-{source.step or 0}.jsonl" if folder else None
         result |= answers.run(model, params, mesh, file)
     return result
+
+
+def _reference(source: Source, model: Decoder, mesh: Mesh) -> Params:
+    """The weights in which the model's reference differs from it."""
+    if is_run(source.name) and has_reference(folder := parse_ref(source.name)[0]):
+        return read_reference(folder, abstract_params(model, mesh))
+    log.info("%s keeps no reference, so it is its own, as in the first step of a run.", source.name)
+    return {}
+
+
+def _teacher(config: Config, source: Source, mesh: Mesh, usage: Usage) -> tuple[Decoder, Params]:
+    """The run's own teacher as the run keeps it, or else the one that is named."""
+    name = str(config.objective.teacher)
+    folder, step = parse_ref(source.name) if is_run(source.name) else (None, None)
+    noted = choose_checkpoint(folder, step).notes.get("teacher") if folder else None
+    if folder and noted and name == folder.config().objective.teacher:
+        teacher = together(partial(reopen_teacher, folder, BaseRef(**noted | {"name": name})))
+    else:
+        teacher = open_together(name)
+    check_teacher(config, source.tokenizer, teacher, mesh)
+    model, params = load_model(teacher, mesh, choose_kernels(with_teachers_model(config, teacher), mesh, usage))
+    return shared_decoder(model.config, model.adapter, model.compute), params
 
 
 def _first_segments(data: Data, split: str, usage: Usage) -> np.ndarray:

@@ -20,7 +20,7 @@ from lmc.data.sampling import allot, spread
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind
-from lmc.objectives import Metrics, Objective, mean
+from lmc.objectives import FrozenWeights, Metrics, Objective, mean, run_frozen
 from lmc.objectives.next_token import NextToken
 from lmc.parallel.mesh import local_rows, row_multiple, rows_for, to_devices
 
@@ -33,7 +33,7 @@ UNDECODED = "targets skipped for damaged media"
 
 class Score(NamedTuple):
     loss: float  # the objective, by default in nats per target; NaN if there are no targets
-    ppl: float  # this and the bits are of the next token, whatever the objective
+    ppl: float  # this and the bits are of the next token, whatever the objective; in pairs, of the chosen side
     bpc: float | None  # None unless tokens are characters or bytes
     bits_per_byte: float | None  # None for a sample, or if the bytes are unknown
     tokens: int  # targets scored
@@ -63,13 +63,16 @@ def eval_batch_size(config: Config, mesh: Mesh) -> int:
     return rows_for(mesh, config.data.eval_batch_size or config.microbatch_rows(row_multiple(mesh)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _batch_sums(model: Decoder, objective: Objective, params: Params, batch: Batch) -> Metrics:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _batch_sums(
+    model: Decoder, teacher: Decoder | None, objective: Objective, params: Params, beside: FrozenWeights, batch: Batch
+) -> Metrics:
     bound = bind(model, params)
     hidden = bound(batch)[0]
-    total, metrics = objective.loss(bound, hidden, batch)
-    nats = total if type(objective) is NextToken else NextToken().loss(bound, hidden, batch)[0]
-    return metrics | {"loss": (total, objective.counts(batch).sum()), NEXT_TOKEN: (nats, (batch.weights > 0).sum())}
+    total, metrics = objective.loss(bound, hidden, batch, **run_frozen(model, teacher, params, beside, batch))
+    text = batch.chosen() if objective.pairs else batch
+    nats = total if type(objective) is NextToken else bound.target_losses(hidden, text).sum()
+    return metrics | {"loss": (total, objective.counts(batch).sum()), NEXT_TOKEN: (nats, (text.weights > 0).sum())}
 
 
 def evaluate(
@@ -82,11 +85,14 @@ def evaluate(
     objective: Objective,
     max_batches: int | None = None,
     stop: Callable[[], object] = lambda: False,
+    teacher: Decoder | None = None,
+    beside: FrozenWeights | None = None,
 ) -> Score:
     """Score each target of `split` once, whatever the batch size, mesh or hosts. Compiles once for each `model`.
 
     With `max_batches`, score a sample of every source, and estimate the loss of the whole from it. It ends early when
-    `stop()` is true, which all hosts must find at the same call.
+    `stop()` is true, which all hosts must find at the same call. `beside` has the weights of the objective's frozen
+    models.
     """
     if (ids := data.tokenizer.vocab_size) > (rows := model.config.vocab_size or 0):
         raise UserError(f"The tokenizer has {ids:,} tokens, but the model has rows for only {rows:,}.")
@@ -103,7 +109,7 @@ def evaluate(
                     finished = False
                     return
                 with jax.set_mesh(mesh):
-                    metrics = _batch_sums(model, objective, params, to_devices(batch, mesh))
+                    metrics = _batch_sums(model, teacher, objective, params, beside or {}, to_devices(batch, mesh))
                 yield source, metrics
 
     sums = _sums(started())

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from functools import cache, partial
 
 from lmc.config import Config
@@ -23,12 +24,12 @@ READING = (
 )
 
 
-def open_scored(config: Config, source: Source, split: str | None) -> tuple[Data, str, bool | None]:
+def open_scored(config: Config, source: Source, split: str | None, pairs: bool) -> tuple[Data, str, bool | None]:
     """The data, the part to score, and True if the run trained on just the rest of it (None if nothing is known).
 
     The part is the `split` asked for, or else "all" of a new file, or else what validates.
     """
-    opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model)
+    opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model, pairs=pairs)
     path, own = config.data.path, _has_the_runs_paths(config.data, source)
     one_file, unchanged = is_one_file(path), cache(lambda: _trains_alike(config.data, source))
     if one_file and not (split or own or unchanged()):
@@ -66,10 +67,11 @@ def _trains_alike(config: DataConfig, source: Source) -> bool:
         return False
     names = READING if _has_the_runs_paths(config, source) else (*READING, *PLACES)
     same = source.config.data.replace({name: getattr(config, name) for name in names})
-    try:
-        data = open_data(
-            same.replace({"mixture": ()}) if same.path else same, 0, source.tokenizer, ["train"], model=source.model
-        )
-    except UserError:  # the run could not have trained on it
-        return False
-    return data.fingerprint == source.trained_on
+    same = same.replace({"mixture": ()}) if same.path else same
+    # Whether it took pairs is found by trial, since its objective may be a plug-in that is not here.
+    for pairs in (False,) if source.config.objective.name == "next_token" else (False, True):
+        with suppress(UserError):  # the run could not have trained on it
+            data = open_data(same, 0, source.tokenizer, ["train"], model=source.model, pairs=pairs)
+            if data.fingerprint == source.trained_on:
+                return True
+    return False

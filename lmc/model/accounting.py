@@ -36,6 +36,12 @@ def flops_per_token(
     return flops + round(sum(block.attention.flops(length) + block.ffn.flops(length) for block in model.layers))
 
 
+def forward_flops(model: Decoder, length: int) -> int:
+    """The same for a decoder that only runs forwards."""
+    mixing = sum(block.attention.flops(length) + block.ffn.flops(length) for block in model.layers)
+    return round((flops_per_token(model, length, set()) - mixing) / 2 + mixing / 3)
+
+
 def flops_per_slot(model: Decoder, modality: str, trainable: set[str] | None = None) -> int:
     """FLOPs of a training step for one tile, frame or window. A frozen encoder has no backward pass."""
     part = "audio" if modality == "audio" else "image"

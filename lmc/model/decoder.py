@@ -30,6 +30,7 @@ from lmc.ops.positions import rotation, sinusoids
 from lmc.ops.precision import full_precision
 from lmc.ops.shapes import Hidden
 from lmc.ops.stack import run_layers
+from lmc.ops.target_scores import Head, cross_entropies, target_scores
 from lmc.parallel.axes import constrain
 
 NO_ADAPTER, DEFAULT_COMPUTE = AdapterConfig(), ComputeConfig()
@@ -162,6 +163,13 @@ class Decoder(nnx.Module):
     def token_losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
         """Each target's negative log-probability. Neither this nor its gradient holds all the logits at once."""
         return sharded_token_losses(hidden, *self.head_weights(), targets)
+
+    def target_losses(self, hidden: Hidden, batch: Batch) -> Float[Array, "B T"]:
+        """`token_losses` times the batch's weights. It is the quicker where prompts or padding fill much of a row."""
+        return target_scores(cross_entropies, [self.head_of(hidden)], batch.targets, batch.weights)[0]
+
+    def head_of(self, hidden: Hidden) -> Head:
+        return Head(hidden, *self.head_weights())
 
     def empty_cache(self, rows: int, length: int) -> Cache:
         layers = [block.attention.empty_cache(rows, length, self.dtype) for block in self.layers]

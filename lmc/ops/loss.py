@@ -22,7 +22,7 @@ from lmc.parallel.axes import constrain, free_axes, layout, on_cpu, per_device
 CHUNK_LOGITS = 2**24
 MIN_CHUNK, MIN_ACCELERATOR_CHUNK = 256, 2048
 # The logit of a row that only pads the table. It is finite, so that no difference of logits is NaN.
-_NEVER = -1e30
+NEVER = -1e30
 # On an accelerator the table is padded to a multiple of this, or it and the logits would be padded in every chunk.
 ROW_MULTIPLE = 128
 
@@ -36,8 +36,8 @@ def token_losses(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets
     """Each target's loss in nats. Its gradient computes each chunk's logits again, which `cross_entropy` avoids."""
     table = table.astype(hidden.dtype)
     score = jax.checkpoint(lambda chunk: _softmax(table, bias, *chunk)[0], prevent_cse=False)
-    losses = lax.map(score, _chunks(len(table), hidden, targets))
-    return _unchunk(losses, targets.shape)
+    losses = lax.map(score, chunks(len(table), hidden, targets))
+    return unchunk(losses, targets.shape)
 
 
 @jax.custom_vjp
@@ -60,12 +60,18 @@ def sharded_token_losses(hidden: Hidden, table: Embeddings, bias: Bias, targets:
     return _shared_out(token_losses, hidden, table, bias, targets)
 
 
+def padded_head(table: Embeddings, bias: Bias, dtype: Any) -> tuple[Embeddings, Bias]:
+    """A stored head, gathered from its slices, and with as many rows as the mesh and the devices need."""
+    table = assembled(table, dtype) if free_axes() else table
+    if padding := -len(table) % (free_axes().get("tensor", 1) * (1 if on_cpu() else ROW_MULTIPLE)):
+        bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=NEVER)
+        table = jnp.pad(table, ((0, padding), (0, 0)))
+    return table, bias
+
+
 def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
     """Chunks must be cut from a device's own tokens. `tensor` splits the vocabulary, and the compiler sums over it."""
-    table = assembled(table, hidden.dtype) if free_axes() else table
-    if padding := -len(table) % (free_axes().get("tensor", 1) * (1 if on_cpu() else ROW_MULTIPLE)):
-        bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=_NEVER)
-        table = jnp.pad(table, ((0, padding), (0, 0)))
+    table, bias = padded_head(table, bias, hidden.dtype)
 
     def local(hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
         return score(constrain(hidden, None, None, None), constrain(table, "vocab", None), bias, *others)
@@ -76,7 +82,7 @@ def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: 
         return (run if free_axes() else score)(hidden, table, bias, *others)
 
 
-def _chunks(vocabulary: int, *arrays: Array) -> list[Array]:
+def chunks(vocabulary: int, *arrays: Array) -> list[Array]:
     """Cut [B, T, ...] arrays into equal chunks of tokens, padded with zeros."""
     tokens = arrays[0].shape[0] * arrays[0].shape[1]
     count = -(-tokens // max(CHUNK_LOGITS // vocabulary, MIN_CHUNK if on_cpu() else MIN_ACCELERATOR_CHUNK))
@@ -85,7 +91,7 @@ def _chunks(vocabulary: int, *arrays: Array) -> list[Array]:
     return [x.reshape(count, -1, *x.shape[1:]) for x in padded]
 
 
-def _unchunk(x: Array, shape: tuple[int, ...]) -> Array:
+def unchunk(x: Array, shape: tuple[int, ...]) -> Array:
     return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
 
 
@@ -124,9 +130,9 @@ def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, we
         return sums, (losses, float32_einsum("cv,vd->cd", errors, narrow) * weight[:, None])
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1], jnp.float32), (table, bias))
-    (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, _chunks(len(table), hidden, targets, weights))
-    losses = _unchunk(losses, targets.shape)
-    gradients = _unchunk(d_hidden, hidden.shape), stored(transposed(d_table)), d_bias, None, losses * boost
+    (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, chunks(len(table), hidden, targets, weights))
+    losses = unchunk(losses, targets.shape)
+    gradients = unchunk(d_hidden, hidden.shape), stored(transposed(d_table)), d_bias, None, losses * boost
     return jnp.sum(losses * weights), (gradients, (hidden, table, bias, None, weights), boost)
 
 

@@ -101,6 +101,10 @@ def check_mesh(config: Config, mesh: Mesh | AbstractMesh, model_known: bool = Tr
         raise UserError("mesh.expert splits routed experts, but the model has none: use mesh.fsdp instead")
     if model_known and mesh.shape["stage"] > model.layers:
         raise UserError(f"mesh.stage ({mesh.shape['stage']}) exceeds model.layers ({model.layers})")
+    check_splits(config, mesh, model_known)
+
+
+def check_splits(config: Config, mesh: Mesh | AbstractMesh, model_known: bool = True) -> None:
     problems = []
     for name, size, factors in _splits(config, mesh, model_known):
         multiple = math.prod(factors.values())

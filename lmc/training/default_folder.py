@@ -28,11 +28,13 @@ class Start(NamedTuple):
     config: Config  # resolved
     base: Source | None  # what supplies the weights that the run's checkpoints lack
     data: Data
-    inputs: dict[str, Any]  # of the data and the base, as each checkpoint records them
+    inputs: dict[str, Any]  # of the data, the base and the teacher, as each checkpoint records them
+    teacher: Source | None = None
 
     @property
-    def fingerprints(self) -> tuple[str, str | None]:
-        return self.inputs["data"], (self.inputs["base"] or {}).get("fingerprint")
+    def fingerprints(self) -> tuple[str, str | None, str | None]:
+        base, teacher = ((self.inputs.get(name) or {}).get("fingerprint") for name in ("base", "teacher"))
+        return self.inputs["data"], base, teacher
 
 
 def find_run(command: Config, resolve: Callable[[Config, SavedRun], Start]) -> tuple[SavedRun | None, str | None]:
@@ -97,7 +99,7 @@ def _relation(run: SavedRun, start: Start) -> str | None:
     if fixed.keys() - sized_by_data or not run.folder.steps() or config.run.restore:
         return None
     notes = run.checkpoint.notes if run.checkpoint else {}
-    if (notes.get("data"), run.base_fingerprint) == start.fingerprints:
+    if (notes.get("data"), run.base_fingerprint, run.teacher and run.teacher.fingerprint) == start.fingerprints:
         changes = {name: pair for name, pair in others.items() if name in (*SCHEDULE, "compute.dtype")}
         how = listed(changes) or "another command began it"
         steps_left = run.checkpoint and run.checkpoint.step < (config.optim.steps or 0)

@@ -14,13 +14,14 @@ from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import reading, write_file, writing
 
 MODELS = ("init.base", "init.image", "init.audio", "init.projector")
+TEACHER = "objective.teacher"
 HistoryLine = dict[str, Any]  # "step", "time", the "options" as given, and those that "changed", each as [old, new]
 
 
 def as_given(command: Config) -> dict[str, Any]:
     """The options that a command gives, as JSON's types. Local models get their absolute paths."""
     options = {name: value for name, value in command.flat(given=True).items() if not name.startswith("hosts.")}
-    for name in options.keys() & MODELS:
+    for name in options.keys() & {*MODELS, TEACHER}:
         refs = options[name]
         options[name] = [*map(_anchored, refs)] if isinstance(refs, tuple) else refs and _anchored(refs)
     return dict(to_jsonable_python(options))

@@ -21,9 +21,12 @@ SAMPLE_ROWS = 16
 KernelRecord = dict[str, Any]  # the "setting" that the choice holds for, the "chosen" names by op, and the "trials"
 
 
-def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfig, KernelRecord]:
-    """The stored choice if it was made for this setting, and otherwise a new one. Every host must call this."""
-    usage, compute = kernels.training_usage(config, mesh), config.compute
+def kernels_of_run(config: Config, mesh: Mesh, data: Data, teacher: bool = False) -> tuple[ComputeConfig, KernelRecord]:
+    """The stored choice if it was made for this setting, and otherwise a new one. Every host must call this.
+
+    A `teacher` only runs forwards, and its record lies within the model's.
+    """
+    usage, compute = replace(kernels.training_usage(config, mesh), training=not teacher), config.compute
     setting = {
         "device": mesh.devices.flat[0].device_kind,
         "jax": jax.__version__,
@@ -32,7 +35,7 @@ def kernels_of_run(config: Config, mesh: Mesh, data: Data) -> tuple[ComputeConfi
         "dtype": compute.dtype,
         "wishes": {op: getattr(compute, op) for op in kernels.CANDIDATES},
     }
-    record = hosts.on_leader(lambda: _stored(config, setting))
+    record = hosts.on_leader(lambda: _stored(config, setting, teacher))
     if not record or not all(hosts.gather(kernels.installed(record["chosen"]))):
         usage = replace(usage, slots=data.slots("train"), segments=lambda: _first_segments(config, data))
         choice = kernels.compare_kernels(config, mesh, usage)
@@ -45,7 +48,7 @@ def store(folder: RunFolder, record: KernelRecord) -> None:
         write_file(folder.kernels, json.dumps(record, indent=1) + "\n")
 
 
-def _stored(config: Config, setting: dict[str, Any]) -> KernelRecord | None:
+def _stored(config: Config, setting: dict[str, Any], teacher: bool) -> KernelRecord | None:
     """The run's own record, or that of the run which it restores. One that does not parse is made anew.
 
     A folder with no checkpoint may now be given to another model or other data, so its record does not count.
@@ -55,6 +58,7 @@ def _stored(config: Config, setting: dict[str, Any]) -> KernelRecord | None:
     for folder in filter(RunFolder.steps, folders):
         with reading(folder.kernels), suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             record = json.loads(folder.kernels.read_bytes())
+            record = record["teacher"] if teacher else record
             return record if record["setting"] == setting and record["chosen"] else None
     return None
 

@@ -66,7 +66,7 @@ class Loop:
         peak = peak_flops(self.mesh.devices.flat[0], self.config.compute.dtype)
         length = self.config.data.row_length
         flops = flops_per_token(self.trainer.model, length, set(self.state.trainable), self.data.slots("train"))
-        flops *= length * self.config.data.batch_size
+        flops = (flops + self.trainer.frozen_flops()) * length * self.config.data.batch_size
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
         self._save_owed = self._tracing = False
         self._queued = deque[tuple[int, Metrics, float]]()  # steps on the devices, each with its wait for data
@@ -257,8 +257,9 @@ class Loop:
                 self.watchdog.beat()
             return self.interrupts.poll()
 
+        model, frozen = self.trainer.model, (self.trainer.teacher, self.state.beside)
         with self.watchdog.paused():
-            return evaluate(self.trainer.model, params, self.data, split, self.mesh, rows, objective, max_batches, stop)
+            return evaluate(model, params, self.data, split, self.mesh, rows, objective, max_batches, stop, *frozen)
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         values = {name: value for name, value in values.items() if value is not None}

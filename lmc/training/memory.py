@@ -24,7 +24,7 @@ JAX_SHARE = 0.75  # of a GPU's memory, unless the command line or the user sets 
 def bytes_per_device(trainer: Trainer) -> dict[str, int]:
     """Exact for what is stored, and an estimate for the activations. The compiler's working space comes on top."""
     state = trainer.abstract_state
-    stored = {"weights": state.params, "gradients": state.trainable, "optimizer": state.opt_state}
+    stored = {"weights": state.params, "gradients": state.trainable, "optimizer": state.opt_state} | state.beside
     activations = _activation_bytes(trainer) + _encoder_bytes(trainer)
     return {name: _stored_bytes(tree) for name, tree in stored.items()} | {"activations": activations}
 
@@ -107,7 +107,7 @@ def capacity(device: Any) -> int | None:
 def check_room(trainer: Trainer) -> None:
     """Refuse a model whose weights and moments alone overflow a device. On a CPU, the system would kill the run."""
     state, device = trainer.abstract_state, trainer.mesh.local_devices[0]
-    needed = _stored_bytes((state.params, state.opt_state))
+    needed = _stored_bytes((state.params, state.opt_state, state.beside))
     if device.platform == "cpu":
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(trainer.mesh.local_devices)
     else:

@@ -21,9 +21,10 @@ from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
 from lmc.parallel.topologies import MAX_DEVICES, answering_for, card_of, described_devices
 from lmc.training import memory
-from lmc.training.saved_run import with_models
+from lmc.training.saved_run import open_teacher, run_on_disk, with_models
 from lmc.training.step import Trainer
 from lmc.training.traffic import Collective, Program
+from lmc.weights.frozen_models import check_teacher, with_teachers_model
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +70,13 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
     total, active = count_parameters(model)
     if slots := memory.planned_slots(config):
         log.info("Planning for rows of %s.", ", ".join(f"data.{name}_slots {count}" for name, count in slots.items()))
+    flops = flops_per_token(model, config.data.row_length, set(state.trainable), slots) + trainer.frozen_flops()
     return Plan(
         model=describe(model),
         parameters=total,
         active_parameters=active,
         trainable_parameters=sum(leaf.size for leaf in state.trainable.values()),
-        flops_per_token=flops_per_token(model, config.data.row_length, set(state.trainable), slots),
+        flops_per_token=flops,
         tokens_per_step=config.data.batch_size * config.data.row_length,
         dtype=str(config.compute.dtype),
         mesh={name: mesh.shape[name] for name in MESH_AXES},
@@ -116,12 +118,20 @@ def planned_trainer(config: Config, mesh: Any) -> Trainer:
         accelerator = jax.default_backend() != "cpu" or mesh.size > jax.device_count()
     config = config.replace({"optim.epochs": None})
     config = resolve(config, vocab_size=_vocabulary(config, tokenizer), steps_per_epoch=None, accelerator=accelerator)
+    teacher = open_teacher(config, run_on_disk(config)) if config.objective.teacher else None
+    if teacher:
+        check_teacher(config, tokenizer and tokenizer.with_tokens(config.data.special_tokens), teacher, mesh)
+    teacher_model = _decoder(with_teachers_model(config, teacher), mesh, training=False) if teacher else None
+    return Trainer(config, _decoder(config, mesh), mesh, teacher_model)
+
+
+def _decoder(config: Config, mesh: Any, training: bool = True) -> Decoder:
     compute = config.compute
     if isinstance(mesh, Mesh):
-        usage = replace(training_usage(config, mesh), slots=memory.planned_slots(config))
+        usage = replace(training_usage(config, mesh), slots=memory.planned_slots(config), training=training)
         with answering_for(mesh.devices.flat[0]):
             compute = choose_kernels(config, mesh, usage, "plan")
-    return Trainer(config, Decoder(config.model, config.adapter, compute, config.mesh.microbatches), mesh)
+    return Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
 
 
 def traced_step(trainer: Trainer) -> jax.stages.Traced:

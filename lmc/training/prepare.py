@@ -19,13 +19,15 @@ from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.objectives import chosen_objective
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
 from lmc.training.default_folder import Start, find_run, new_folder
-from lmc.training.history import MODELS
+from lmc.training.history import MODELS, TEACHER
 from lmc.training.resume import restorable
-from lmc.training.saved_run import SavedRun
+from lmc.training.saved_run import SavedRun, open_teacher
 from lmc.training.state import trainable_names
+from lmc.weights.frozen_models import check_teacher
 from lmc.weights.init_base import apply_base, apply_saved, unsupplied
 from lmc.weights.loading import open_together
 from lmc.weights.run_folder import RunFolder
@@ -79,9 +81,17 @@ class _Resolver:
 
     def __call__(self, command: Config, run: SavedRun | None) -> Start:
         run = run if run and run.checkpoint else None
+        objective = chosen_objective(command.objective)
         config, base, inputs = self._with_models(command, run)
+        config = config.replace({"optim.learning_rate": config.optim.learning_rate or objective.learning_rate})
         check_mesh(config, self._mesh)
         tokenizer = base.tokenizer if base else _own_tokenizer(config, run)
+        if teacher := open_teacher(command, run):
+            tokenizer = tokenizer or (None if config.data.tokenizer else teacher.tokenizer)
+            if tokenizer:  # before the data is tokenised, where that can be done
+                check_teacher(config, tokenizer.with_tokens(config.data.special_tokens), teacher, self._mesh)
+            known = BaseRef(teacher.name, teacher.step, hosts.leader_first(teacher.fingerprint))
+            config, inputs = config.replace({TEACHER: teacher.name}), inputs | {"teacher": known._asdict()}
         if base and not (config.data.path or config.data.mixture) and config.data.dataset != "mock":
             raise UserError(_no_data(base))
         earlier = run.config.data if run and run.keeps_revisions(command) else None
@@ -91,10 +101,13 @@ class _Resolver:
         key = config.data, config.model, tokenizer and tokenizer.fingerprint
         if key not in self._data:
             self._data[key] = hosts.leader_first(
-                lambda: open_data(config.data, config.seed, tokenizer, model=config.model)
+                lambda: open_data(config.data, config.seed, tokenizer, model=config.model, pairs=objective.pairs)
             )
         data = self._data[key]
-        return Start(_resolved(config, data, self._mesh), base, data, {"data": data.fingerprint} | inputs)
+        config = _resolved(config, data, self._mesh)
+        if teacher:
+            check_teacher(config, data.tokenizer, teacher, self._mesh)
+        return Start(config, base, data, {"data": data.fingerprint} | inputs, teacher)
 
     def _with_models(self, command: Config, run: SavedRun | None) -> tuple[Config, Source | None, dict[str, Any]]:
         """There is no source where the run has the base's weights itself."""
@@ -196,9 +209,10 @@ def _anchor_paths(config: Config) -> Config:
     changes: dict[str, Any] = {"data.path": data.path, "data.mixture": data.mixture} | config.answers.anchored()
     changes |= {f"data.{name}": path for name in ("media_root", "caption_prompts") if (path := getattr(data, name))}
     own = RunFolder(config.run.dir) if config.run.dir else None
-    for name, ref in (("init.base", config.init.base), ("run.restore", config.run.restore)):
-        inside = own and ref and parse_ref(ref)[0].path in (own.path, own.kept_base)
-        if inside and (config.run.fresh or name == "init.base"):
+    refs = {"init.base": config.init.base, "run.restore": config.run.restore, TEACHER: config.objective.teacher}
+    for name, ref in refs.items():
+        inside = own and ref and parse_ref(ref)[0].path in (own.path, own.kept_base, own.kept_teacher)
+        if inside and (config.run.fresh or name != "run.restore"):
             raise UserError(f"{name} is the run's own folder, which the new run would replace. Give another --run-dir.")
     return config.replace(changes)
 
@@ -221,10 +235,10 @@ def _check_frozen(config: Config, base: Source | None) -> None:
 
 def _check_hosts_agree(start: Start) -> None:
     """Hosts that differ would hang in mismatched programs, or train on different data without a sign."""
-    config, (data, weights) = start.config, start.fingerprints
+    config, (data, weights, teacher) = start.config, start.fingerprints
     shared = ("optim.", "mesh.", "compute.", "run.", "data.eval_", "answers.")
     mine = identity(config) | {name: value for name, value in config.flat().items() if name.startswith(shared)}
-    mine |= {"the content of data.path": data, "the weights of init.base": weights}
+    mine |= {"the content of data.path": data, "the weights of init.base": weights, "the teacher's weights": teacher}
     first, *others = hosts.gather({name: repr(value) for name, value in mine.items()})
     for number, other in enumerate(others, 1):
         if names := sorted(name for name in first | other if first.get(name) != other.get(name)):

@@ -54,12 +54,12 @@ def saved_arrays(state: TrainState, config: Config) -> dict[str, Any]:
     """The leaves of a real or abstract state that go into a checkpoint, by name. An adapter leaves its base out."""
     added = tuple(f"{part}." for part in config.adapter.new_parts)
     frozen = {name: leaf for name, leaf in state.frozen.items() if name.startswith(added) or not config.adapter.kind}
-    kept = state._replace(frozen=frozen)
+    kept = state._replace(frozen=frozen, beside={})
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(kept)}
 
 
 def state_from(arrays: dict[str, jax.Array], abstract: TrainState) -> TrainState:
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], abstract)
+    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], abstract._replace(beside={}))
 
 
 def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:
@@ -125,6 +125,12 @@ def _check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config
         was, now = (base["name"] if base else "no base" for base in (old, new))
         change = f"the weights of {now} have changed since" if was == now else f"{now} is not the same model"
         raise UserError(f"{run} started from {was}, and {change}. {NEW_RUN} To resume: lmc train {run}")
+    old, new = notes.get("teacher"), inputs.get("teacher")
+    if old and new and old["fingerprint"] != new["fingerprint"]:
+        raise UserError(
+            f"{run} learned from {old['name']}, and {new['name']} has other weights. "
+            f"{NEW_RUN} To resume: lmc train {run}"
+        )
     if notes["data"] != inputs["data"]:
         raise UserError(
             f"{run} was trained on other data: the training text or the tokenizer at data.path ({config.data.path}) "

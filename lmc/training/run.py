@@ -30,6 +30,7 @@ from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
+from lmc.weights.frozen_models import keep_reference, keep_teacher, read_reference, with_teachers_model
 from lmc.weights.inherited import Inherited
 from lmc.weights.init_base import initial_params
 from lmc.weights.loading import read_resized
@@ -69,12 +70,17 @@ def train(
     mesh = build_mesh(config.mesh)
     tracking = Trackers(hosts.together(lambda: [*asked_for(config), *trackers] if hosts.is_leader() else []))
     command = config
-    config, base, data, inputs = prepare(command, mesh)
+    config, base, data, inputs, teacher = prepare(command, mesh)
     finish.check(config, data)
     compute, kernels = kernel_record.kernels_of_run(config, mesh, data)
     model = Decoder(config.model, config.adapter, compute, config.mesh.microbatches)
-    trainer = Trainer(config, model, mesh)
-    if compute.frozen_dtype != "float32" and all(x.dtype == "float32" for x in trainer.abstract_state.frozen.values()):
+    teacher_model = None
+    if teacher:
+        own, kernels["teacher"] = kernel_record.kernels_of_run(with_teachers_model(config, teacher), mesh, data, True)
+        teacher_model = Decoder(teacher.model, teacher.adapter, own, config.mesh.microbatches)
+    trainer = Trainer(config, model, mesh, teacher_model)
+    held = jax.tree.leaves((trainer.abstract_state.frozen, trainer.abstract_state.beside))
+    if compute.frozen_dtype != "float32" and all(x.dtype == "float32" for x in held):
         raise UserError("compute.frozen_dtype would change nothing, as no matrix is frozen: leave it out.")
     probes = Probes(trainer)
     _announce(trainer, data)
@@ -84,13 +90,18 @@ def train(
     with RunFolder(str(config.run.dir)) as folder, ExitStack() as cleanup:
         origin = find_origin(config, folder, inputs, trainer.abstract_state)
         resumed, start = (origin.checkpoint, origin.checkpoint.step) if origin else (None, 0)
-        state = _first_state(trainer, base, origin)
+        state = _first_state(trainer, base, teacher, origin)
         interrupts = Interrupts(stop or (lambda: 0), config.run.save_minutes)
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
         base_files = base.files if base and config.adapter.kind else None
         folder.begin(config, data.tokenizer, base_files, hosts.together(partial(_inherited, config, base, origin)))
         hosts.on_leader(lambda: kernel_record.store(folder, kernels))
+        if state.beside and not hosts.on_leader(folder.steps):  # so a run that has a checkpoint has these whole
+            if teacher:
+                keep_teacher(folder, teacher, mesh)
+            if "reference" in state.beside:
+                keep_reference(folder, state.beside["reference"])
         checkpoints = cleanup.enter_context(closing(CheckpointWriter(folder.checkpoints, folder.check_owner)))
         if origin:
             origin.make_last(checkpoints)
@@ -133,6 +144,18 @@ def _announce(trainer: Trainer, data: Data) -> None:
         ffn = "the MoE" if all(trainer.model.layers[i].ffn.kernel_shape for i in config.init.layers) else "the MLP"
         part = {"attention": "the attention", "ffn": ffn}.get(str(config.init.redraw), f"the attention and {ffn}")
         log.info("Redrawn: %s of layer %s", part, ", ".join(map(str, config.init.layers)))
+    if trainer.teacher:
+        log.info(
+            "Teacher: %s, with %s parameters", config.objective.teacher, f"{count_parameters(trainer.teacher)[0]:,}"
+        )
+    rates = (
+        config.model.dropout,
+        config.model.attention_dropout,
+        config.model.embedding_dropout,
+        config.adapter.dropout,
+    )
+    if any(rates) and not trainer.objective.dropout:
+        log.info("Dropout is off under the objective %s.", config.objective.name)
     for line in data.describe():
         log.info("%s", line)
     log.info("Devices: %s (%s)%s, %s", describe_mesh(trainer.mesh), device.device_kind, processes, config.compute.dtype)
@@ -144,10 +167,15 @@ def _inherited(config: Config, base: Source | None, origin: Origin | None) -> In
     return base.inherited.for_context(base.model.max_positions, config.model.max_positions) if base else None
 
 
-def _first_state(trainer: Trainer, base: Source | None, origin: Origin | None) -> TrainState:
+def _first_state(trainer: Trainer, base: Source | None, teacher: Source | None, origin: Origin | None) -> TrainState:
     config, abstract = trainer.config, trainer.abstract_state
+    beside = {"teacher": teacher.read(abstract.beside["teacher"])} if teacher else {}
     if origin is None:
-        return trainer.initial_state(initial_params(config, trainer.model, base, abstract.params))
+        params = initial_params(config, trainer.model, base, abstract.params)
+        return trainer.initial_state(params, beside.get("teacher"))
+    if "reference" in abstract.beside:
+        beside["reference"] = read_reference(origin.folder, abstract.beside["reference"])
     unsaved = {name: like for name, like in abstract.frozen.items() if PARAMS + name not in origin.arrays}
     frozen = read_resized(base, unsaved) if base and unsaved else {}
-    return state_from(origin.arrays | {PARAMS + name: array for name, array in frozen.items()}, abstract)
+    state = state_from(origin.arrays | {PARAMS + name: array for name, array in frozen.items()}, abstract)
+    return state._replace(beside=beside)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,13 +10,16 @@ from lmc.config import Config
 from lmc.config.loading import WORKED_OUT
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import RunError, UserError
-from lmc.training.history import MODELS, HistoryLine, as_given, read_history
+from lmc.parallel import hosts
+from lmc.training.history import MODELS, TEACHER, HistoryLine, as_given, read_history
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
+from lmc.weights.frozen_models import reopen_teacher
 from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
-from lmc.weights.loading import open_model
+from lmc.weights.loading import open_model, open_together
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
+from lmc.weights.source import BaseRef, Source
 from lmc.weights.storage import is_remote
 
 CANNOT_OPEN = (UserError, RunError, OSError)
@@ -48,6 +52,11 @@ class SavedRun(NamedTuple):
     def base_fingerprint(self) -> str | None:
         return ((self.checkpoint.notes.get("base") if self.checkpoint else None) or {}).get("fingerprint")
 
+    @property
+    def teacher(self) -> BaseRef | None:
+        noted = self.checkpoint.notes.get("teacher") if self.checkpoint else None
+        return BaseRef(**noted | {"name": self.config.objective.teacher}) if noted else None
+
     def outdated_by(self, command: Config) -> str | None:
         """Which of a command's local models, or its tokenizer, is no longer what the run began from.
 
@@ -57,6 +66,9 @@ class SavedRun(NamedTuple):
         base, tokenizer = command.init.base, command.data.tokenizer
         if base and fingerprint_now(base) not in (None, self.base_fingerprint):
             return f"{base} now means other weights"
+        teacher = command.objective.teacher
+        if teacher and self.teacher and fingerprint_now(teacher) not in (None, self.teacher.fingerprint):
+            return f"{teacher} now means other weights"
         for name in (name for name in MODELS if name != "init.base"):
             for ref, pinned in zip(_listed(given[name]), _listed(saved[name]), strict=False):
                 with suppress(*CANNOT_OPEN):
@@ -69,13 +81,13 @@ class SavedRun(NamedTuple):
                     return f"{tokenizer} now holds another tokenizer"
         return None
 
-    def own_models(self, command: Config) -> dict[str, Any]:
-        """Those of a command's options under `init` that mean the models that the run began from, as it has them.
+    def own_models(self, command: Config, names: Iterable[str] = MODELS) -> dict[str, Any]:
+        """Those of a command's options with these `names` that mean the models that the run began from, as it has them.
 
         RUN or a hub name means what it meant then, whatever is found under that name today.
         """
         given, saved, own = command.flat(), self.config.flat(), {}
-        for name in MODELS:
+        for name in names:
             refs, pinned = _listed(given[name]), _listed(saved[name])
             known = [pinned, *(_listed(line["options"].get(name)) for line in self.history)]
             if command.run.dir or command.run.restore:  # the folder leaves no doubt
@@ -123,17 +135,33 @@ class SavedRun(NamedTuple):
 
 
 def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
-    """For a command that only looks at a run: its options under its bases, and the base's tokenizer.
+    """For a command that only looks at a run: its options under its bases, and the tokenizer of a base or teacher."""
+    run = run_on_disk(command) if any(command.flat()[name] for name in (*MODELS, TEACHER)) else None
+    if run and run.began_like(command):
+        config = apply_saved(command, run.config)
+        tokenizer = load_tokenizer(run.folder.tokenizer) if command.init.base else None
+    else:
+        config, base = apply_base(command)
+        tokenizer = base.tokenizer if base else None
+    teacher = None if tokenizer or command.data.tokenizer else open_teacher(command, run)
+    return config, teacher.tokenizer if teacher else tokenizer
 
-    A run on a disk knows both. A bucket may be out of reach from where its run is planned.
-    """
+
+def run_on_disk(command: Config) -> SavedRun | None:
+    """The run that a command names, which knows its models. A bucket may be out of reach from where it is planned."""
     place = command.run.dir
-    if place and not is_remote(place) and not command.run.fresh and any(command.flat()[name] for name in MODELS):
-        folder = RunFolder(place)
-        if folder.steps() and (run := SavedRun.open(folder)).began_like(command):
-            return apply_saved(command, run.config), load_tokenizer(folder.tokenizer) if command.init.base else None
-    config, base = apply_base(command)
-    return config, base.tokenizer if base else None
+    if not place or is_remote(place) or command.run.fresh or not RunFolder(place).steps():
+        return None
+    return SavedRun.open(RunFolder(place))
+
+
+def open_teacher(command: Config, run: SavedRun | None) -> Source | None:
+    """The command's teacher, as `run` knows it if it began with that one. All hosts call this."""
+    if not command.objective.teacher:
+        return None
+    if run and (known := run.teacher) and run.own_models(command, [TEACHER]):
+        return hosts.together(lambda: reopen_teacher(run.folder, known))
+    return open_together(command.objective.teacher)
 
 
 def fingerprint_now(ref: str) -> str | None:

@@ -9,6 +9,7 @@ from lmc.config.patterns import select
 from lmc.errors import UserError
 from lmc.model.adapters import check_dropout, is_adapter
 from lmc.model.parameters import Params, Spec
+from lmc.objectives import FrozenWeights
 from lmc.weights.init_base import redrawn
 
 
@@ -22,6 +23,7 @@ class TrainState(NamedTuple):
     opt_state: Any
     loss_scale: jax.Array  # read only in float16
     bad_steps: jax.Array  # non-finite gradients in a row
+    beside: FrozenWeights  # of the frozen models that the objective runs; no checkpoint holds them
 
     @property
     def params(self) -> Params:

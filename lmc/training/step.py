@@ -1,5 +1,6 @@
 """The one jitted training step."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,9 +11,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lmc.batch import Batch
 from lmc.config import Config
 from lmc.model import routing
+from lmc.model.accounting import forward_flops
+from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, bind, full, specs
-from lmc.objectives import Metrics, chosen_objective
+from lmc.objectives import FrozenWeights, Metrics, chosen_objective, run_frozen
 from lmc.ops.dropout import row_keys
 from lmc.ops.precision import full_precision
 from lmc.parallel.axes import free_axes
@@ -30,8 +33,8 @@ LOSS_SCALE_GROWS_EVERY = 2000
 class Trainer:
     """The step of one resolved config on one mesh. Call `step` and `gradients` under `jax.set_mesh(mesh)`."""
 
-    def __init__(self, config: Config, model: Decoder, mesh: Mesh) -> None:
-        self.config, self.model, self.mesh = config, model, mesh
+    def __init__(self, config: Config, model: Decoder, mesh: Mesh, teacher: Decoder | None = None) -> None:
+        self.config, self.model, self.mesh, self.teacher = config, model, mesh, teacher
         all_specs = specs(model)
         names = trainable_names(config, all_specs)
         self.optimizer = Optimizer(config.optim, {name: spec for name, spec in all_specs.items() if name in names})
@@ -40,6 +43,11 @@ class Trainer:
         buffers = routing.moving_biases(all_specs, names)
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
+        beside = {}
+        if "reference" in self.objective.frozen:
+            beside["reference"] = {name: value for name, value in params.items() if name in names | buffers}
+        if teacher:
+            beside["teacher"] = abstract_params(teacher, mesh, {n for n in specs(teacher) if not is_adapter(n)})
         replicated = NamedSharding(mesh, PartitionSpec())
         counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         self.abstract_state: Any = TrainState(
@@ -50,6 +58,7 @@ class Trainer:
             opt_state=self.optimizer.abstract_state(params, replicated),
             loss_scale=counter.update(dtype=jnp.float32),
             bad_steps=counter,
+            beside=beside,
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         options = compiler_flags(mesh) if isinstance(mesh, Mesh) else None
@@ -57,18 +66,28 @@ class Trainer:
             self._step, donate_argnums=0, out_shardings=(shardings, replicated), compiler_options=options
         )
 
-    def initial_state(self, params: Params) -> TrainState:
+    def initial_state(self, params: Params, teacher: Params | None = None) -> TrainState:
         """Step 0. `params` must match `abstract_state.params`, and are the state's from now on."""
         abstract = self.abstract_state
         parts = {part: {n: params[n] for n in getattr(abstract, part)} for part in ("trainable", "frozen", "buffers")}
-        whole = abstract.step.sharding
+        whole, beside = abstract.step.sharding, {"teacher": teacher} if teacher else {}
+        if reference := abstract.beside.get("reference"):  # a copy, since the step takes over the weights' memory
+            shardings = {name: leaf.sharding for name, leaf in reference.items()}
+            copied = jax.jit(partial(jax.tree.map, jnp.copy), out_shardings=shardings)
+            beside["reference"] = copied({name: params[name] for name in reference})
         return TrainState(
             step=full((), np.int32(0), whole),
             opt_state=self.optimizer.initial_state(parts["trainable"], abstract.opt_state),
             loss_scale=full((), np.float32(INITIAL_LOSS_SCALE), whole),
             bad_steps=full((), np.int32(0), whole),
+            beside=beside,
             **parts,
         )
+
+    def frozen_flops(self) -> int:
+        """What the objective's frozen models add to a token's FLOPs."""
+        models = [self.teacher if name == "teacher" else self.model for name in self.objective.frozen]
+        return sum(forward_flops(model, self.config.data.row_length) for model in models if model)
 
     def schedule(self, step: int) -> float:
         return float(learning_rate(self.config.optim, step))
@@ -102,7 +121,7 @@ class Trainer:
             metrics["loss_scale"] = (scale, one)
             growth = jnp.where(step % LOSS_SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = jnp.clip(scale * jnp.where(finite, growth, 0.5), 1.0, MAX_LOSS_SCALE)
-        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps), metrics
+        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps, state.beside), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
         """Gradients of the mean objective of the whole batch, however it is cut among devices and microbatches."""
@@ -120,15 +139,15 @@ class Trainer:
         whole, split = PartitionSpec(), PartitionSpec("data")
         run: Any = self._accumulate
         if replicas > 1:
-            in_specs = (whole, whole, whole, split, split)
+            in_specs = (whole, whole, whole, whole, split, split)
             # Nested maps must take their axes in the mesh's order, or the compiler of JAX 0.11.2 aborts.
             manual = set(self.mesh.axis_names) if replicas == self.mesh.size else {"data"}
             run = jax.shard_map(across_replicas, in_specs=in_specs, out_specs=whole, axis_names=manual, check_vma=False)
-        grads, metrics = run(state.trainable, state.frozen | state.buffers, unit, batch, keys)
+        grads, metrics = run(state.trainable, state.frozen | state.buffers, state.beside, unit, batch, keys)
         return {name: grad / scale for name, grad in grads.items()}, metrics
 
     def _accumulate(
-        self, trainable: Params, fixed: Params, unit: jax.Array, batch: Batch, keys: jax.Array
+        self, trainable: Params, fixed: Params, beside: FrozenWeights, unit: jax.Array, batch: Batch, keys: jax.Array
     ) -> tuple[Params, Metrics]:
         count = self.accumulation
         # A pipeline stacks its layers in another order.
@@ -136,7 +155,7 @@ class Trainer:
         working, constant = copy.make(trainable, cast=True), copy.make(fixed, cast=False)
 
         def objective(working: Stacked, rows: tuple[Batch, jax.Array]) -> tuple[jax.Array, Metrics]:
-            return self._objective(copy.by_name(constant) | copy.by_name(working), unit, *rows)
+            return self._objective(copy.by_name(constant) | copy.by_name(working), beside, unit, *rows)
 
         def microbatch(rows: tuple[Batch, jax.Array]) -> tuple[Stacked, Metrics]:
             grads, metrics = jax.grad(objective, has_aux=True)(working, rows)
@@ -158,10 +177,13 @@ class Trainer:
         spec = self.abstract_state.trainable[names[0]].sharding.spec
         return PartitionSpec(None, *spec) if len(names) > 1 else spec
 
-    def _objective(self, params: Params, unit: jax.Array, batch: Batch, keys: jax.Array) -> tuple[jax.Array, Metrics]:
+    def _objective(
+        self, params: Params, beside: FrozenWeights, unit: jax.Array, batch: Batch, keys: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
         model = bind(self.model, params)
-        hidden, _, routed = model(batch, key=keys)
-        total, metrics = self.objective.scaled_loss(model, hidden, batch, unit)
+        hidden, _, routed = model(batch, key=keys if self.objective.dropout else None)
+        frozen = run_frozen(self.model, self.teacher, params, beside, batch)
+        total, metrics = self.objective.scaled_loss(model, hidden, batch, unit, **frozen)
         counts = self.objective.counts(batch)
         metrics = metrics | {"loss": (total / unit, counts.sum())}
         if routed:

@@ -109,6 +109,11 @@ def _find_kept_base(ref: str) -> str | None:
     return _fetched(folder.kept_base, str(base.fingerprint)) if base else str(folder.kept_base)
 
 
+def on_disk(kept: epath.Path, fingerprint: str) -> str:
+    """The name by which a run's copy of a model opens."""
+    return _fetched(kept, fingerprint) if is_remote(kept) and exists(kept / "config.json") else str(kept)
+
+
 def _fetched(kept: epath.Path, fingerprint: str) -> str:
     """Safetensors are read from a disk, so each machine fetches them from the bucket once."""
     cache = locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lmc/bases"

@@ -29,6 +29,8 @@ CONTENTS = (
     "checkpoints",
     "tokenizer",
     "kept-base",
+    "kept-reference",
+    "kept-teacher",
     "inherited.json",
     "history.jsonl",
     "metrics.jsonl",
@@ -54,6 +56,8 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.tokenizer = self.path / "tokenizer"
         self.kept_base = self.path / "kept-base"
+        self.kept_reference = self.path / "kept-reference"
+        self.kept_teacher = self.path / "kept-teacher"
         self.inherited_file = self.path / "inherited.json"
         self.history = self.path / "history.jsonl"
         self.wandb_id = self.path / "wandb_id"
@@ -121,8 +125,8 @@ class RunFolder:
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
                 if not self.steps():
-                    self.tokenizer.rmtree(missing_ok=True)
-                    self.kept_base.rmtree(missing_ok=True)
+                    for folder in (self.tokenizer, self.kept_base, self.kept_reference, self.kept_teacher):
+                        folder.rmtree(missing_ok=True)
                     self.inherited_file.unlink(missing_ok=True)
                 if inherited and inherited != Inherited():
                     write_file(self.inherited_file, TypeAdapter(Inherited).dump_json(inherited, indent=2))

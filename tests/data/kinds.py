@@ -230,7 +230,7 @@ def command_of(kind):
 def prepared(words):
     """The resolved config and the data of `lmc train WORDS`."""
     config = load_config(words)
-    config, _, data, _ = prepare(config, build_mesh(config.mesh))
+    config, _, data, *_ = prepare(config, build_mesh(config.mesh))
     return config, data
 
 

@@ -153,7 +153,7 @@ def test_a_run_records_that_its_data_set_held_chats(tmp_path, layout):
     for records, expected in ((CHATS, layout), (DOCUMENTS, None)):
         options = {"dataset": "hf", "path": str(write(tmp_path / "a.jsonl", records)), "tokenizer": tokenizer}
         given = Config().replace({f"data.{name}": value for name, value in options.items()} | {"optim.steps": 9})
-        config, _, data, _ = prepare(given, build_mesh(given.mesh))
+        config, _, data, *_ = prepare(given, build_mesh(given.mesh))
         assert (config.data.prompt_format, config.data.chats) == (expected, bool(expected))
         assert open_data(config.data, 0).fingerprint == data.fingerprint
 

@@ -5,6 +5,7 @@ import importlib
 import re
 from pathlib import Path
 
+from lmc import plugins
 from lmc.cli.main import COMMANDS
 from lmc.config.loading import FIELDS
 from tests.options.cases import POINTERS, TRIED, output
@@ -15,6 +16,7 @@ for file in HERE.glob("test_*.py"):
 
 
 def test_every_option_and_flag_has_a_row_or_a_pointer():
+    plugins.everything("objective")  # which brings their options
     names = set(FIELDS)
     for command in COMMANDS:
         own = output(command, "--help").partition("\noptions:\n")[2].partition("\n\n")[0]

@@ -18,6 +18,10 @@ shown_by("test_a_step_clips_balances_donates_and_compiles_once", "optim.clip_nor
 shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "optim.max_bad_steps")
 shown_by("test_probes_log_numbers_and_change_no_bit_of_training", "run.probes", "run.probe_every")
 shown_by("test_an_objective_serves_the_step_and_evaluation", "objective.name")
+shown_by("test_dpo_is_its_formula", "objective.beta", "objective.loss_type")
+shown_by("test_dpo_trains_without_dropout_unless_asked", "objective.disable_dropout")
+shown_by("test_distillation_is_its_formula", "objective.alpha", "objective.temperature")
+shown_by("test_a_student_keeps_its_teacher", "objective.teacher")
 shown_by("test_an_edited_plug_in_makes_another_run", "run.plugin_code")
 
 RATE = "--optim.learning_rate 1 --optim.min_learning_rate 0 --optim.warmup_steps 0"

@@ -31,6 +31,7 @@ class FormatContext:
 
     tokenizer: Tokenizer
     asking: bool  # whether the example is for a prompt, so that its last answer may be missing
+    pairs: bool  # whether the objective needs a rejected answer too
     format: str | None  # the one that is named
     options: Any  # that format's own, as an instance of the class that it registered
     media_kinds: Collection[str]  # those that the model reads
@@ -63,7 +64,7 @@ class FormatContext:
     def key(self) -> str:
         """The options on which examples depend."""
         options = [self.format, self.options, self.media_kinds, self.prompt_format, self.text_field]
-        return repr([*options, self.task_templates, self.question_system, self.requests])
+        return repr([*options, self.task_templates, self.question_system, self.requests, self.pairs])
 
     def chat(
         self,

@@ -73,6 +73,19 @@ def plan_rows(
         starts, sizes, placed = starts[held], sizes[held], placed + len(order)
 
 
+def plan_pairs(
+    ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any, slots: Sequence[int]
+) -> Iterator[dict[str, np.ndarray]]:
+    """As `plan_rows`, for records that go two by two. Each pair is placed as if it were one record."""
+    begins = np.concatenate([[0], ends[:-1]]).reshape(-1, 2)
+    sizes = ends.reshape(-1, 2) - begins - 1
+    joined = np.cumsum(sizes.sum(1) + 1)
+    needs = None if needs is None else needs[0::2] + needs[1::2]
+    for part in plan_rows(joined, width, buffer, seed, needs, slots):
+        pairs = np.searchsorted(joined, part.get("starts", []), "right")
+        yield {"starts": begins[pairs].ravel(), "sizes": sizes[pairs].ravel(), "bounds": 2 * part["bounds"]}
+
+
 class Packs:
     """The rows of a plan. Each piece is a segment of its own, with positions from 0."""
 

@@ -14,7 +14,7 @@ from lmc.data.records import Record
 from lmc.data.report import SKIPPED, Report
 from lmc.data.rows.lanes import Strided
 from lmc.data.rows.order import Draws, Epochs, Rows, Stream
-from lmc.data.rows.packing import Packs, plan_rows
+from lmc.data.rows.packing import Packs, plan_pairs, plan_rows
 from lmc.data.rows.windows import Lanes, Shuffled, Sliding, Text
 from lmc.data.sources.splits import WINDOWED
 from lmc.data.token_cache import SplitTokens
@@ -94,8 +94,9 @@ class SplitRows:
         width, buffer, needs = self.tokens.length, self.options.packing_buffer, None
         if slots and "slots" in records.named:
             needs = records.named["slots"].reshape(-1, len(KINDS))[:, [KINDS.index(kind) for kind in slots]]
-        pieces = plan_rows(records.named["ends"], width, buffer, self.seed, needs, list(slots.values()))
-        key = ["rows", records.digest, width, buffer, buffer and self.seed, slots]
+        planner = plan_pairs if self.tokens.context.pairs else plan_rows
+        pieces = planner(records.named["ends"], width, buffer, self.seed, needs, list(slots.values()))
+        key = ["rows", records.digest, width, buffer, buffer and self.seed, slots, planner.__name__]
         plan = cache.arrays(key, lambda _: pieces) if cache else in_memory(lambda _: pieces)
         return Packs(records, plan, width, partial(unpack_media, prefix=self.source.prefix, root=self.source.root))
 

@@ -88,6 +88,10 @@ class Tokenizer(ABC):
         """This tokenizer with more special tokens. Those that are new take the next ids."""
 
     @abstractmethod
+    def tokens(self) -> list[str | None]:
+        """The vocabulary, in the order of its ids."""
+
+    @abstractmethod
     def files(self) -> dict[str, bytes]:
         """The files of a folder that `load_tokenizer` reads back."""
 

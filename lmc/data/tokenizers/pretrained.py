@@ -129,6 +129,9 @@ class Pretrained(Tokenizer):
         backend.add_special_tokens(new)
         return Pretrained(backend.to_str(), self.named, self.chat_template)
 
+    def tokens(self) -> list[str | None]:
+        return [self.backend.id_to_token(index) for index in range(self.vocab_size)]
+
     def files(self) -> dict[str, bytes]:
         # The general class takes tokenizer.json as it is, where a model's own class would rebuild parts of it.
         config = self.template_tokens | {

@@ -125,6 +125,9 @@ class Vocabulary(Tokenizer):
         new = [token for token in dict.fromkeys(tokens) if token not in self.specials and token not in self._ids]
         return replace(self, added=(*self.added, *new)) if new else self
 
+    def tokens(self) -> list[str | None]:
+        return [*(symbol if self.unit == "word" else chr(symbol) for symbol in self.symbols), *self.added]
+
     def files(self) -> dict[str, bytes]:
         return {VOCABULARY_FILE: json.dumps(asdict(replace(self, symbols=())) | {"symbols": self.symbols}).encode()}
 
