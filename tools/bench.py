@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compiled, decoding, language, large, llava, memory, quality
+from benchmarks import compiled, decoding, language, large, llava, memory, preferences, quality
 from benchmarks.devices import find_gpu
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
@@ -24,9 +24,11 @@ SMALL: dict[str, Workload] = {
     "llava": llava.llava,
     "lora": language.lora,
     "adapters": language.adapters,
+    "dpo": preferences.dpo,
     "decode-1": decoding.decode_1,
     "decode-8": decoding.decode_8,
     "loss-memory": memory.loss_memory,
+    "distill-memory": memory.distill_memory,
     "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
 }
@@ -40,8 +42,8 @@ ALL_LARGE = "gpu"
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    listing = "workloads:\n" + "\n".join(f"  {name:14}{workload.__doc__}" for name, workload in WORKLOADS.items())
-    listing += f"\n  {ALL_LARGE:14}The large workloads, which are sized for an H100: {', '.join(LARGE)}"
+    listing = "workloads:\n" + "\n".join(f"  {name:16}{workload.__doc__}" for name, workload in WORKLOADS.items())
+    listing += f"\n  {ALL_LARGE:16}The large workloads, which are sized for an H100: {', '.join(LARGE)}"
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, ALL_LARGE], metavar="WORKLOAD")
     parser.add_argument(
@@ -72,7 +74,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--timeout must be above 0, and under a day")
     if "shakespeare" in options.workloads and not (options.data_path and options.data_path.is_file()):
         parser.error("shakespeare needs --data-path, the file of Tiny Shakespeare")
-    timed = set(options.workloads) - {"loss-memory", "moe-layer"}
+    timed = set(options.workloads) - {"loss-memory", "distill-memory", "moe-layer"}
     if options.peers != [] and timed and not importlib.util.find_spec("torch"):
         parser.error("the peers need PyTorch: pip install -e '.[hf,parity]', or end the command with a bare --peers")
     options.gpu = None

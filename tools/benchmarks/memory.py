@@ -1,13 +1,16 @@
-"""The compiler's figure for the loss's scratch memory. Nothing is allocated."""
+"""The compiler's figure for the memory of losses over a large vocabulary. Nothing is allocated."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from lmc.config import Config
+from lmc.config.resolve import resolve
 
 WIKITEXT_103_WORDS = 267_735
+GPT2_TOKENS = 50_257
 
 
 def loss_memory(bench: Bench) -> list[Row]:
@@ -37,4 +40,45 @@ def _compile() -> list[Row]:
         except jax.errors.JaxRuntimeError:  # an accelerator's compiler refuses what would not fit
             size = None
         rows.append({"side": name, "scratch_gigabytes": size})
+    return rows
+
+
+def distill_memory(bench: Bench) -> list[Row]:
+    """Peak memory of a step that distils GPT-2's 12 layers into 6, on 8 rows of 1,024"""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_compile_distillation).result()
+
+
+def _compile_distillation() -> list[Row]:
+    import jax
+
+    from lmc.model.decoder import Decoder
+    from lmc.objectives import Objective
+    from lmc.objectives.distill import Distill
+    from lmc.parallel.mesh import build_mesh
+    from lmc.training.memory import peak_bytes
+    from lmc.training.plan import compiled_step
+    from lmc.training.step import Trainer
+
+    class Unchunked(Distill):
+        scaled_loss = Objective.scaled_loss
+
+        def loss(self, model: Any, hidden: Any, batch: Any, **frozen: Any) -> Any:
+            logits = (own.logits(x).reshape(-1, GPT2_TOKENS) for own, x in ((model, hidden), frozen["teacher"]))
+            return self.score(batch.targets.ravel(), *logits)[0] @ batch.weights.ravel(), {}
+
+    sizes = {
+        f"model.{name}": size for name, size in {"width": 768, "heads": 12, "ffn_width": 3072, "layers": 6}.items()
+    }
+    options = {"model.positions": "learned", "model.dropout": 0, "data.batch_size": 8, "data.length": 1024}
+    options |= {"objective.name": "distill", "objective.teacher": "GPT-2", "mesh.data": 1}
+    accelerator = jax.default_backend() != "cpu"
+    config = Config().replace(sizes | options)
+    config = resolve(config, vocab_size=GPT2_TOKENS, steps_per_epoch=None, accelerator=accelerator)
+    student, teacher = (Decoder(config.model.replace({"layers": n}), compute=config.compute) for n in (6, 12))
+    rows = []
+    for name, kind in (("lmc", Distill), ("all logits at once", Unchunked)):
+        trainer = Trainer(config, student, build_mesh(config.mesh), teacher)
+        trainer.objective = kind(trainer.objective.options)
+        rows.append({"side": name, "peak_gigabytes": peak_bytes(compiled_step(trainer), jax.devices()[0]) / 1e9})
     return rows
