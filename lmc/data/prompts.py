@@ -9,11 +9,12 @@ from lmc.config.model import ModelConfig
 from lmc.data.encode import ExampleEncoder
 from lmc.data.example import Example, Span
 from lmc.data.formats import TYPED, SplitKind, detect, kind_of
+from lmc.data.formats._chats import CHAT_FIELDS, DETAILS, REQUESTS
 from lmc.data.formats._media import listed_media
 from lmc.data.media.files import ANYWHERE, KINDS, MediaRoot, PlacedMedium
 from lmc.data.media.slots import slots_used
 from lmc.data.options import format_context, slot_layout
-from lmc.data.records import Fields, Record
+from lmc.data.records import Fields, Record, has
 from lmc.data.rows.collate import Collator
 from lmc.data.rows.order import Undecoded
 from lmc.data.templates import stop_ids
@@ -49,10 +50,17 @@ class Prompter:
             fields = record.fields
             text_fields = [self._context.text_field] if detect(fields) else ["prompt", self._context.text_field]
             kind = "chat" if self._chats and detect(fields) else kind_of(fields, *text_fields)
-            kind = "chat" if kind == "documents" and listed_media(fields) else kind
+            if kind == "documents" and (listed_media(fields) or self._is_request(fields)):
+                kind = "chat"
             return self.encode(self.example(fields, kind), root, record.where)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
+
+    def _is_request(self, fields: Fields) -> bool:
+        """Whether a record without its answer is a user's turn, and not a text to continue."""
+        if "prompt" in fields:
+            return any(name in fields for name in CHAT_FIELDS)
+        return self._context.text_field not in fields and has(fields, *REQUESTS, *DETAILS)
 
     def example(self, fields: Fields, kind: SplitKind) -> Example:
         """The spans before the record's answer, which becomes the reference if there is no other."""

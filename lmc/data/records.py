@@ -2,9 +2,11 @@
 
 import ast
 import json
+import math
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ from lmc.errors import UserError, suggestion
 
 MAX_RECORD = 2**24  # characters
 Fields = dict[str, Any]
+LISTS = ("answers", "choices", "options", "captions")  # fields whose text may be a list in a table's cell
+# A text or an object as Python prints it, and the space that NumPy leaves before the next one in place of a comma.
+ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?""")
 
 
 class BadRecord(UserError):
@@ -50,17 +55,27 @@ def parse_json(text: str) -> Any:
 
 
 def is_given(value: Any) -> bool:
-    """Tables fill the cells that a record lacks with null, an empty text or an empty list."""
-    return value is not None and not (isinstance(value, str | list) and not value)
+    """Tables fill the cells that a record lacks with null, NaN, an empty text or an empty list."""
+    if isinstance(value, (str, list)):
+        return bool(value)
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def has(fields: Fields, *names: str) -> bool:
     """Whether any of these fields is given. Asking does not count as using it."""
-    return any(is_given(dict.get(fields, name)) for name in names)
+    return given_name(fields, *names) is not None
+
+
+def given_name(fields: Fields, *names: str) -> str | None:
+    for name in names:
+        if name in fields and is_given(dict.get(fields, name)):
+            return name
+    return None
 
 
 def first_given(fields: Fields, *names: str) -> Any:
-    return next((fields[name] for name in names if has(fields, name)), None)
+    name = given_name(fields, *names)
+    return None if name is None else fields[name]
 
 
 def structured(value: Any) -> Any:
@@ -69,10 +84,19 @@ def structured(value: Any) -> Any:
         return value
     if not isinstance(parsed := parse_json(value), BadRecord):
         return parsed
+    with_commas = ITEM.sub(lambda item: item[1] + "," if item[2] else item[1], value.strip())
     try:
-        return json.loads(json.dumps(ast.literal_eval(value.strip())))
+        return json.loads(json.dumps(ast.literal_eval(with_commas)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         raise BadRecord(f"{reprlib.repr(value)} is {parsed}") from None
+
+
+def from_cell(value: Any) -> Any:
+    """As `structured`, for a field in which any other text stands for itself."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(BadRecord):
+            return structured(value)
+    return value
 
 
 class WatchedFields(dict[str, Any]):
@@ -111,13 +135,17 @@ def text_of(fields: Fields, name: str) -> str:
 
 def texts_of(fields: Fields, *names: str) -> list[str]:
     """The first of these fields that is given, as a list of texts. A number counts as its digits."""
-    name = next((name for name in names if is_given(fields.get(name))), None)
+    name = given_name(fields, *names)
     if name is None:
         return []
-    value = fields[name]
-    value = value["text"] if isinstance(value, dict) and "text" in value else value  # as SQuAD and ARC list them
+    value = from_cell(fields[name]) if name in LISTS else fields[name]
+    if isinstance(value, dict) and "text" in value:  # as SQuAD and ARC list them
+        value = value["text"]
+    elif isinstance(value, dict) and name in ("choices", "options"):  # each under its letter
+        value = list(filter(is_given, value.values()))
     values = value if isinstance(value, list) else [value]
-    values = [value.get("answer") if isinstance(value, dict) else value for value in values]  # as VQAv2 lists them
+    if name in ("answers", "answer"):  # as VQAv2 lists them
+        values = [value.get("answer", value) if isinstance(value, dict) else value for value in values]
     return [str(v) if isinstance(v, Number) else text_of({name: v}, name) for v in values]
 
 

@@ -1,6 +1,7 @@
 """Records as other trainers take them: what each shape, role, part and flag makes of the row."""
 
 import json
+import math
 import re
 
 import pytest
@@ -165,12 +166,82 @@ SHAPES = {
         {"messages": [Q, A, said("tool_call", CALL), said("tool_call", CALLED), said("tool", {"r": 1}), A]},
         f'U:q A:[a\n{CALLED}\n{CALLED}$] T:{{"r": 1}} A:[a$]',
     ),
+    "hermes": (
+        shared(
+            ("system", "<tools>f</tools>"),
+            ("human", "q"),
+            ("gpt", CALLED),
+            ("tool", "<tool_response>\nr\n</tool_response>\n<tool_response>\ns\n</tool_response>"),
+            ("gpt", "a"),
+        )
+        | {"tools": json.dumps([TOOL])},
+        f"S:<tools>f</tools> U:q A:[{CALLED}$] T:r T:s A:[a$]",
+    ),
+    "xlam": ({"query": "q", "answers": json.dumps([CALL]), "tools": [FUNCTION]}, f"{LISTED} U:q A:[{CALLED}$]"),
+    "words beside a call": (shared(("human", "q"), ("function_call", f"a\n{CALLED}")), f"U:q A:[a\n{CALLED}$]"),
+    "a result of null": (
+        {"messages": [Q, said("tool_call", CALL), said("tool", None), A]},
+        f"U:q A:[{CALLED}$] T: A:[a$]",
+    ),
+    "a default of null": (
+        {"messages": [Q, A], "tools": [{"name": "f", "parameters": {"x": {"default": None}}}]},
+        'S:<tools>\n{"name":"f","parameters":{"x":{"default":null}}}\n</tools> U:q A:[a$]',
+    ),
+    "an argument that parquet filled in": (
+        {"tools": [TOOL], "messages": [Q, said("tool_call", {"name": "f", "arguments": {"x": None}})]},
+        f'{LISTED} U:q A:[<tool_call>\n{{"name": "f", "arguments": {{}}}}\n</tool_call>$]',
+    ),
+    "structs of nulls": (
+        {
+            "messages": [Q | {"function_call": {"name": None}}, A | {"tool_calls": "null"}],
+            "tools": "null",
+            "image": {"bytes": None, "path": None},
+            "videos": "[]",
+        },
+        "U:q A:[a$]",
+    ),
+    "pandas' nan": ({"instruction": "q", "input": math.nan, "system": math.nan, "output": "a"}, "U:q A:[a$]"),
+    "numpy's cell": ({"conversation": f"[{Q}\n {A}]"}, "U:q A:[a$]"),
+    **{
+        f"choices as {choices}": (
+            {"question": "q", "choices": choices, "answer": "B"},
+            f"{ASKED} U:q\nA. x\nB. y\n{PICK} A:[B$]",
+        )
+        for choices in ('["x", "y"]', "['x' 'y']", {"A": "x", "B": "y", "C": None})
+    },
+    "a choice that is a number": (
+        {"question": "q", "options": ["1", "5"], "answer": "1"},
+        f"{ASKED} U:q\nA. 1\nB. 5\n{PICK} A:[A$]",
+    ),
+    "choices of a prompt": ({"prompt": "q", "choices": ["x", "y"], "answer": 1}, f"U:q\nA. x\nB. y\n{PICK} A:[B$]"),
+    "choices and a response": ({"question": "q", "choices": ["x"], "response": "a"}, "U:q\nA. x A:[a$]"),
+    "json as an input": ({"instruction": "i", "input": '[{"x": 1}]', "output": "a"}, 'U:i\n[{"x": 1}] A:[a$]'),
+    "json as a prompt": ({"prompt": '[{"x": 1}] q', "completion": "a"}, '[{"x": 1}] q[a$]'),
+    "completion with an empty system": ({"prompt": "q", "completion": "a", "system": ""}, "U:q A:[a$]"),
+    "turns and a response": ({"messages": [Q], "response": "a"}, "U:q A:[a$]"),
+    "a prompt of turns and an answer": ({"prompt": [Q], "answer": "a"}, "U:q A:[a$]"),
+    "texts in turn": ({"conversations": ["q", "a"]}, "U:q A:[a$]"),
+    "xtuner": ({"conversation": [{"system": "s", "input": "q", "output": "a"}]}, "S:s U:q A:[a$]"),
+    "system in parts": ({"system": [text("s")], "messages": [Q, A]}, "S:s U:q A:[a$]"),
+    "pair with a history": (
+        {"instruction": "q", "history": [["p", "b"]], "chosen": "a", "rejected": "bad"},
+        "U:p A:b$ U:q A:[a$]",
+    ),
+    "pair under a system turn": (
+        {"prompt": [said("system", "s")], "chosen": [Q, A], "rejected": [Q, BAD]},
+        "S:s U:q A:[a$]",
+    ),
+    "pair after a call": (
+        {"prompt": [Q, said("tool_call", CALL)], "chosen": [said("tool", "r"), A], "rejected": [BAD]},
+        f"U:q A:{CALLED}$ T:r A:[a$]",
+    ),
+    "reasoning twice": ({"messages": [Q, said("assistant", "<think>\nt\n</think>\n\na", reasoning="t")]}, THOUGHT),
     "reasoning": ({"messages": [Q, A | {"reasoning_content": "t"}]}, THOUGHT),
     "thinking": ({"messages": [Q, said("assistant", [{"type": "thinking", "thinking": "t"}, text("a")])]}, THOUGHT),
     "reasoning in a column": ({"instruction": "q", "reasoning": "t", "output": "a"}, THOUGHT),
     **{
         f"{name} off": ({"messages": [Q, BAD | {name: off}, Q, A]}, "U:q A:bad$ U:q A:[a$]")
-        for name, off in {"weight": 0.0, "train": False, "loss": False, "masked": True}.items()
+        for name, off in {"weight": 0.0, "train": False, "trainable": False, "loss": False, "masked": True}.items()
     },
     "a question that trains": ({"messages": [Q | {"train": True}, A]}, "U:[q] A:[a$]"),
     "parts that do not train": (
@@ -229,6 +300,7 @@ def test_each_shape_may_have_a_medium_and_a_system_message(tmp_path, record):
         chat("q", "bad") | {"kto_tag": False},
         {"prompt": "q", "completion": "bad", "label": "False"},
         {"prompt": [Q], "completion": [BAD], "label": False},
+        {"prompt": "q", "completion": "bad", "options": ["x"], "label": False},
         {"instruction": "q", "output": "bad", "kto_tag": 0},
         {"question": "q", "answer": "bad", "label": 0},
     ],
@@ -255,12 +327,32 @@ def test_a_bad_example_is_left_out_and_counted(tmp_path, bad):
         ({"instruction": "q", "output": ["a", "bad"]}, "it has several outputs"),
         ({"instruction": "q", "output": "a", "history": ["p"]}, "its history must list pairs"),
         ({"instruction": "q"}, "it has no answer"),
+        ({"instruction": "q", "output": {"answer": "a", "why": "t"}}, "the field 'output' must be text, not {'answer'"),
+        ({"prompt": "q", "chosen": "", "rejected": "bad", "response": "bad"}, "it has no answer in chosen"),
+        ({"messages": [Q, A], "loss_mask": [0, 0]}, "its field 'loss_mask' says what is trained"),
+        ({"messages": [Q, A], "weight": 0}, "its field 'weight' says what is trained"),
+        ({"messages": [Q, A], "mask": "Assistant"}, "its field 'mask' says what is trained"),
+        ({"messages": [Q, A | {"mask": True}]}, "turn 2 has the field 'mask'"),
+        ({"messages": [Q, A | {"channel": "analysis"}, A]}, "turn 2: its channel is analysis"),
+        ({"messages": [Q, A, {"role": "tool", "output": "r"}, A]}, "turn 3: there is no field 'content'"),
+        ({"messages": [Q, said("tool_call", '{"name": "f", "args": {"x": "\\ud800"}}')]}, ".* are not valid Unicode"),
+        ({"messages": [Q, A], "tools": '{"name": ' * 700 + "1" + "}" * 700}, "it nests too deeply"),
         ({"prompt": "q", "completions": ["a"], "labels": [False]}, "a chat needs a list of turns"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(tmp_path, record, message):
     with pytest.raises(UserError, match=f"line 1: {message}"):
         read(tmp_path, record)
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [({"problem": "q"}, "U:q A:"), ({"input": [Q]}, "U:q A:"), ({"prompt": "q", "system": "s"}, "S:s U:q A:")],
+)
+def test_a_request_without_its_answer_is_asked_as_in_training(tmp_path, record, expected):
+    data = read(tmp_path, record | {"response": "a"})
+    assert rows(data) == [f"{expected}[a$]"]
+    assert short(data.tokenizer.decode(prompt_of(record, data.tokenizer, data.config).ids)) == expected
 
 
 def test_no_bad_example_is_held_out(tmp_path):

@@ -18,7 +18,7 @@ from lmc.data.templates import EXTENDED, SHORTENED, UNLIKE_PROMPT, ChatTemplate
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from tests.data.samples import CHATML, chat, counts, everything, marked, prompt_of, sentence, subword_tokenizer, write
-from tests.data.test_record_shapes import CALL, TOOL, A, Q, both, read, said
+from tests.data.test_record_shapes import CALL, CALLED, TOOL, A, Q, both, read, said
 
 # As Qwen3's: the last answer always has a block of reasoning, and the earlier ones lose theirs.
 THINKING = (
@@ -79,6 +79,52 @@ def test_a_turn_that_the_template_drops_is_refused(tmp_path):
         read(
             tmp_path, {"messages": [Q, said("system", "s"), A]}, tokenizer=subword_tokenizer(tmp_path, "bpe", template)
         )
+
+
+# As Mistral's: a call and its result each end in an id of nine characters.
+NUMBERING = (
+    "{% for m in messages %}{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}"
+    "{{ c.function.name }}{{ c.function.arguments.values() | join }} {{ c.id }}{% endfor %}{{ m.content }}"
+    "{{ {'user': ':', 'assistant': '</s>'}.get(m.role) or ' ' + m.tool_call_id + ':' }}{% endfor %}"
+)
+STEP = [said("tool_call", CALL), said("tool", "r")]
+
+
+def test_ids_that_are_made_up_leave_the_answers_whole(tmp_path):
+    record = {"messages": [Q, A, Q, *STEP * 4, A]}
+    data = read(tmp_path, record, tokenizer=subword_tokenizer(tmp_path, "bpe", NUMBERING))
+    steps = "".join(f"[fé c0000{turn}000</s>]r c0000{turn}000:" for turn in (3, 5, 7, 9))
+    assert marked(data, everything(data)) == [f"q:[a</s>]q:{steps}[a</s>]"]
+
+
+def test_the_cost_of_an_agents_chat_grows_as_its_steps_do(tmp_path, monkeypatch):
+    tokenizer = load_tokenizer(subword_tokenizer(tmp_path, "bpe", CHATML))
+    context = format_context(DataConfig(), ModelConfig(), tokenizer, asking=False)
+    render = Mock(wraps=context.template.renderer.text)
+    monkeypatch.setattr(context.template.renderer, "text", render)
+    example, _ = context.example({"messages": [Q, *STEP * 100, A]}, "chat")
+    assert "".join(span.text for span in example.spans if span.trained) == f"{CALLED}<|im_end|>" * 100 + "a<|im_end|>"
+    assert sum(len(call.args[0].turns) for call in render.call_args_list) < 10 * 200
+
+
+def test_a_result_that_the_template_writes_into_an_answer_is_refused(tmp_path):
+    template = (  # as Gemma 4's, where an answer's words follow the results of its calls
+        "{% for m in messages if m.role != 'tool' %}<s>{% for c in m.tool_calls %}{{ c.function | tojson }}"
+        "{{ messages | selectattr('role', 'eq', 'tool') | join(attribute='content') }}{% endfor %}{{ m.content }}</s>"
+        "{% endfor %}{{ '<s>' if add_generation_prompt }}"
+    )
+    with pytest.raises(UserError, match="writes turn 3 into the answer of turn 2"):
+        read(tmp_path, {"messages": [Q, A, *STEP, A]}, tokenizer=subword_tokenizer(tmp_path, "bpe", template))
+
+
+def test_a_call_ends_at_the_end_token_and_not_in_the_next_header(tmp_path):
+    template = (  # as Command A's, which always opens the next answer
+        "{% for m in messages %}<s>{{ m.role[0] }}:{% for c in m.tool_calls %}{{ c.function.name }}"
+        "{{ c.function.arguments.values() | join }}{% endfor %}{{ m.content }}"
+        "{{ '<|im_end|>' if m.role == 'assistant' and m.content }}</s>{% endfor %}<s>a:"
+    )
+    data = read(tmp_path, {"messages": [Q, *STEP, A]}, tokenizer=subword_tokenizer(tmp_path, "bpe", template))
+    assert marked(data, everything(data)) == ["<s>u:q</s><s>a:[fé</s>]<s>t:r</s><s>a:[a<|im_end|>]"]
 
 
 def test_markers_in_tools_and_calls_stay_text(tmp_path):

@@ -20,7 +20,10 @@ SplitKind = Literal["text", "documents", "chat", "tasks"]
 TYPED = "__typed__"  # marks a prompt in a user's own words, which the format that a run names would not read
 DETECTED: dict[int, tuple[str, Callable[[Fields], Any]]] = {}  # by rank, a format's name and its test of a record
 # Fields of a turn that only some templates read, and without which the turn would mean something else.
-TELLING_FIELDS = {"functions", "function_calls", "tools", "tool_plan", "tool_responses", "reasoning_training_detail"}
+TELLING_FIELDS = {
+    *("functions", "function_calls", "tools", "tool_plan", "tool_responses"),
+    *("reasoning_training_detail", "mask"),
+}
 GOOD, BAD = ("true", "1", "1.0"), ("false", "0", "0.0")  # labels, also as a table spells them
 F = TypeVar("F")
 
@@ -120,7 +123,10 @@ class FormatContext:
         name = named or ((detect(fields) or "chat") if kind == "chat" else kind)
         table = plugins.TABLES["format"]  # `find` is too slow to call for each record.
         watched = WatchedFields(fields, set())
-        example = (table[name].value if name in table else plugins.find("format", name))(watched, self)
+        try:
+            example = (table[name].value if name in table else plugins.find("format", name))(watched, self)
+        except RecursionError:
+            raise BadRecord("it nests too deeply") from None
         if not (isinstance(example, Example) and set(map(type, example.spans)) == {Span}):
             raise UserError(f"The format {name} must return an Example of one or more Spans, not {example!r:.80}")
         if is_rejected(watched, name):
@@ -150,10 +156,12 @@ def detect(fields: Fields) -> str | None:
 
 def is_rejected(fields: Fields, format: str | None) -> bool:
     """Unpaired preference data labels each record as good or bad. To other formats, a label is an answer."""
-    if format not in ("chat", "completions", "instructions", "questions") or has(fields, "choices", "options"):
+    if format not in ("chat", "completions", "instructions", "questions"):
         return False
-    names = [name for name in ("label", "kto_tag") if str(dict.get(fields, name)).lower() in GOOD + BAD]
-    return bool({str(fields[name]).lower() for name in names} & set(BAD))
+    picks_a_choice = format in ("instructions", "questions") and has(fields, "choices", "options")
+    names = ["kto_tag"] if picks_a_choice else ["label", "kto_tag"]
+    labels = {str(fields[name]).lower() for name in names if str(dict.get(fields, name)).lower() in GOOD + BAD}
+    return bool(labels & set(BAD))
 
 
 def is_chat(fields: Fields) -> bool:

@@ -14,7 +14,7 @@ from lmc.data.example import Span
 from lmc.data.media.audio import wav_bytes
 from lmc.data.media.files import KINDS, MediaFile, Medium, Segment, kind_by_ending
 from lmc.data.media.video import video_bytes
-from lmc.data.records import BadRecord, Fields, is_given
+from lmc.data.records import BadRecord, Fields, from_cell, given_name, is_given
 from lmc.data.templates import MARKS, Turn
 from lmc.errors import import_extra
 
@@ -32,8 +32,12 @@ TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
 
 
 def listed_turns(fields: Fields) -> Any:
-    listed = next((fields[name] for name in TURN_FIELDS if fields.get(name) is not None), None)
-    return fields["conversation"] if listed is None and isinstance(dict.get(fields, "conversation"), list) else listed
+    for name in TURN_FIELDS:
+        if fields.get(name) is not None:
+            return fields[name]
+    other = dict.get(fields, "conversation")  # As a text, it is more often a transcript.
+    is_listed = isinstance(other, list) or (isinstance(other, str) and other.startswith("[{"))
+    return fields["conversation"] if is_listed else None
 
 
 def part_kind(part: Any) -> str:
@@ -44,8 +48,9 @@ def listed_media(fields: Fields) -> dict[str, list[Any]]:
     """What a record's own fields and the parts of its turns give for each kind that it has."""
     found = {}
     for kind, names in MEDIA_FIELDS.items():
-        name = next((name for name in names if is_given(fields.get(name))), None)
-        values = [] if name is None else fields[name] if isinstance(fields[name], list) else [fields[name]]
+        name = given_name(fields, *names)
+        given = from_cell(fields[name]) if name else []
+        values = [value for value in (given if isinstance(given, list) else [given]) if not _is_null(value)]
         if kind == "video" and values and all(map(_is_still, values)):
             values = [values]  # the frames of one video
         # Outside NeMo's manifests, a duration with no offset only describes the file.
@@ -58,9 +63,14 @@ def listed_media(fields: Fields) -> dict[str, list[Any]]:
         for part in parts if isinstance(parts, list) else ():
             if (kind := part_kind(part)) in KINDS:
                 keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url")
-                given = [part[key] for key in keys if is_given(part.get(key))]
-                found[kind] += [_with_segment(value, part) for value in given[:1]]
+                own = [part[key] for key in keys if is_given(part.get(key))]
+                found[kind] += [_with_segment(value, part) for value in own[:1]]
     return {kind: values for kind, values in found.items() if values}
+
+
+def _is_null(value: Any) -> bool:
+    """As Parquet fills in a medium that a record lacks."""
+    return value is None or (isinstance(value, dict) and all(inner is None for inner in value.values()))
 
 
 def _is_still(value: Any) -> bool:

@@ -2,10 +2,13 @@
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected, is_chat
-from lmc.data.formats._chats import chat_of
+from lmc.data.formats._chats import ANSWERS, DETAILS, OUTPUTS, REQUESTS, answer_of, chat_of, in_turn
 from lmc.data.formats._media import listed_turns
-from lmc.data.formats._turns import as_turns
-from lmc.data.records import BadRecord, Fields, text_of
+from lmc.data.formats._turns import ROLE_FIELDS, as_turns, role_of
+from lmc.data.formats.instructions import instructions
+from lmc.data.records import BadRecord, Fields, given_name, has, text_of
+
+PAIRS = {"assistant": ("user", "human"), "output": ("input", "instruction")}  # an answer's name, and its question's
 
 
 def _megatron_turns(fields: Fields) -> list[Fields] | None:
@@ -16,9 +19,14 @@ def _megatron_turns(fields: Fields) -> list[Fields] | None:
 
 @detected("chat", 5, lambda fields: is_chat(fields) or _megatron_turns(fields))
 def chat(fields: Fields, context: FormatContext) -> Example:
-    turns = as_turns(listed_turns(fields)) if is_chat(fields) else _megatron_turns(fields)
-    if turns is None and is_chat(fields):
-        raise BadRecord(f"its turns must be a list of JSON objects, not {listed_turns(fields)!r:.80}")
+    listed = listed_turns(fields)
+    if isinstance(listed, list) and listed and all(isinstance(text, str) for text in listed):  # as LIMA has them
+        listed = in_turn(listed)
+    turns = _megatron_turns(fields) if listed is None else as_turns(listed)
+    if turns is None and listed is not None:
+        raise BadRecord(f"its turns must be a list of JSON objects, not {listed!r:.80}")
+    if turns is None and context.asking and has(fields, *REQUESTS, *DETAILS):
+        return instructions(fields, context)
     if turns is None:
         raise BadRecord(
             "a chat needs a list of turns in 'conversations' or 'messages', or else a pair such as 'question' and "
@@ -27,8 +35,18 @@ def chat(fields: Fields, context: FormatContext) -> Example:
         )
     if not context.media_kinds:  # To a model of text, these are columns like any other.
         fields = fields | {"img": None, "speech": None}
-    system = "" if is_chat(fields) else context.question_system
-    if not turns[0].keys() & {"role", "from"} and "assistant" in turns[0]:
-        asker, system = "human" if "human" in turns[0] else "user", ""
-        turns = [{"role": role, "content": text_of(pair, role)} for pair in turns for role in (asker, "assistant")]
-    return chat_of(fields, turns, context, system=system)
+    system, references = context.question_system if listed is None else "", list[str]()
+    if not has(turns[0], *ROLE_FIELDS) and turns[0].keys() & PAIRS.keys():
+        turns, system = [turn for pair in turns for turn in _of_pair(pair)], ""
+    if has(fields, *OUTPUTS, *ANSWERS) and role_of(turns[-1]) not in ("assistant", "call"):
+        answer, references = answer_of(fields)
+        turns = [*turns, *answer]
+    return chat_of(fields, turns, context, system=system, references=references)
+
+
+def _of_pair(pair: Fields) -> list[Fields]:
+    """A question and its answer in one object, as The Cauldron, ms-swift and XTuner list them."""
+    answer = "output" if "output" in pair else "assistant"
+    question = given_name(pair, *PAIRS[answer]) or PAIRS[answer][0]
+    system = [{"role": "system", "content": pair["system"]}] if has(pair, "system") else []
+    return system + in_turn([text_of(pair, question), text_of(pair, answer)])

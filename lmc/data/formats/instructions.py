@@ -4,21 +4,18 @@ import string
 
 from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
-from lmc.data.formats._chats import as_context, chat_of, exchange
+from lmc.data.formats._chats import ANSWERS, DETAILS, OUTPUTS, REQUESTS, answer_of, as_context, chat_of, exchange, user
 from lmc.data.formats._turns import as_turns
 from lmc.data.formats.captions import has_caption
-from lmc.data.formats.questions import CHOICES
+from lmc.data.formats.questions import CHOICES, RIGHT_CHOICE, multiple_choice
 from lmc.data.records import BadRecord, Fields, has, texts_of
-
-REQUESTS = ("instruction", "prompt", "query", "problem", "inputs")
-DETAILS = ("context", "input", "question")  # each on a line of its own after the request
-OUTPUTS = ("output", "response", "solution", "targets", "target", "completion")
-ANSWERS = ("answers", "answer")
 
 
 def _fits(fields: Fields) -> bool:
-    if has(fields, "question", "context") and has(fields, *ANSWERS, *CHOICES):
+    if has(fields, "question", "context") and has(fields, *ANSWERS):
         return has(fields, "instruction") and not has(fields, *CHOICES)
+    if has(fields, "question", "context") and has(fields, *CHOICES):
+        return has(fields, *OUTPUTS) and not has(fields, *RIGHT_CHOICE)
     if has(fields, *REQUESTS, *DETAILS) and has(fields, *OUTPUTS, *ANSWERS):
         return True
     return has(fields, "instruction") and not has_caption(fields)
@@ -26,23 +23,26 @@ def _fits(fields: Fields) -> bool:
 
 @detected("instructions", 8, _fits)
 def instructions(fields: Fields, context: FormatContext) -> Example:
-    answers = texts_of(fields, *OUTPUTS, *ANSWERS)
-    if answers[1:] and has(fields, *OUTPUTS):
-        raise BadRecord("it has several outputs. Name the good one 'chosen', or take it with --data.field_map")
-    if not (answers or context.asking):
+    if has(fields, *CHOICES) and has(fields, "answer") and not has(fields, *OUTPUTS):
+        return chat_of(fields, exchange(fields, *multiple_choice(_request(fields), fields)), context)
+    answer, references = answer_of(fields)
+    if not (answer or context.asking):
         raise BadRecord(f"it has no answer in {', '.join(OUTPUTS + ANSWERS)}, only {list(fields)[:10]}")
-    answer = answers[0] if answers else ""
-    if listed := [name for name in ("input", "prompt") if as_turns(dict.get(fields, name))]:
-        turns = [*as_context(as_turns(fields[listed[0]]) or []), exchange(fields, "", answer)[1]]
-    else:
-        turns = exchange(fields, request_of(fields), answer)
-    return chat_of(fields, turns, context, references=answers)
+    answer = answer or exchange(fields, "", "")[1:]
+    return chat_of(fields, asked_turns(fields) + answer, context, references=references)
 
 
-def request_of(fields: Fields) -> str:
-    lines = [*texts_of(fields, *REQUESTS), *(text for name in DETAILS for text in texts_of(fields, name))]
+def asked_turns(fields: Fields) -> list[Fields]:
+    """The turns that the record lists, or else one with its request and any lettered choices."""
+    for name in ("input", "prompt", "context"):
+        if as_turns(dict.get(fields, name)):
+            return as_context(as_turns(fields[name]) or [])
     choices = zip(string.ascii_uppercase, texts_of(fields, *CHOICES), strict=False)
-    lines += [f"{letter}. {choice}" for letter, choice in choices]
+    return [user("\n".join([_request(fields), *(f"{letter}. {choice}" for letter, choice in choices)]))]
+
+
+def _request(fields: Fields) -> str:
+    lines = [*texts_of(fields, *REQUESTS), *(text for name in DETAILS for text in texts_of(fields, name))]
     if not lines:
         raise BadRecord(f"it has no request in {', '.join(REQUESTS + DETAILS)}, only {list(fields)[:10]}")
     return "\n".join(dict.fromkeys(lines))

@@ -11,9 +11,10 @@ from lmc.data.example import Example
 from lmc.data.formats import FormatContext, detected
 from lmc.data.formats._chats import chat_of, exchange
 from lmc.data.formats._media import listed_media
-from lmc.data.records import BadRecord, Fields, first_given, has, texts_of
+from lmc.data.records import BadRecord, Fields, first_given, from_cell, has, texts_of
 
 CHOICES = ("choices", "options")
+RIGHT_CHOICE = ("correct_choice_idx", "answer", "answerKey", "label")
 CHOOSE = "Reply with the letter of the right option."
 
 
@@ -33,21 +34,25 @@ def questions(fields: Fields, context: FormatContext) -> Example:
             fields, [turn for pair in zip(asked, answers, strict=True) for turn in exchange({}, *pair)], context
         )
     if has(fields, *CHOICES):
-        return chat_of(fields, exchange(fields, *_multiple_choice(asked[0], fields)), context, system=system)
-    answer = draw(answers, "\n".join(asked + answers), fields.get("answer_weights")) if answers else ""
+        return chat_of(fields, exchange(fields, *multiple_choice(asked[0], fields)), context, system=system)
+    answer = draw(answers, "\n".join(asked + answers), from_cell(fields.get("answer_weights"))) if answers else ""
     if fields.get("is_llava_training") and media:  # LLaVA's first stage drops the question.
         asked, system = [f"<{next(iter(media))}>\n"], ""
     return chat_of(fields, exchange(fields, asked[0], answer), context, system=system, references=answers)
 
 
-def _multiple_choice(question: str, fields: Fields) -> tuple[str, str]:
+def multiple_choice(question: str, fields: Fields) -> tuple[str, str]:
     """The question with its lettered choices, and the right letter. The record may give its number, label or text."""
-    choices, right = texts_of(fields, *CHOICES), texts_of(fields, "correct_choice_idx", "answer", "answerKey", "label")
+    choices, right = texts_of(fields, *CHOICES), texts_of(fields, *RIGHT_CHOICE)
     letters = string.ascii_uppercase[: len(choices)]
-    known = dict(zip(choices, letters, strict=False))
-    known |= {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
-    if isinstance(listed := first_given(fields, *CHOICES), dict):  # as ARC has them
-        known |= dict(zip(texts_of(listed, "label"), letters, strict=False))
+    by_text = dict(zip(choices, letters, strict=False))
+    known = by_text | {key: letter for n, letter in enumerate(letters) for key in (letter, f"{n}", f"{n}.0")}
+    given = first_given(fields, *CHOICES)
+    # Only a table has to spell the number of a choice as a text.
+    if isinstance(given, list) and not has(fields, "correct_choice_idx") and isinstance(fields.get("answer"), str):
+        known |= {text: letter for text, letter in by_text.items() if text.isdigit()}
+    if isinstance(listed := from_cell(given), dict):  # ARC lists its labels, and others have them as keys.
+        known |= dict(zip(texts_of(listed, "label") if "text" in listed else listed, letters, strict=False))
     if len(choices) > len(letters) or (right and right[0] not in known):
         raise BadRecord("it needs at most 26 choices, and a correct_choice_idx that counts among them from 0")
     lines = [f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True)]

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, pairwise
@@ -88,21 +88,22 @@ class ChatTemplate:
         tracer = Tracer(chat, self._markers)
         traced, pieces = tracer.chat, tracer.pieces
 
-        def part(start: int, stop: int, asking: bool) -> Traced:
-            text = self.renderer.text(traced._replace(turns=traced.turns[start:stop]), asking, extend)
+        def part(indices: Iterable[int], asking: bool) -> Traced:
+            text = self.renderer.text(traced._replace(turns=[traced.turns[index] for index in indices]), asking, extend)
             return Traced.of(text + self._header * asking)
 
         expected = self.renderer.text(chat, prompt, extend) + self._header * prompt
-        whole = part(0, len(chat.turns), prompt)
+        if not expected.isascii() and re.search("[\ud800-\udfff]", expected):
+            raise BadRecord("its tools, calls or other fields are not valid Unicode")
+        whole = part(range(len(chat.turns)), prompt)
         if whole.text != expected:  # The wrapping changed the result, so no piece can be followed.
             if self._markers.search(repr(chat)) and not prompt:
                 raise BadRecord(UNFINDABLE)
             traced, pieces, whole = chat, [], Traced(expected, [])
         notes = [EXTENDED] * (extend and self.name not in LAYOUTS)
         notes += [SHORTENED] * _leaves_out(chat.turns, pieces, whole, prompt)
-        answers = (
-            [] if prompt else list(AnswerFinder(chat.turns, pieces, part, whole, self._markers, self.end).answers())
-        )
+        ends = self.end, self._tokenizer.template_tokens.get("eos_token", "")
+        answers = [] if prompt else list(AnswerFinder(chat.turns, pieces, part, whole, self._markers, *ends).answers())
         notes += [UNLIKE_PROMPT] * bool(answers and not answers[-1].as_prompted)
         return LaidOut(self._spans(whole, answers), notes)
 

@@ -6,6 +6,7 @@ turns, so that prompt need not begin the whole chat. The two are lined up at the
 
 import os
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from lmc.data.templates.tracing import Found, Piece, Traced
 from lmc.data.templates.turns import Turn
 
 UNFINDABLE = "the chat template rewrites its turns, so the answers cannot be found: set data.prompt_format"
+STEPS = 2  # Some templates write the first call or result unlike the later ones.
 Stretch = tuple[int, int]
 
 
@@ -29,14 +31,16 @@ class AnswerFinder:
         self,
         turns: Sequence[Turn],
         pieces: Sequence[Piece],
-        render: Callable[[int, int, bool], Traced],
+        render: Callable[[Sequence[int], bool], Traced],
         whole: Traced,
         markers: re.Pattern[str],
         end: str,
+        end_token: str,
     ) -> None:
-        """`render` lays out the turns from a start to a stop, as a prompt or not. `end` is the usual end marker."""
+        """`render` lays out the turns with some indices, as a prompt or not. `end` is the usual end marker."""
         self._turns, self._pieces, self._render = turns, pieces, render
-        self._text, self._markers, self._end = whole.text, markers, end
+        self._text, self._markers, self._end, self._end_token = whole.text, markers, end, end_token
+        self._found = whole.found
         self._places, self._own = defaultdict[int, list[Found]](list), defaultdict[int, list[Found]](list)
         for found in whole.found:
             if not self._places[found.number]:  # A call's name may come again, above its result.
@@ -44,17 +48,24 @@ class AnswerFinder:
             self._places[found.number].append(found)
 
     def answers(self) -> Iterator[Answer]:
-        first = 0  # Rendering from the latest question on keeps a long chat's cost linear.
+        # Rendering only the latest question and the steps just before an answer keeps a long chat's cost linear.
+        question, answered = 0, list[int]()
         for index, turn in enumerate(self._turns):
             if turn.role == "user" and self._own[index]:
-                first = index
-            if turn.is_trained:
-                yield self._answer(first, index) if turn.role == "assistant" else self._other_turn(index)
+                question, answered = index, []
+            if turn.is_trained and turn.role != "assistant":
+                yield self._other_turn(index)
+            elif turn.is_trained and len(answered) > STEPS:
+                yield self._answer([*range(question, answered[0]), *range(answered[-STEPS], index)], index)
+            elif turn.is_trained:
+                yield self._answer(range(question, index), index)
+            if turn.role == "assistant":
+                answered.append(index)
 
-    def _answer(self, first: int, index: int) -> Answer:
+    def _answer(self, before: Sequence[int], index: int) -> Answer:
         own = self._own[index]
         try:
-            start, as_prompted = self._reach(self._render(first, index, True))
+            start, as_prompted = self._reach(self._render(before, True))
         except BadRecord:  # No prompt is possible, as when the assistant speaks first.
             if not own:
                 raise
@@ -66,8 +77,15 @@ class AnswerFinder:
         start, last = (min(start, own[0].start), own[-1].stop) if own else (start, start)
         stop, complete = len(self._text), True
         if index < len(self._turns) - 1:
-            stop, complete = self._reach(self._render(first, index + 1, False))
+            stop, complete = self._reach(self._render([*before, index], False))
         stop, unended = self._ending(last, max(stop, last), complete)
+        first, after = (bisect_left(self._found, place, key=lambda found: found.start) for place in (start, stop))
+        for other in (self._pieces[found.number].turn for found in self._found[first:after]):
+            if other > index:
+                raise BadRecord(
+                    f"the chat template writes turn {other + 1} into the answer of turn {index + 1}, where it would be "
+                    "trained: set data.prompt_format"
+                )
         return Answer(self._without_untrained(index, start, stop), unended, as_prompted)
 
     def _reach(self, part: Traced) -> tuple[int, bool]:
@@ -88,8 +106,9 @@ class AnswerFinder:
 
     def _ending(self, last: int, stop: int, complete: bool) -> tuple[int, Stretch | None]:
         """An answer's end, given that its own words reach to `last` and its rendering to `stop`."""
-        if self._end and (place := self._text.find(self._end, last, stop)) >= 0:
-            return place + len(self._end), None
+        for end in filter(None, (self._end, self._end_token)):
+            if (place := self._text.find(end, last, stop)) >= 0:
+                return place + len(end), None
         closing = self._text[last:stop].rstrip()
         if self._end and complete and self._markers.search(closing):  # A call may have a marker of its own.
             return last + len(closing), None

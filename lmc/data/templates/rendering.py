@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import product
@@ -66,6 +66,8 @@ class Renderer:
                 turn = turn._replace(content=turn.content.replace("</think>", HIDDEN_TAG * len("</think>")))
             needs.add("calls" if turn.calls else "results" if turn.role == "tool" else turn.role)
             turns[index] = turn
+        if "calls" in needs and self._call_style and self._call_style.needs_ids:
+            turns = _with_ids(turns)
         return chat._replace(turns=turns), bool(needs - {"user", "assistant"} and needs & self.lacks)
 
     def text(self, chat: Chat, prompt: bool = False, extend: bool = False) -> str:
@@ -119,9 +121,12 @@ class Renderer:
 
     def _compile(self, source: str) -> Any:
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
-        return self._jinja.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+        template = self._jinja.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+        template.globals = dict(template.globals)  # Jinja copies them for each rendering, and a ChainMap slowly.
+        return template
 
     def _shows(self, turns: list[Turn], pattern: str, style: CallStyle | None = None, tools: Any = ()) -> bool:
+        turns = _with_ids(turns) if style and style.needs_ids else turns
         try:
             text = self._run(self._own, Chat(turns, tools), turns[-1].role == "user", style or CallStyle())
         except BadRecord:
@@ -144,30 +149,37 @@ class Renderer:
         return parts or [{"type": "text", "text": ""}]
 
 
+def _with_ids(turns: Sequence[Turn]) -> list[Turn]:
+    """With an id of nine characters for each call that lacks one. Results follow the order of their calls."""
+    turns, waiting = list(turns), list[str | None]()
+    for index, turn in enumerate(turns):
+        if turn.calls:
+            calls = [call._replace(id=call.id or f"c{index:05}{number:03}") for number, call in enumerate(turn.calls)]
+            turns[index], waiting = turn._replace(calls=calls), [call.id for call in calls]
+        elif turn.role == "tool" and waiting:
+            turns[index] = turn._replace(extra={"tool_call_id": waiting.pop(0), **turn.extra})
+    return turns
+
+
 def _messages(chat: Chat, style: CallStyle, content: Callable[[str], Any]) -> list[dict[str, Any]]:
-    """The turns as transformers hands them to a template. Where ids are made up, results follow their calls' order."""
-    messages, waiting = list[dict[str, Any]](), list[str]()
+    """The turns as transformers hands them to a template."""
+    messages = []
     for turn in chat.turns:
         message = {**turn.extra, "role": turn.role, "content": content(turn.content)}
         if turn.reasoning:
             message |= dict.fromkeys(THOUGHT_FIELDS, turn.reasoning)
         if turn.calls:
-            made_up = [
-                f"c{len(messages):05}{number:03}" if style.needs_ids else "" for number in range(len(turn.calls))
-            ]
-            waiting = [call.id or other for call, other in zip(turn.calls, made_up, strict=True)]
-            message["tool_calls"] = [_call(call, id_, style) for call, id_ in zip(turn.calls, waiting, strict=True)]
+            message["tool_calls"] = [_call(call, style) for call in turn.calls]
             if not turn.content and style.empty is None:
                 message["content"] = None
-        if turn.role == "tool" and style.needs_ids and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
         messages.append(message)
     return messages
 
 
-def _call(call: ToolCall, id_: str, style: CallStyle) -> dict[str, Any]:
+def _call(call: ToolCall, style: CallStyle) -> dict[str, Any]:
     arguments = json.dumps(call.arguments, ensure_ascii=False) if style.as_text else call.arguments
-    return {"type": "function", "function": {"name": call.name, "arguments": arguments}} | ({"id": id_} if id_ else {})
+    written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return written | {"id": call.id} if call.id else written
 
 
 def _refuse(message: str) -> NoReturn:
