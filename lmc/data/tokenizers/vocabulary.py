@@ -67,7 +67,7 @@ class Vocabulary(Tokenizer):
             ids = np.fromiter(map(self._ids.get, symbols, repeat(-1)), np.int32, len(symbols))
         else:
             ids = self._table[symbols]
-        if len(unseen := np.flatnonzero(ids < 0)):
+        if len(unseen := (ids < 0).nonzero()[0]):
             if self.unknown not in self._ids:
                 symbol = symbols[unseen[0]]
                 name = {"word": str, "char": chr, "byte": hex}[self.unit](symbol)
@@ -80,8 +80,10 @@ class Vocabulary(Tokenizer):
         return ids
 
     def _encode(self, text: str, counts: Counter[str], reserved: Iterable[int] = ()) -> np.ndarray:
-        if not self.added:
+        if not (self.added and self.special_pattern.search(text)):
             return self._plain(text, counts)
+        if text in self.specials and self.specials[text] not in reserved:
+            return np.array([self.specials[text]])
         parts = [
             [self.specials[part]] if index % 2 and self.specials[part] not in reserved else self._plain(part, counts)
             for index, part in enumerate(self.special_pattern.split(text))
