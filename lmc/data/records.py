@@ -15,8 +15,10 @@ from lmc.errors import UserError, suggestion
 MAX_RECORD = 2**24  # characters
 Fields = dict[str, Any]
 LISTS = ("answers", "choices", "options", "captions")  # fields whose text may be a list in a table's cell
-# A text or an object as Python prints it, and the space that NumPy leaves before the next one in place of a comma.
-ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?""")
+# In what NumPy prints: a text or a closing bracket, with any space that stands for a comma; or an array's name or type.
+PRINTED = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[})])(\s+(?=['"{]|array\())?|array(?=\()|,\s+dtype=\w+"""
+)
 
 
 class BadRecord(UserError):
@@ -84,9 +86,9 @@ def structured(value: Any) -> Any:
         return value
     if not isinstance(parsed := parse_json(value), BadRecord):
         return parsed
-    with_commas = ITEM.sub(lambda item: item[1] + "," if item[2] else item[1], value.strip())
+    literal = PRINTED.sub(lambda found: found[1] + "," if found[2] else found[1] or "", value.strip())
     try:
-        return json.loads(json.dumps(ast.literal_eval(with_commas)))
+        return json.loads(json.dumps(ast.literal_eval(literal)))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         raise BadRecord(f"{reprlib.repr(value)} is {parsed}") from None
 

@@ -201,6 +201,14 @@ SHAPES = {
         "U:q A:[a$]",
     ),
     "pandas' nan": ({"instruction": "q", "input": math.nan, "system": math.nan, "output": "a"}, "U:q A:[a$]"),
+    "numpy's arrays": (
+        {
+            "history": "[array(['p', 'array(b)'], dtype=object)\n array(['p', 'b'],\n  dtype=object)]",
+            "question": "q",
+            "answers": "{'text': array(['a'], dtype=object), 'answer_start': array([1])}",
+        },
+        f"{ASKED} U:p A:[array(b)$] U:p A:[b$] U:q A:[a$]",
+    ),
     "numpy's cell": ({"conversation": f"[{Q}\n {A}]"}, "U:q A:[a$]"),
     **{
         f"choices as {choices}": (
@@ -284,12 +292,15 @@ def test_a_record_gives_its_row(tmp_path, shape):
         {"prompt": "q", "completion": "a"},
         {"prompt": "q", "answer": "a"},
         {"prompt": "q", "caption": "a"},
+        {"query": "q", "label": ["a"]},
+        {"messages": [said("user", [{"type": "image", "source": {"url": "a.png"}}, text("\nq")]), A], "image": None},
+        {"messages": [said("user", [{"type": "image", "image": "a.png"}, text("\nq")]), A]},
         {"prompt": [Q], "completion": [A]},
         {"prompt": "q", "chosen": "a", "rejected": "bad"},
     ],
 )
 def test_each_shape_may_have_a_medium_and_a_system_message(tmp_path, record):
-    path = making.folder(tmp_path, [record | {"image": "a.png", "system": "s"}], a_png=making.grey(9))
+    path = making.folder(tmp_path, [{"image": "a.png", "system": "s"} | record], a_png=making.grey(9))
     assert [short(row) for row in making.texts(making.opened(path))] == ["S:s U:<image: 4 tokens>\nq A:[a$]"]
 
 
@@ -330,6 +341,7 @@ def test_a_bad_example_is_left_out_and_counted(tmp_path, bad):
         ({"instruction": "q", "output": {"answer": "a", "why": "t"}}, "the field 'output' must be text, not {'answer'"),
         ({"prompt": "q", "chosen": "", "rejected": "bad", "response": "bad"}, "it has no answer in chosen"),
         ({"messages": [Q, A], "loss_mask": [0, 0]}, "its field 'loss_mask' says what is trained"),
+        (chat("q", "<bbox>") | {"objects": {"bbox": [[1, 2]]}}, "its field 'objects' is not read"),
         ({"messages": [Q, A], "weight": 0}, "its field 'weight' says what is trained"),
         ({"messages": [Q, A], "mask": "Assistant"}, "its field 'mask' says what is trained"),
         ({"messages": [Q, A | {"mask": True}]}, "turn 2 has the field 'mask'"),

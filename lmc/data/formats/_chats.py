@@ -33,6 +33,8 @@ def chat_of(
     _refuse_flags(fields)
     turns, tools = [*history(fields), *turns], listed_tools(fields)
     read, instructions = read_turns(turns, tools, context.media_kinds), first_given(fields, *SYSTEM_FIELDS)
+    if has(fields, "objects") and any(re.search("<bbox>|<ref-object>", turn.content) for turn in read):
+        raise BadRecord("its field 'objects' is not read: write the names and boxes in place of their tags")
     if isinstance(instructions, list):  # parts, as Anthropic's and Bedrock's records have them
         instructions = "".join(map(part_text, instructions))
     if tools and lists_tools(str(instructions or (read[0].content if read[0].role == "system" else "")), tools):

@@ -57,15 +57,22 @@ def listed_media(fields: Fields) -> dict[str, list[Any]]:
         if kind == "audio" and values and (name == "audio_filepath" or is_given(fields.get("offset"))):
             values = [_with_segment(value, fields) for value in values]
         found[kind] = list(values)
-    turns = listed_turns(fields)
+    for kind, values in _media_in_parts(listed_turns(fields)).items():
+        if not (all(isinstance(value, str) for value in found[kind] + values) and found[kind] == values):
+            found[kind] += values  # Otherwise the record only names the same files in both places.
+    return {kind: values for kind, values in found.items() if values}
+
+
+def _media_in_parts(turns: Any) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
     for turn in turns if isinstance(turns, list) else ():
-        parts = turn.get("content", turn.get("value")) if isinstance(turn, dict) else None
+        parts = (turn.get("content") or turn.get("value")) if isinstance(turn, dict) else None
         for part in parts if isinstance(parts, list) else ():
             if (kind := part_kind(part)) in KINDS:
-                keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url")
-                own = [part[key] for key in keys if is_given(part.get(key))]
-                found[kind] += [_with_segment(value, part) for value in own[:1]]
-    return {kind: values for kind, values in found.items() if values}
+                keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "source")
+                if name := given_name(part, *keys):
+                    found.setdefault(kind, []).append(_with_segment(part[name], part))
+    return found
 
 
 def _is_null(value: Any) -> bool:

@@ -21,7 +21,7 @@ def captions(fields: Fields, context: FormatContext) -> Example:
             f"says; the record has {list(fields)[:10]}"
         )
     about = "\n".join(texts)
-    request = "".join(texts_of(fields, "instruction", "prompt")[:1])
+    request = "".join(texts_of(fields, "instruction", "prompt", "query", "problem")[:1])
     request = request or draw(context.requests or [REQUESTS[next(iter(media))]], about[::-1]) + "\n"
     return chat_of(fields, exchange(fields, request, draw(texts or [""], about)), context, references=texts)
 
