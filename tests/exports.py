@@ -21,6 +21,10 @@ LATENT = {name: value for name, value in LLAMA.items() if name != "model.kv_head
 LATENT |= {"model.rope.pairing": "adjacent"}
 ROUTED = {"model.moe.experts": 4, "model.moe.expert_width": 8, "model.moe.layers": (1,)}
 YARN = {"model.rope.scaling": "yarn", "model.rope.factor": 4.0, "model.rope.original_length": 8}
+NORMED = LLAMA | {"model.qk_norm": True}
+OLMO = NORMED | {"model.qk_norm_all_heads": True}
+SPARSE = {"model.moe.experts": 4, "model.moe.shared_experts": 0}
+ONE_WINDOW = {"model.window": 5, "model.window_layers": (0,)}
 # A model of ours for each family of transformers.
 FAMILIES = {
     "gpt2": GPT2,
@@ -31,6 +35,22 @@ FAMILIES = {
     "mixtral": LLAMA | {"model.moe.experts": 4, "model.moe.shared_experts": 0, "model.moe.normalize": True},
     "deepseek_v2": LATENT | ROUTED | {"model.mla.q_rank": 0, "model.moe.groups": 2, "model.moe.top_groups": 1},
     "deepseek_v3": LATENT | ROUTED | YARN | {"model.moe.router": "sigmoid", "model.mla.scale_factor": 1.2},
+    "qwen3": NORMED | ONE_WINDOW,
+    "qwen3_moe": NORMED | SPARSE | ROUTED,
+    "gemma3_text": NORMED
+    | ONE_WINDOW
+    | {"model.norm_placement": "both", "model.scale_embeddings": True, "model.attention_scale": 1 / 3}
+    | {"model.window_rope_base": 50, "model.tie_embeddings": True},
+    "olmo2": OLMO | {"model.norm_placement": "post"},
+    "olmo3": OLMO | ONE_WINDOW | YARN | {"model.norm_placement": "post"},
+    "olmoe": OLMO | SPARSE | {"model.qkv_limit": 1.0},
+    "smollm3": LLAMA | {"model.rope_layers": (1,)},
+    "gpt_neox": {"model.positions": "rope", "model.rope.pairing": "halves", "model.rope.dim": 2}
+    | {"model.parallel_branches": True},
+    "gpt_oss": LLAMA
+    | SPARSE
+    | ONE_WINDOW
+    | {"model.attention_sinks": True, "model.glu_limit": 1.0, "model.moe.biases": True, "model.moe.normalize": True},
 }
 
 

@@ -14,6 +14,7 @@ class LayerSpec(NamedTuple):
     rope: RopeConfig | None = None
     norm_placement: NormPlacement = "pre"
     qk_norm: Literal["each head", "all heads"] | None = None
+    parallel: bool = False  # whether both sublayers read the block's input
     causal: bool = True
     key_bias: bool = True  # whether keys have a bias when queries do
     layer_scale: bool = False  # a learned gain on each branch

@@ -40,6 +40,7 @@ class MoeConfig(Section):
     shared_experts: int = option(1, "Experts that every token passes through", ge=0, le=2**16)
     top_k: int = option(0, "Routed experts per token; 0 means 2", ge=0)
     expert_width: int | None = option(None, "Hidden units in one expert; default model.ffn_width", gt=0, le=MAX_SIZE)
+    biases: bool = option(False, "Biases in the router and in the experts' projections")
     scaling_factor: float = option(1.0, "Multiplies the routed experts' output", gt=0)
     router: Literal["softmax", "sigmoid"] = option("softmax", "How router logits become scores")
     normalize: bool | None = option(
@@ -100,14 +101,21 @@ class ModelConfig(OpenSection):
     window_layers: tuple[int, ...] | None = option(None, "Layers that have that window; default all")
     window_rope_base: float | None = option(None, "Rotary base of those layers, which then do not stretch", gt=1)
     qk_norm: bool = option(False, "RMS-normalise each ordinary query and key head")
+    qk_norm_all_heads: bool = option(False, "That norm spans all heads together, with gains for each")
+    qkv_limit: float | None = option(None, "Clamp ordinary queries, keys and values to plus or minus this", gt=0)
+    attention_scale: float | None = option(None, "Multiplies the scores; default 1 / sqrt(head size)", gt=0)
+    attention_sinks: bool = option(False, "A learned score for each head, whose share of the softmax goes to no token")
+    parallel_branches: bool = option(False, "Attention and the feed-forward layer both read the block's input")
     norm: Literal["layer", "rms"] = option("layer", "LayerNorm or RMSNorm")
     norm_placement: NormPlacement = option("pre", "Normalise each sublayer's input, its output, or both")
     norm_eps: float = option(1e-5, "Added to the variance in norms", gt=0)
     activation: Activation = option("gelu_tanh", "Activation in MLPs and experts; relu2 is squared ReLU")
     gated_mlp: bool = option(False, "Multiply the activation by a second projection, as in SwiGLU")
+    glu_limit: float | None = option(None, "Cap the gate at this; clamp the other projection to it, and add 1", gt=0)
     bias: bool = option(True, "Biases in LayerNorm, ordinary attention and dense MLPs")
     attention_bias: bool | None = option(None, "Biases in attention; default model.bias if ordinary, off if latent")
     attention_out_bias: bool | None = option(None, "Bias in attention's output; default model.attention_bias")
+    scale_embeddings: bool = option(False, "Multiply embeddings by sqrt(width), as sinusoidal positions always do")
     tie_embeddings: bool = option(True, "Use the embedding table as the output head")
     head_bias: bool = option(False, "Add a bias to the logits of an untied head")
     dropout: float = option(0.1, "Dropout on embeddings, attention weights and residual branches", ge=0, lt=1)
@@ -162,7 +170,7 @@ class ModelConfig(OpenSection):
         specs, latent, routed = [], self.mla_layers, self.moe_layers
         other = "ordinary" if self.attention in (None, "mla") else str(self.attention)
         dense = self.ffn if self.ffn and not self.moe.experts else "mlp"
-        qk_norm: Any = "each head" if self.qk_norm else None
+        qk_norm: Any = ("all heads" if self.qk_norm_all_heads else "each head") if self.qk_norm else None
         for layer in range(self.layers):
             attention = "mla" if layer in latent else other
             ffn = (self.ffn or "moe") if layer in routed else dense
@@ -171,7 +179,7 @@ class ModelConfig(OpenSection):
             rope = self.rope if rotates else None
             if rope and window and self.window_rope_base:
                 rope = RopeConfig(dim=rope.dim, base=self.window_rope_base, pairing=rope.pairing)
-            specs.append(LayerSpec(attention, ffn, window, rope, self.norm_placement, qk_norm))
+            specs.append(LayerSpec(attention, ffn, window, rope, self.norm_placement, qk_norm, self.parallel_branches))
         return specs
 
     def implied(self) -> dict[str, Any]:
@@ -234,5 +242,9 @@ class ModelConfig(OpenSection):
             ("mla.*", latent, "model.attention mla"),
             ("rope.* rope_layers window_rope_base", latent or self.positions == "rope", "model.positions rope"),
             ("window_*", self.window, "model.window"),
+            ("qk_norm_all_heads", self.qk_norm, "model.qk_norm"),
+            ("qkv_limit", any(spec.attention == "ordinary" for spec in self.layer_specs()), "ordinary attention"),
+            ("glu_limit", self.gated_mlp, "model.gated_mlp"),
+            ("scale_embeddings", self.positions != "sinusoidal", "model.positions learned or rope"),
             ("kv_heads head_size qk_norm rope.dim", latent < self.layers, "a layer with ordinary attention"),
         )

@@ -45,14 +45,14 @@ class Block(nnx.Module):
         self, x: Hidden, context: Context, cache: LayerCache, layer: int | Int[Array, ""]
     ) -> tuple[Hidden, LayerCache, Notes]:
         context = replace(context, key=fold(context.key, layer), layer=layer, notes={})
-        x = checkpoint_name(x, "input")
+        x = received = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
             y, filled = self.attention(_gathered(self.attention_norm(x)), context.at(0), cache)
             if context.cached_segments is not None and not _adds_to(cache, filled):
                 raise UserError(f"The attention {self.spec.attention} does not fill its cache, so it cannot generate.")
             x = self._add(x, y, "attention", context.at(1))
         with jax.named_scope("ffn"):
-            y = self.ffn(_gathered(self.ffn_norm(x)), context.at(2))
+            y = self.ffn(_gathered(self.ffn_norm(received if self.spec.parallel else x)), context.at(2))
             x = self._add(x, y, "ffn", context.at(3))
         context.observe("stream", lambda: x)
         return x, filled, context.notes

@@ -123,7 +123,7 @@ class Decoder(nnx.Module):
         for part in media.values():
             tokens = jnp.where(part.index < 0, tokens, 0)
         x = self.embed(tokens, self.dtype).astype(jnp.float32)
-        if sinusoidal:  # unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1
+        if sinusoidal or self.config.scale_embeddings:  # waves of amplitude 1 would swamp a deviation of 0.02
             x = x * math.sqrt(self.config.width)
         for site, name in enumerate(("image", "video", "audio")):
             if name in media:

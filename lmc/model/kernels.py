@@ -199,7 +199,9 @@ def _obstacle(op: _Op, name: str, platform: str) -> str | None:
 def _attention_obstacle(calls: Sequence[_Call], dtype: str, training: bool, name: str) -> str | None:
     for shape, _, length in calls:
         dropout, grouped = shape.dropout if training else 0.0, shape.kv_heads < shape.heads
-        problem = attention.obstacle(name, dtype=dtype, length=length, heads=shape.heads, dropout=dropout)
+        problem = attention.obstacle(
+            name, dtype=dtype, length=length, heads=shape.heads, dropout=dropout, sinks=shape.sinks
+        )
         if not problem and name.startswith("cudnn"):
             problem = cudnn_attention.obstacle(name, max(shape.key_size, shape.value_size), grouped)
         if not problem and name.startswith("splash-") and length % int(name.partition("-")[2]):

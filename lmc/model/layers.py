@@ -93,7 +93,7 @@ class Linear(Adaptable):
         super().__init__(tuple(range(len(stack), len(stack + inputs))), stack)
         self.inputs, self.outputs = inputs, outputs
         self.kernel = kernel(stack, inputs, outputs, init)
-        self.bias = nnx.data(parameter(sizes(outputs), axes(outputs), "bias", ZEROS) if bias else None)
+        self.bias = nnx.data(parameter(sizes(stack + outputs), axes(stack + outputs), "bias", ZEROS) if bias else None)
         self.lora_bias: nnx.Param | None = nnx.data(None)
         self.lora_dropout = 0.0
         self.ia3: nnx.Param | None = nnx.data(None)

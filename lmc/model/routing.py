@@ -28,6 +28,7 @@ class Router(Adaptable):
         super().__init__(summed=(0,))
         self.moe = moe = config.moe
         self.kernel = parameter((config.width, moe.experts), ("embed", None), "router", input_init(config))
+        self.bias = nnx.data(parameter((moe.experts,), (None,), "bias", ZEROS) if moe.biases else None)
         biased = moe.bias_rate > 0 or moe.router == "sigmoid"
         self.balance_bias = nnx.data(parameter((moe.experts,), (None,), "buffer", ZEROS) if biased else None)
 
@@ -36,6 +37,8 @@ class Router(Adaptable):
     ) -> tuple[Int[Array, "B T k"], Float[Array, "B T k"], RouterStats]:
         moe = self.moe
         logits = jnp.matmul(x.astype(jnp.float32), self.matrix(), precision=jax.lax.Precision.HIGHEST)
+        if self.bias is not None:
+            logits = logits + self.bias[...]
         scores = jax.nn.softmax(logits) if moe.router == "softmax" else jax.nn.sigmoid(logits)
         # Padding goes to an expert that does not exist, and so costs nothing.
         choices = jnp.where(real[..., None], self._choose(jax.lax.stop_gradient(scores)), moe.experts)

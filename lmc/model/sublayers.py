@@ -13,6 +13,7 @@ from lmc.config.layers import LayerSpec
 from lmc.errors import UserError
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Key, Linear, output_init
+from lmc.model.parameters import ZEROS, parameter
 from lmc.ops.attention import attend
 from lmc.ops.local_attention import Dropout, Mask, attention_weights
 from lmc.ops.positions import Rope, rotate
@@ -65,13 +66,14 @@ class Attention(Sublayer):
     fused: tuple[str, ...] = ()  # projections that other libraries hold as one, and that may share a LoRA factor
 
     def __init__(self, args: LayerArgs, heads: Heads, rotated: int) -> None:
-        spec = args.spec
+        config, spec = args.config, args.spec
         self.kernel_name = args.compute.attention
         self.kernel_shape = heads._replace(
-            causal=spec.causal, window=spec.window, dropout=args.config.attention_dropout_rate
+            causal=spec.causal, window=spec.window, dropout=config.attention_dropout_rate, sinks=config.attention_sinks
         )
         self.rope = Rope(spec.rope, rotated) if spec.rope else None
-        self.scale = heads.key_size**-0.5
+        self.scale = config.attention_scale or heads.key_size**-0.5
+        self.sinks = nnx.data(parameter((heads.heads,), ("heads",), "bias", ZEROS) if config.attention_sinks else None)
         # The name, heads and size of what decoding keeps of each token.
         self.cached: tuple[tuple[str, int, int], ...] = (
             ("key", heads.kv_heads, heads.key_size),
@@ -128,10 +130,11 @@ class Attention(Sublayer):
             index = context.cache_index + jnp.arange(q.shape[1])
             mask = Mask(context.segments, context.cached_segments, index, shape.causal, shape.window)
         q = constrain(q, "batch", "length", "heads", None)
-        context.observe("attention.weights", lambda: attention_weights(q, k, mask, self.scale))
+        sinks = None if self.sinks is None else self.sinks[...]
+        context.observe("attention.weights", lambda: attention_weights(q, k, mask, self.scale, sinks))
         key = context.dropout_key(0)
         dropout = Dropout(shape.dropout, key) if shape.dropout and key is not None else None
-        return attend(q, k, v, mask, scale=self.scale, dropout=dropout, kernel=self.kernel_name)
+        return attend(q, k, v, mask, scale=self.scale, dropout=dropout, sinks=sinks, kernel=self.kernel_name)
 
     def fused_key(self, context: Context, site: int) -> Key:
         """Projections that share a LoRA factor also share its dropout mask."""

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from lmc.ops import cudnn_attention, local_attention
 from lmc.ops.local_attention import Dropout, Mask
-from lmc.ops.shapes import Keys, Mixed, Queries, Values
+from lmc.ops.shapes import Keys, Mixed, Queries, Sinks, Values
 from lmc.ops.splash_attention import LANES, splash
 from lmc.parallel.axes import free_axes, layout, per_device, split
 
@@ -39,7 +39,15 @@ WHOLE_ROWS = ("cudnn", "cudnn-packed")
 
 
 def attend(
-    q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None, kernel: str = "auto"
+    q: Queries,
+    k: Keys,
+    v: Values,
+    mask: Mask,
+    *,
+    scale: float,
+    dropout: Dropout | None = None,
+    sinks: Sinks = None,
+    kernel: str = "auto",
 ) -> Mixed:
     """Softmax attention of H query heads over G key/value heads. The result does not depend on the mesh.
 
@@ -52,15 +60,17 @@ def attend(
     rows = layout((len(q), length if context else 1), "batch", "length")[0]
     kv_context = split(k.shape[1], "length") if context else ()
     shards = free_axes()["context"] if context else 1
-    kernel = _serving(kernel, q, mask, rate)
+    kernel = _serving(kernel, q, mask, rate, sinks is not None)
     by_heads = bool(context) and kernel in WHOLE_ROWS
 
     order = balanced_order(length, shards) if context and not by_heads else None
     if order is not None:
         mask = replace(mask, q_index=mask.queries[order])
 
-    def local(q: Array, k: Array, v: Array, mask: Mask, key: Any, head_numbers: Array, shard: Array) -> Array:
-        options: dict[str, Any] = {"dropout": Dropout(rate, key, head_numbers[0] if heads else 0)} if dropout else {}
+    def local(q: Array, k: Array, v: Array, mask: Mask, key: Any, sinks: Sinks, numbers: Array, shard: Array) -> Array:
+        options: dict[str, Any] = {"dropout": Dropout(rate, key, numbers[0] if heads else 0)} if dropout else {}
+        if sinks is not None:
+            options["sinks"] = sinks
         if not context:
             return KERNELS[kernel](q, k, v, mask, scale=scale, **options)
         if by_heads:
@@ -77,15 +87,17 @@ def attend(
     queries, keys = P(rows, context, heads), P(rows, kv_context, kv_heads)
     parts: Any = {"q_segments": P(rows, () if by_heads else context), "kv_segments": P(rows)}
     masks = replace(mask, **parts | {"q_index": None if mask.q_index is None else P(context)})
-    run = per_device(local, (queries, keys, keys, masks, P(rows), P(heads), P(context)), queries)
-    return run(q, k, v, mask, key, jnp.arange(q.shape[2]), jnp.arange(shards))
+    run = per_device(local, (queries, keys, keys, masks, P(rows), P(heads), P(heads), P(context)), queries)
+    return run(q, k, v, mask, key, sinks, jnp.arange(q.shape[2]), jnp.arange(shards))
 
 
-def obstacle(kernel: str, *, dtype: Any, length: int, heads: int, dropout: float) -> str | None:
+def obstacle(kernel: str, *, dtype: Any, length: int, heads: int, dropout: float, sinks: bool = False) -> str | None:
     """Why a kernel cannot serve rows of `length` tokens on the active mesh, if it cannot."""
     family, axes = kernel.partition("-")[0], free_axes()
     if family not in ("splash", "cudnn"):
         return None
+    if sinks:
+        return "it cannot apply model.attention_sinks"
     if dropout:
         return "it cannot apply attention dropout (set model.attention_dropout 0)"
     if jnp.dtype(dtype) == (jnp.float16 if family == "splash" else jnp.float32):
@@ -129,11 +141,11 @@ def _exchange(x: Array, shards: int, back: bool = False) -> Array:
     return jnp.concatenate(halves, axis=1)
 
 
-def _serving(kernel: str, q: Array, mask: Mask, dropout: float) -> str:
+def _serving(kernel: str, q: Array, mask: Mask, dropout: float, sinks: bool) -> str:
     """`kernel` if it can serve this call, whose shapes may differ from training's. No vendor's kernel reads a cache."""
     if kernel == "auto" or (mask.q_index is not None and kernel.startswith(("splash", "cudnn"))):
         return PORTABLE
-    reason = obstacle(kernel, dtype=q.dtype, length=q.shape[1], heads=q.shape[2], dropout=dropout)
+    reason = obstacle(kernel, dtype=q.dtype, length=q.shape[1], heads=q.shape[2], dropout=dropout, sinks=sinks)
     if kernel in WHOLE_ROWS and mask.window and not mask.causal:
         reason = "its windows are causal"
     if reason:

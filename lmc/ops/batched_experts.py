@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lmc.ops.activations import Activation
 from lmc.ops.expert_buffer import Buffer, queue_up, through_buffer
 from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 from lmc.ops.tiled_experts import tiled
@@ -14,7 +15,7 @@ SLACK = 1.25
 
 
 def batched(
-    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: Activation, share: float = 1.0
 ) -> Vectors:
     """Each token's sum over its chosen experts, weighted by `gates`.
 

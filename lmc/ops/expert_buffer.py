@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from lmc.ops.activations import activate
+from lmc.ops.activations import Activation, activate
 from lmc.ops.leftovers import Method, take, with_leftovers
 from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
@@ -44,7 +44,13 @@ def queue_up(choices: Choices, count: int) -> Queue:
 
 
 def through_buffer(
-    product: Product, queue: Queue, buffer: Buffer, x: Vectors, gates: Gates, weights: ExpertWeights, activation: str
+    product: Product,
+    queue: Queue,
+    buffer: Buffer,
+    x: Vectors,
+    gates: Gates,
+    weights: ExpertWeights,
+    activation: Activation,
 ) -> Vectors:
     """Each token's sum over its chosen experts. Choices that missed the buffer follow in tiles of one expert's."""
     room = len(buffer.sources) // len(weights.up)
@@ -52,7 +58,7 @@ def through_buffer(
     tiles = -((buffer.served - queue.loads) // tile)
     method = Method(
         partial(_buffered, product, activation),
-        partial(_tile_places, tile, gates.shape[1], weights.gate is not None),
+        partial(_tile_places, tile, gates.shape[1], jax.tree.structure(weights)),
         lambda parts, *_: _multiply(jnp.matmul, activation, *parts),
     )
     weights = jax.tree.map(lambda matrices: matrices.astype(x.dtype), weights)
@@ -60,7 +66,7 @@ def through_buffer(
     return with_leftovers(method, inputs, (queue, buffer, jnp.cumsum(tiles)), tiles.sum())
 
 
-def _buffered(product: Product, activation: str, inputs: Any, plan: Any) -> Array:
+def _buffered(product: Product, activation: Activation, inputs: Any, plan: Any) -> Array:
     (x, gates, weights), (queue, buffer, _) = inputs, plan
     size, top_k = len(buffer.sources), len(gates) // len(x)
     ranks = queue.places - queue.starts.at[queue.experts].get(mode="clip")
@@ -71,33 +77,37 @@ def _buffered(product: Product, activation: str, inputs: Any, plan: Any) -> Arra
     rows = sum_rows(x, tokens, token_slots)
     shares = sum_rows(gates, buffer.sources[:, None], slots[:, None])
     sizes = jnp.diff(buffer.offsets, append=size)
+    if weights.up_bias is not None:  # a row takes its expert's by a product, whose gradient needs no scatter
+        numbers = jnp.arange(size)[:, None]
+        owners = ((numbers >= buffer.offsets) & (numbers < buffer.offsets + sizes)).astype(x.dtype)
+        up_bias, gate_bias = jax.tree.map(owners.__matmul__, (weights.up_bias, weights.gate_bias))
+        weights = weights._replace(up_bias=up_bias, gate_bias=gate_bias)
     out = _multiply(lambda rows, matrices: product(rows, matrices, sizes), activation, rows, shares, weights)
     return sum_rows(out, token_slots, tokens)
 
 
 def _multiply(
-    product: Callable[[Array, Array], Array], activation: str, rows: Array, shares: Array, weights: ExpertWeights
+    product: Callable[[Array, Array], Array], activation: Activation, rows: Array, shares: Array, weights: ExpertWeights
 ) -> Array:
     """The gates scale the hidden units, so that their gradient does not need the last product's result."""
-    up = checkpoint_name(product(rows, weights.up), "mlp")
-    gate = None if weights.gate is None else checkpoint_name(product(rows, weights.gate), "mlp")
+    up, gate = weights.inner(rows, lambda rows, matrices: checkpoint_name(product(rows, matrices), "mlp"))
     return product(_hidden(activation, up, gate, shares), weights.down)
 
 
 @partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-def _hidden(activation: str, up: Array, gate: Array | None, shares: Array) -> Array:
+def _hidden(activation: Activation, up: Array, gate: Array | None, shares: Array) -> Array:
     up32, gate32 = jax.tree.map(lambda units: units.astype(jnp.float32), (up, gate))
     return (activate(activation, up32, gate32) * shares).astype(up.dtype)
 
 
-def _tile_places(tile: int, top_k: int, gated: bool, plan: Any, number: Array) -> tuple[Any, Array]:
+def _tile_places(tile: int, top_k: int, weights: Any, plan: Any, number: Array) -> tuple[Any, Array]:
     queue, buffer, last_tiles = plan
     expert = jnp.sum(last_tiles <= number)
     earlier = jnp.where(expert > 0, last_tiles[expert - 1], 0)
     ranks = buffer.served[expert] + (number - earlier) * tile + jnp.arange(tile)
     picks = queue.order.at[queue.starts[expert] + ranks].get(mode="clip")
     picks = jnp.where(ranks < queue.loads[expert], picks, len(queue.order))
-    return (picks // top_k, picks, ExpertWeights(expert, expert if gated else None, expert)), picks // top_k
+    return (picks // top_k, picks, weights.unflatten([expert] * weights.num_leaves)), picks // top_k
 
 
 @jax.custom_vjp

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from lmc.ops.activations import Activation
 from lmc.ops.expert_buffer import Queue, queue_up, sum_rows
 from lmc.ops.leftovers import Method, with_leftovers
 from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
@@ -45,7 +46,7 @@ def exchanged(
     choices: Choices,
     gates: Gates,
     weights: ExpertWeights,
-    activation: str,
+    activation: Activation,
 ) -> Vectors:
     """`kernel` over the experts of all devices along `expert`, of which this is number `device`.
 
@@ -68,7 +69,9 @@ def exchanged(
     return with_leftovers(method, inputs, _Plan(queue, loads, device), rounds - 1)
 
 
-def _round(kernel: Callable[..., Array], activation: str, room: int, inputs: Any, plan: _Plan, number: Any) -> Array:
+def _round(
+    kernel: Callable[..., Array], activation: Activation, room: int, inputs: Any, plan: _Plan, number: Any
+) -> Array:
     """What a device is sent forms one line, sender after sender. A round takes the next `room` rows of each line."""
     (x, gates, weights), queue, count = inputs, plan.queue, plan.loads.shape[2]
     totals, first = plan.loads.sum(2), number * room

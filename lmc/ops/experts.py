@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from lmc.ops.activations import activate
+from lmc.ops.activations import Activation, activate
 from lmc.ops.batched_experts import batched
 from lmc.ops.expert_exchange import exchanged
 from lmc.ops.grouped_experts import grouped, megablox_product, tokamax_product
@@ -19,13 +19,13 @@ from lmc.parallel.axes import layout, on_cpu, per_device, split
 
 
 def every_expert(
-    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: Activation, share: float = 1.0
 ) -> Vectors:
     """The definition that every kernel must match. Each expert in turn multiplies all the tokens."""
 
     @jax.checkpoint
     def one(number: Array, own: ExpertWeights) -> Array:
-        hidden = activate(activation, x @ own.up, None if own.gate is None else x @ own.gate)
+        hidden = activate(activation, *own.inner(x))
         return (hidden @ own.down) * jnp.sum(gates * (choices == number), axis=1, keepdims=True)
 
     experts = jnp.arange(len(weights.up)), weights
@@ -46,7 +46,7 @@ def run_experts(
     choices: Int[Array, "B T k"],
     gates: Float[Array, "B T k"],
     weights: ExpertWeights,
-    activation: str,
+    activation: Activation,
     kernel: str = "auto",
     exchange: str = "auto",
 ) -> Hidden:
@@ -81,7 +81,7 @@ def run_experts(
 
     inward: Any = P(experts, None, units)
     outward: Any = P(experts, units)
-    weight_specs = ExpertWeights(up=inward, gate=None if weights.gate is None else inward, down=outward)
+    weight_specs = ExpertWeights(up=inward, gate=inward, down=outward, up_bias=outward, gate_bias=outward)
     run = per_device(local, (tokens, weight_specs, P(experts)), tokens)
     return run((x, choices, gates), weights, jnp.arange(count))
 

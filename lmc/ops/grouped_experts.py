@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lmc.ops.activations import Activation
 from lmc.ops.expert_buffer import Buffer, Product, queue_up, through_buffer
 from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
 
@@ -16,7 +17,13 @@ SLACK = 1.125
 
 
 def grouped(
-    product: Product, x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float
+    product: Product,
+    x: Vectors,
+    choices: Choices,
+    gates: Gates,
+    weights: ExpertWeights,
+    activation: Activation,
+    share: float,
 ) -> Vectors:
     """As `batched`, but the experts share their room.
 

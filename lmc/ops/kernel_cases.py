@@ -51,7 +51,8 @@ def attention_case(shape: Heads, rows: int, length: int, layers: int, dtype: str
     def call(kernel: str, inputs: Any, segments: jax.Array) -> jax.Array:
         mask = Mask(segments, segments, None, shape.causal, shape.window, single=not shape.causal)
         q, k, v = inputs
-        y = attention.attend(q, k, v, mask, scale=shape.key_size**-0.5, kernel=kernel)
+        sinks = jnp.linspace(-2, 2, shape.heads) if shape.sinks else None
+        y = attention.attend(q, k, v, mask, scale=shape.key_size**-0.5, sinks=sinks, kernel=kernel)
         return jnp.where(segments[..., None, None] > 0, y, 0)
 
     whole = np.ones((rows, length), np.int32)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lmc.ops.cpu import fence, transposed
 from lmc.ops.dropout import RowKeys, keep_mask
 from lmc.ops.precision import float32_einsum
-from lmc.ops.shapes import Keys, Mixed, Queries, Values
+from lmc.ops.shapes import Keys, Mixed, Queries, Sinks, Values
 from lmc.parallel.axes import on_cpu
 
 # Finite, so that a query which sees no key gives a meaningless result rather than NaN.
@@ -68,34 +68,42 @@ class Dropout(NamedTuple):
         return keep_mask(self.key, self.rate, numbers, queries[:, None], keys.reshape(1, 1, 1, 1, -1))
 
 
-def attention_weights(q: Queries, k: Keys, mask: Mask, scale: float) -> Float[Array, "B H T S"]:
+def attention_weights(q: Queries, k: Keys, mask: Mask, scale: float, sinks: Sinks = None) -> Float[Array, "B H T S"]:
     (rows, length, heads, size), groups = q.shape, k.shape[2]
     scores = float32_einsum("btgrk,bsgk->bgrts", q.reshape(rows, length, groups, heads // groups, size), k) * scale
-    return jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _HIDDEN)).reshape(rows, heads, length, -1)
+    scores = jnp.where(mask.dense()[:, None, None], scores, _HIDDEN)
+    weights = jax.nn.softmax(scores).reshape(rows, heads, length, -1)
+    if sinks is None:
+        return weights
+    return weights * jax.nn.sigmoid(jax.nn.logsumexp(scores, -1).reshape(rows, heads, length, 1) - sinks[:, None, None])
 
 
-def plain(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None) -> Mixed:
+def plain(
+    q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None, sinks: Sinks = None
+) -> Mixed:
     """The definition that every other kernel must match. It holds all T x S scores."""
     (rows, length, heads), (keys, groups) = q.shape[:3], k.shape[1:3]
-    weights = attention_weights(q, k, mask, scale).reshape(rows, groups, -1, length, keys)
+    weights = attention_weights(q, k, mask, scale, sinks).reshape(rows, groups, -1, length, keys)
     if dropout:
         kept = dropout.kept(groups, heads, mask.queries, jnp.arange(keys))
         weights = jnp.where(kept, weights / (1 - dropout.rate), 0)
     return jnp.einsum("bgrts,bsgv->btgrv", weights.astype(v.dtype), v).reshape(rows, length, heads, -1)
 
 
-def plain_in_slices(q: Array, k: Array, v: Array, mask: Mask, *, scale: float) -> Array:
+def plain_in_slices(q: Array, k: Array, v: Array, mask: Mask, *, scale: float, sinks: Sinks = None) -> Array:
     """`plain` for a few queries at a time, so that kernels can be checked on rows whose scores would not fit."""
 
     @jax.checkpoint
     def attend(index: Array) -> Array:
         own = Mask(mask.q_segments[:, index], mask.kv_segments, mask.queries[index], mask.causal, mask.window)
-        return plain(q[:, index], k, v, own, scale=scale)
+        return plain(q[:, index], k, v, own, scale=scale, sinks=sinks)
 
     return _in_blocks(attend, 0, q.shape[1], CPU_BLOCK)
 
 
-def blockwise(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None) -> Mixed:
+def blockwise(
+    q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropout: Dropout | None = None, sinks: Sinks = None
+) -> Mixed:
     """`plain` for a block of queries at a time, skipping most keys that are in its future or beyond its window.
 
     Short rows keep their weights for the gradient. Long ones recompute them, so memory is linear in the length.
@@ -111,7 +119,8 @@ def blockwise(q: Queries, k: Keys, v: Values, mask: Mask, *, scale: float, dropo
         seen = Mask(segments, near_segments, index, mask.causal, mask.window).dense(near)
         kept = dropout.kept(groups, heads, index, near) if dropout else None
         q = (q * scale).swapaxes(1, 2).reshape(rows, groups, -1, q.shape[-1])
-        out = _weighted_values(q, near_k, near_v, seen, kept)
+        own_sinks = None if sinks is None else jnp.repeat(sinks.astype(jnp.float32), len(index)).reshape(groups, -1, 1)
+        out = _weighted_values(q, near_k, near_v, seen, kept, own_sinks)
         out = out / (1 - dropout.rate) if dropout else out
         return out.reshape(rows, heads, len(index), -1).swapaxes(1, 2).astype(v.dtype)
 
@@ -150,30 +159,34 @@ def _drop(x: Array, kept: Array | None) -> Array:
 
 
 @jax.custom_vjp
-def _weighted_values(q: Array, k: Array, v: Array, seen: Array, kept: Array | None) -> Array:
+def _weighted_values(q: Array, k: Array, v: Array, seen: Array, kept: Array | None, sinks: Array | None) -> Array:
     """softmax(q k) v with the heads first, and the queries of a group's heads along one axis.
 
     Written out with its gradient so that the scores are never divided or transposed: the smaller arrays are.
     """
-    return _forward(q, k, v, seen, kept)[0]
+    return _forward(q, k, v, seen, kept, sinks)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, seen: Array, kept: Array | None) -> tuple[Array, Any]:
+def _forward(q: Array, k: Array, v: Array, seen: Array, kept: Array | None, sinks: Array | None) -> tuple[Array, Any]:
     seen = jnp.tile(seen, (1, q.shape[2] // seen.shape[1], 1))[:, None]
     scores = jnp.where(seen, float32_einsum("bgtk,bgsk->bgts", q, k), _HIDDEN)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    share = 1 / weights.sum(-1, keepdims=True)
+    top = scores.max(-1, keepdims=True)
+    top = top if sinks is None else jnp.maximum(top, sinks)
+    weights, sunk = jnp.exp(scores - top), None if sinks is None else jnp.exp(sinks - top)
+    total = weights.sum(-1, keepdims=True)
+    share = 1 / (total if sunk is None else total + sunk)
     out = float32_einsum("bgts,bgsv->bgtv", _drop(weights, kept).astype(v.dtype), v) * share
-    return out, (q, k, v, kept, weights, share, out)
+    return out, (q, k, v, kept, weights, sunk, share, out)
 
 
-def _backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None, None]:
-    q, k, v, kept, weights, share, out = saved
+def _backward(saved: Any, grad: Array) -> tuple[Array, Array, Array, None, None, Array | None]:
+    q, k, v, kept, weights, sunk, share, out = saved
     grad = (grad * share).astype(v.dtype)
     d_weights = _drop(float32_einsum("bgtv,bgsv->bgts", grad, v), kept)
-    d_scores = (weights * (d_weights - jnp.sum(grad * out, -1, keepdims=True))).astype(q.dtype)
+    mean = jnp.sum(grad * out, -1, keepdims=True)
+    d_scores = (weights * (d_weights - mean)).astype(q.dtype)
     dk, dv = transposed(q) @ d_scores, transposed(grad) @ _drop(weights, kept).astype(v.dtype)
-    return d_scores @ k, transposed(dk), transposed(dv), None, None
+    return d_scores @ k, transposed(dk), transposed(dv), None, None, None if sunk is None else -(sunk * mean).sum(0)
 
 
 _weighted_values.defvjp(_forward, _backward)

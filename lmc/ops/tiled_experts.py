@@ -14,7 +14,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int
 
-from lmc.ops.activations import activate
+from lmc.ops.activations import Activation, activate
 from lmc.ops.cpu import transposed
 from lmc.ops.leftovers import take
 from lmc.ops.shapes import Choices, ExpertWeights, Gates, Vectors
@@ -30,7 +30,7 @@ class _Queue(NamedTuple):
 
 
 def tiled(
-    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: str, share: float = 1.0
+    x: Vectors, choices: Choices, gates: Gates, weights: ExpertWeights, activation: Activation, share: float = 1.0
 ) -> Vectors:
     """Each token's sum over its chosen experts, weighted by `gates`. A choice outside [0, E) is never multiplied."""
     experts = len(weights.up)
@@ -68,16 +68,15 @@ def _each_tile(queue: _Queue, expert: Array, lengths: tuple[int, ...], visit: Ca
 
 
 def _forward(
-    activation: str, lengths: tuple[int, ...], x: Array, gates: Array, weights: ExpertWeights, queue: _Queue
+    activation: Activation, lengths: tuple[int, ...], x: Array, gates: Array, weights: ExpertWeights, queue: _Queue
 ) -> tuple[Array, Any]:
     def run_expert(expert: Array, carry: Any) -> Any:
-        up, gate, down = weights.of(expert, x.dtype)
+        own = weights.of(expert, x.dtype)
 
         def run_tile(start: Array, picks: Array, carry: Any) -> Any:
             (y, kept), tokens = carry, picks // gates.shape[1]
-            rows = take(x, tokens)
-            inner = rows @ up, None if gate is None else rows @ gate
-            out = (activate(activation, *inner) @ down) * take(gates.ravel(), picks)[:, None]
+            inner = own.inner(take(x, tokens))
+            out = (activate(activation, *inner) @ own.down) * take(gates.ravel(), picks)[:, None]
             # The next expert overwrites the padding.
             kept = jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0), kept, inner)
             return y.at[tokens].add(out, mode="drop"), kept
@@ -90,14 +89,16 @@ def _forward(
     return y.astype(x.dtype), (x, gates, weights, queue, named)
 
 
-def _backward(activation: str, lengths: tuple[int, ...], saved: Any, grad: Array) -> tuple[Array, Array, Any, None]:
+def _backward(
+    activation: Activation, lengths: tuple[int, ...], saved: Any, grad: Array
+) -> tuple[Array, Array, Any, None]:
     x, gates, weights, queue, kept = saved
 
     def outer(left: Array, right: Array) -> Array:
         return jnp.matmul(transposed(left), right.astype(x.dtype), preferred_element_type=jnp.float32)
 
     def run_expert(expert: Array, carry: Any) -> Any:
-        up, gate, down = own = weights.of(expert, x.dtype)
+        up, gate, down, up_bias, gate_bias = own = weights.of(expert, x.dtype)
 
         def run_tile(start: Array, picks: Array, carry: Any) -> Any:
             (dx, d_gates, d_own), tokens = carry, picks // gates.shape[1]
@@ -108,10 +109,12 @@ def _backward(activation: str, lengths: tuple[int, ...], saved: Any, grad: Array
             d_up, d_gate = pull_back((d_hidden * share).astype(x.dtype))
             d_rows = d_up @ up.T if gate is None else d_up @ up.T + d_gate @ gate.T
             parts = outer(rows, d_up), None if gate is None else outer(rows, d_gate), outer(hidden, dy * share)
+            d_up_bias = None if up_bias is None else d_up.sum(0, dtype=jnp.float32)
+            d_gate_bias = None if gate_bias is None else d_gate.sum(0, dtype=jnp.float32)
             return (
                 dx.at[tokens].add(d_rows.astype(jnp.float32), mode="drop"),
                 d_gates.at[picks].set(jnp.sum(hidden * d_hidden, 1), mode="drop"),
-                jax.tree.map(jnp.add, d_own, ExpertWeights(*parts)),
+                jax.tree.map(jnp.add, d_own, ExpertWeights(*parts, d_up_bias, d_gate_bias)),
             )
 
         def place(whole: Array, part: Array) -> Array:

@@ -18,7 +18,7 @@ def value_map(part: str, source: str, size: int, groups: int) -> Symmetry:
 def head_order(part: str, maps: list[Symmetry], heads: int, groups: int) -> Symmetry:
     """Whatever the maps treat head by head moves with its head. `maps` starts with that of the values."""
     axes = {slot.name: slot.stack for inner in maps for slot in inner.slots if slot.stack is not None}
-    slots = tuple(Slot(name, axis) for name, axis in axes.items())
+    slots = (*(Slot(name, axis) for name, axis in axes.items()), Slot(f"{part}.sinks", 0))
     similarity = partial(_head_similarity, maps[0], maps[1:], heads)
     return Symmetry("heads", part, Order(heads // groups), slots, heads, similarity=similarity)
 

@@ -56,7 +56,7 @@ class Slot(NamedTuple):
 def writer(
     linear: str, axis: int, source: str | None, stack: int | None = None, span: slice = WHOLE, power: int = 1
 ) -> tuple[Slot, ...]:
-    """An output axis of a kernel, and of its bias, which lacks the kernel's first axis."""
+    """An output axis of a kernel, and of its bias, which lacks the kernel's axis of inputs."""
     kernel = Slot(f"{linear}.kernel", axis, power, stack, span, source)
     return kernel, Slot(f"{linear}.bias", axis - 1, power, stack and stack - 1, span)
 
@@ -69,7 +69,9 @@ def gather(weights: Mapping[str, Array], slots: Sequence[Slot], count: int | Non
             kernel, seen = arrays[slot.name], weights[slot.source]
             experts = slot.stack == 0  # [experts, inputs, units], where others have their inputs first
             outputs = seen @ kernel if experts else np.tensordot(seen, kernel, 1)
-            arrays[slot.name] = outputs + arrays.pop(slot.name.replace(".kernel", ".bias"), 0)
+            if (bias := arrays.pop(slot.name.replace(".kernel", ".bias"), None)) is not None:
+                outputs = outputs + (bias[:, None] if experts else bias)
+            arrays[slot.name] = outputs
     return np.concatenate([slot.rows(arrays[slot.name], count) for slot in slots if slot.name in arrays], axis=1)
 
 
@@ -97,6 +99,8 @@ class Symmetry:
     anchors: tuple[str, ...] = ()
     # Norms whose gains must first be folded into these readers.
     folds: Mapping[str, tuple[Slot, ...]] = field(default_factory=dict)
+    # Where a plainer layer would have a larger group: what this one leaves undone, and why.
+    left_alone: str = ""
 
     @property
     def layer(self) -> int | None:

@@ -8,18 +8,18 @@ import numpy as np
 import scipy
 
 from lmc.config import MoeConfig
-from lmc.ops.activations import activate
+from lmc.ops.activations import Activation, Clamped, activate
 from lmc.symmetry.groups import Array, Order, Scales, assign
 from lmc.symmetry.slots import Slot, Symmetry, Weights, gather
 
 
 class RouterColumns(NamedTuple):
-    slot: Slot
+    slots: tuple[Slot, ...]
     moe: MoeConfig
 
     def logits(self, weights: Weights) -> Array:
         """Columns, or logits if the input was captured. Softmax ignores what all experts share, so that is removed."""
-        logits = gather(weights, [self.slot])[0]
+        logits = gather(weights, self.slots)[0]
         return logits - logits.mean(1, keepdims=True) if self.moe.router == "softmax" else logits
 
     def gates(self, weights: Weights) -> Array:
@@ -35,12 +35,14 @@ class Units(NamedTuple):
     up: tuple[Slot, ...]
     gate: tuple[Slot, ...]
     down: tuple[Slot, ...]
-    activation: str
+    activation: Activation
     scales: Scales | None = None
     router: RouterColumns | None = None
 
     def symmetries(self, part: str, size: int, count: int = 1) -> Iterator[Symmetry]:
         order = Symmetry("units", part, Order(), self.up + self.gate + self.down, size, count, self.similarity)
+        if isinstance(self.activation, Clamped):
+            order = replace(order, left_alone="hidden units keep their scale, as they are clamped")
         yield order
         if self.scales:
             yield replace(order, kind="scales", group=self.scales, slots=self.up + self.down, similarity=None)

@@ -29,6 +29,12 @@ CASES = {
     "mla_direct": ONE | MLA | {"model.mla.q_rank": 0, "model.rope.pairing": "halves", "model.norm": "rms"},
     "sandwich": ONE | {"model.norm_placement": "both", "model.positions": "learned"},
     "post": LLAMA | {"model.norm_placement": "post", "model.rope_layers": (1,)},
+    "clamped": ONE | LLAMA | {"model.qk_norm": True, "model.qk_norm_all_heads": True, "model.qkv_limit": 0.7},
+    # With LayerNorm, whose bias is folded into those of the experts.
+    "sinks": ONE
+    | MOE
+    | {"model.attention_sinks": True, "model.moe.biases": True, "model.gated_mlp": True, "model.glu_limit": 0.7}
+    | {"model.parallel_branches": True, "model.positions": "rope", "model.scale_embeddings": True},
     "houlsby": ADAPTED | {"adapter.kind": "houlsby", "adapter.rank": 6},
     "lora": ADAPTED
     | MOE

@@ -60,7 +60,9 @@ def test_a_scrambled_copy_aligns_back_by_its_weights(case):
         assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
 
 
-@pytest.mark.parametrize("case", ["grouped", "post", pytest.param("mla", marks=pytest.mark.slow), "houlsby"])
+@pytest.mark.parametrize(
+    "case", ["grouped", "post", *(pytest.param(case, marks=pytest.mark.slow) for case in ("mla", "sinks")), "houlsby"]
+)
 def test_a_scrambled_copy_aligns_back_by_its_activations(case):
     plan, a = planned(case)
     b = scrambled(plan.symmetries, a)
@@ -187,6 +189,11 @@ def test_options_that_cannot_apply_are_refused(options, message):
 
 def test_parts_that_cannot_be_aligned_are_named():
     assert planned("qk_norm")[0].unaligned == []  # it has fewer symmetries, and all of them are used
+    causes = {"qk_norm": "learned gains", "clamped": "values only change sign", "sinks": "keep their scale"}
+    for case, cause in (causes | {"post": "stream is not rotated"}).items():
+        (note,) = planned(case)[0].report()["left_alone"]
+        assert cause in note
+    assert planned("dense")[0].left_alone == []
 
     config = tiny_config(ADAPTED, {"adapter.kind": "ia3", "adapter.targets": ("key",)})
     model = shared_decoder(config.model, config.adapter)

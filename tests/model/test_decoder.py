@@ -16,7 +16,7 @@ UNEVEN = {"model.window": 2, "model.window_layers": [0], "model.window_rope_base
 MODELS = {
     "gpt2": {"model.positions": "learned", "compute.attention": "plain"},
     "llama": LLAMA | {"model.qk_norm": True, "model.window": 3, "compute.attention": "blockwise"},
-    "uneven": LLAMA | UNEVEN | {"compute.scan_layers": True},
+    "uneven": LLAMA | UNEVEN | {"compute.scan_layers": True, "model.attention_sinks": True},
     "latent": MLA | MOE | {"model.attention_bias": True, "compute.attention": "blockwise"},
     "mixed": MLA | MOE | ROUTED_V3 | {"model.mla.q_rank": 0, "model.mla.layers": [0], "compute.attention": "plain"},
 }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lmc.ops.batched_experts import batched
+from lmc.ops.experts import KERNELS
 from lmc.ops.shapes import ExpertWeights
 from lmc.ops.tiled_experts import BUSY, tiled
 
@@ -91,3 +92,14 @@ def test_batched_flops_follow_top_k(experts, top_k):
     x, gates, w = shape((tokens, width)), shape((tokens, top_k)), shape((experts, width, width))
     program = output_and_gradients.lower(batched, gates.update(dtype=np.int32), x, gates, ExpertWeights(w, w, w), x)
     assert 1 <= program.cost_analysis()["flops"] / (6 * tokens * top_k * 3 * width**2) < 1.35
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [tiled, batched])
+def test_biases_reach_each_token_also_in_the_overflow(kernel):
+    x, gates, weights, grad = inputs(True)
+    up_bias, gate_bias = np.random.default_rng(2).standard_normal((2, EXPERTS, 7), np.float32)
+    arguments = x, gates, weights._replace(up_bias=up_bias, gate_bias=gate_bias), grad
+    for choices in (ROUTINGS["all to two experts"], ROUTINGS["some elsewhere"]):
+        expected = output_and_gradients(KERNELS["reference"], choices, *arguments)
+        assert_close(output_and_gradients(kernel, choices, *arguments), expected, 1e-5)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lmc.ops import local_attention
+from lmc.ops import attention, local_attention
 from lmc.ops.dropout import row_keys
 from lmc.ops.local_attention import Dropout, Mask, blockwise, plain
 
@@ -120,3 +120,31 @@ def test_memory_is_linear_in_the_length():
 def test_most_masked_scores_are_never_computed():
     ours, whole = (gradient_program(kernel, 512).cost_analysis()["flops"] for kernel in (blockwise, plain))
     assert ours < 0.7 * whole
+
+
+@pytest.mark.parametrize(("name", "looped"), [("window", False), pytest.param("pieces", True, marks=pytest.mark.slow)])
+def test_blockwise_equals_plain_with_sinks(monkeypatch, name, looped):
+    cut_into_small_blocks(monkeypatch, looped)
+    *arrays, grad = inputs(MASKS[name])
+    options = {"mask": jax.device_put(MASKS[name]), "scale": 0.4, "dropout": Dropout(0.2, KEY)}
+
+    def run(kernel, *arrays):
+        out, pull_back = jax.vjp(lambda q, k, v, sinks: kernel(q, k, v, sinks=sinks, **options), *arrays)
+        return out, *pull_back(grad)
+
+    sinks = np.float32([-200, 0.5, 2, 200])
+    found, expected = (jax.jit(partial(run, kernel))(*arrays, sinks) for kernel in (blockwise, plain))
+    assert np.abs(expected[0][:, :, 3]).max() < 1e-30 < 0.1 < np.abs(expected[-1][1:3]).min()
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("kernel", [name for name in attention.KERNELS if name.startswith(("cudnn", "splash"))])
+def test_a_kernel_without_sinks_gives_way_to_one_with_them(kernel):
+    assert "sinks" in attention.obstacle(kernel, dtype="bfloat16", length=128, heads=4, dropout=0.0, sinks=True)
+    q, k, v, _ = inputs(MASKS["causal"], jnp.bfloat16)
+
+    def program(kernel):
+        call = partial(attention.attend, mask=MASKS["causal"], scale=0.4, sinks=np.ones(4, "f4"), kernel=kernel)
+        return str(jax.make_jaxpr(call)(q, k, v))
+
+    assert program(kernel) == program("blockwise")

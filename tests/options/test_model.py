@@ -19,6 +19,13 @@ shown_by(
 )
 shown_by("test_a_step_clips_balances_donates_and_compiles_once", "model.moe.bias_rate")
 shown_by("test_a_file_of_plug_ins_brings_its_options", "model.ffn")
+shown_by(
+    "test_logits_are_those_that_transformers_gave",
+    "model.qkv_limit",
+    "model.glu_limit",
+    "model.parallel_branches",
+    "model.scale_embeddings",
+)
 shown_by("test_lora_is_scaled_by_alpha_over_rank", "adapter.alpha")
 shown_by("test_houlsby_equals_its_definition", "adapter.norm_position")
 shown_by("test_houlsby_starts_as_in_nemo", "adapter.type", "adapter.column_init", "adapter.row_init")
@@ -41,6 +48,13 @@ LORA, HOULSBY = (f"--init.base base --adapter.kind {kind}" for kind in ("lora", 
         "--model.vocab_size 50": {"embed.table": (50, 16)},
         "--model.positions learned --model.max_positions 20": {"positions.table": (20, 16)},
         "--model.qk_norm": {A + "query_norm.scale": (4,), A + "key_norm.scale": (4,)},
+        "--model.kv_heads 2 --model.qk_norm --model.qk_norm_all_heads": {A + "key_norm.scale": (2, 4)},
+        "--model.attention_sinks": {A + "sinks": (4,)},
+        f"{MOE} --model.moe.biases": {
+            F + "router.bias": (4,),
+            F + "experts.up.bias": (4, 24),
+            F + "shared.down.bias": (16,),
+        },
         "--model.norm_placement post": {"layers.0.ffn_norm.scale": None, "layers.0.ffn_post_norm.scale": (16,)},
         "--model.gated_mlp": {F + "gate.kernel": (16, 24)},
         "--model.bias false": {A + "query.bias": None, F + "up.bias": None, "final_norm.bias": None},
@@ -94,6 +108,7 @@ def test_parameters(case):
         f"{ROPE} --model.window 3 --model.window_layers 1 --model.window_rope_base 9": {"rope bases": [10000, 9]},
         f"{MLA} --model.window 3": {"window": [3]},
         f"{MLA} --model.mla.scale_factor 3": {"scale": [approx(3 / (64 + 64) ** 0.5)]},
+        "--model.attention_scale 3": {"scale": [3]},
         "--model.norm rms": {"norm": ["rms"] * 3},
         "--model.norm_eps 0.5": {"eps": [0.5] * 3},
         "--model.activation relu2": {"activation": ["relu2"]},

@@ -27,6 +27,11 @@ MODELS = {
     # The first layer is of another kind, and so stays outside a pipeline.
     "mixed": MOE | MLA | {"model.layers": 3, "model.moe.layers": (1, 2), "model.mla.layers": (1, 2)},
     "alternating": MOE | {"model.layers": 5, "model.moe.layers": (1, 3)},
+    "sinks": SCANNED
+    | LLAMA
+    | MOE
+    | {"model.attention_sinks": True, "model.moe.biases": True, "model.glu_limit": 1.0, "model.parallel_branches": True}
+    | {"model.qk_norm": True, "model.qk_norm_all_heads": True, "model.qkv_limit": 2.0, "model.window": 5},
     "deep": SCANNED | {"model.layers": 9},
     # All three kinds at once, so that two meshes bring each kind together with each axis.
     "adapters": ADAPTED | MOE | LORA | {"adapter.targets": ("query", "experts.up"), "model.moe.shared_experts": 0},
@@ -76,6 +81,7 @@ SLOW = [
     ("gpt2", "tensor=4"),
     ("routed", "data fsdp context accumulate"),
     ("routed", "expert context tensor sequence"),
+    ("sinks", "expert context tensor batched"),
     ("adapters", "data stage expert remat"),
     ("adapters", "fsdp context tensor sequence matmuls"),
 ]
@@ -88,6 +94,7 @@ FULL = [
     ("llama", "data fsdp tensor sequence"),
     ("llama", "stage context tensor"),
     ("mixed", "data stage tensor sequence accumulate remat"),
+    ("sinks", "data stage fsdp remat"),
     ("alternating", "stage expert"),
     ("deep", "stage=4 fsdp"),
     ("lora", "data stage context"),

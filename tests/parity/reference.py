@@ -1,5 +1,7 @@
 """Tiny random models of transformers, and both sides' logits. PyTorch is imported only when these are called."""
 
+import copy
+
 import numpy as np
 
 from lmc.weights.huggingface.tokenizer import tokenizer_files
@@ -15,6 +17,13 @@ DEEPSEEK = SIZES | {"num_key_value_heads": 4, "kv_lora_rank": 10, "q_lora_rank":
 DEEPSEEK |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 8}
 DEEPSEEK |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
 DEEPSEEK |= {"routed_scaling_factor": 2.5, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}
+TWO_KINDS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2}
+GEMMA = SIZES | {"head_dim": 12, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 3}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER |= {"image_size": 8, "patch_size": 4}
+NEOX = {name: size for name, size in SIZES.items() if name != "num_key_value_heads"}
 # By family, and after a hyphen what is varied.
 CASES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32, "bos_token_id": 0, "eos_token_id": 0},
@@ -35,6 +44,32 @@ CASES = {
     "deepseek_v3": DEEPSEEK,
     "deepseek_v3-halves": DEEPSEEK
     | {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False, "rope_parameters": None},
+    "qwen3": SIZES | {"head_dim": 12, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3-biases": SIZES
+    | {"head_dim": 8, "attention_bias": True, "tie_word_embeddings": True, "rope_parameters": YARN},
+    "qwen3_moe": SIZES | ROUTED | {"moe_intermediate_size": 8, "decoder_sparse_step": 2, "norm_topk_prob": True},
+    "qwen3_moe-window": SIZES
+    | ROUTED
+    | {"moe_intermediate_size": 8, "mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 5},
+    "gemma3_text": GEMMA,
+    "gemma3_text-local": SIZES
+    | {"head_dim": 8, "sliding_window": 5, "attention_bias": True, "tie_word_embeddings": False}
+    | {"attn_logit_softcapping": 0.1},
+    "gemma3": {
+        "text_config": GEMMA | {"vocab_size": LETTERS.vocab_size},
+        "vision_config": TOWER,
+        "mm_tokens_per_image": 4,
+    },
+    "olmo2": SIZES | {"rms_norm_eps": 0.01, "attention_bias": True, "head_dim": 6},
+    "olmo3": SIZES | TWO_KINDS | {"rope_scaling": YARN | {"attention_factor": 1.2}},
+    "olmoe": SIZES | ROUTED | {"clip_qkv": 0.8},
+    "smollm3": SIZES
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "pad_token_id": 0},
+    "gpt_neox": NEOX | {"rotary_pct": 0.5, "rotary_emb_base": 100},
+    "gpt_neox-sequential": NEOX
+    | {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}
+    | {"rope_parameters": YARN | {"partial_rotary_factor": 0.75}},
+    "gpt_oss": SIZES | ROUTED | {"head_dim": 12, "intermediate_size": 32, "sliding_window": 5, "swiglu_limit": 1.0},
 }
 
 
@@ -53,7 +88,8 @@ def randomize(model, only=""):
 def saved(case, folder):
     import transformers
 
-    config = transformers.AutoConfig.for_model(case.partition("-")[0], vocab_size=LETTERS.vocab_size, **CASES[case])
+    settings = copy.deepcopy(CASES[case])  # which transformers edits
+    config = transformers.AutoConfig.for_model(case.partition("-")[0], vocab_size=LETTERS.vocab_size, **settings)
     return save(randomize(transformers.AutoModelForCausalLM.from_config(config)), folder)
 
 

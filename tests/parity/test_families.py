@@ -12,6 +12,7 @@ from lmc.inference.generation import Decoding, generate
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.weights.huggingface.export import export
+from lmc.weights.huggingface.mxfp4 import unpack
 from lmc.weights.loading import open_model
 from lmc.weights.source import Source
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, in_memory, loaded
@@ -19,6 +20,8 @@ from tests.parity.reference import CASES, IDS, assert_match, our_logits, reloade
 from tests.support import LLAMA, as_batch, logits
 
 pytestmark = pytest.mark.parity
+
+ADJACENT, BUILT = {"model.rope.pairing": "adjacent"}, ("deepseek_v3", "mixtral", "gpt_oss")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -31,8 +34,8 @@ def test_logits_match_imported_and_exported(tmp_path, case):
 
 @pytest.mark.parametrize(
     "options",
-    [LLAMA | {"model.rope.pairing": "adjacent"}, LATENT, FAMILIES["deepseek_v3"], FAMILIES["mixtral"]],
-    ids=["adjacent", "dense-latent", "deepseek_v3", "mixtral"],
+    [LLAMA | ADJACENT, LATENT, FAMILIES["olmo3"] | ADJACENT, *(FAMILIES[name] for name in BUILT)],
+    ids=["adjacent", "dense-latent", "olmo3-adjacent", *BUILT],
 )
 def test_models_built_here_match_in_transformers(tmp_path, options):
     source, params = in_memory(options)
@@ -40,7 +43,7 @@ def test_models_built_here_match_in_transformers(tmp_path, options):
     assert_match(their_logits(reloaded(tmp_path / "ours")), logits(Decoder(source.model), params, as_batch(IDS)))
 
 
-@pytest.mark.parametrize("case", ["gpt2", "deepseek_v3"])
+@pytest.mark.parametrize("case", ["gpt2", "deepseek_v3", "gpt_oss"])
 def test_gradients_match(tmp_path, case):
     import torch
 
@@ -57,19 +60,32 @@ def test_gradients_match(tmp_path, case):
         return -jax.numpy.take_along_axis(scores[:, :-1], IDS[:, 1:, None], -1).mean()
 
     for name, gradient in jax.jit(jax.grad(loss))(params).items():
-        if name.endswith("key.bias"):  # it shifts all of a query's scores alike, so its gradient is only rounding
+        if (
+            name.endswith("key.bias") and case == "gpt2"
+        ):  # it shifts all of a query's scores alike, so its gradient is only rounding
             assert np.abs([gradient, expected[name]]).max() < 1e-6
         elif not name.endswith("balance_bias"):  # a buffer
             atol = 1e-4 * np.abs(expected[name]).max()
             np.testing.assert_allclose(gradient, expected[name], rtol=0, atol=atol, err_msg=name)
 
 
-def test_decoding_from_the_latent_cache_matches(tmp_path):
-    theirs = saved("deepseek_v3", tmp_path / "theirs")
-    prompt = IDS[0, :3].tolist()
+@pytest.mark.parametrize(("case", "row"), [("deepseek_v3", 0), ("gpt_oss", 1)])
+def test_decoding_from_the_cache_matches(tmp_path, case, row):
+    theirs = saved(case, tmp_path / "theirs")
+    prompt = IDS[row, :3].tolist()
     (done,) = generate(*loaded(tmp_path / "theirs"), LETTERS, [Prompt(prompt, [])], Decoding(29))
     assert len(set(done.tokens)) > 3
     assert done.tokens == their_logits(theirs, [prompt + done.tokens]).argmax(-1)[0, 2:-1].tolist()
+
+
+def test_mxfp4_unpacks_as_in_transformers():
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    rng = np.random.default_rng(0)
+    blocks, scales = rng.integers(0, 256, (3, 40, 2, 16), np.uint8), rng.integers(100, 150, (3, 40, 2), np.uint8)
+    expected = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
+    np.testing.assert_array_equal(unpack(blocks, scales).astype("f4"), expected.numpy())
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ OURS = {
     "llama-ia3": (LLAMA, IA3, [], ["<a>"]),
     "mixtral-lora": (FAMILIES["mixtral"], LORA | {"adapter.targets": ("attention", "up", "1.*.down", "router")}),
     "deepseek-lora": (FAMILIES["deepseek_v3"], LORA | {"adapter.targets": ("attention", "shared", "0.ffn")}),
+    "gpt_oss-lora": (FAMILIES["gpt_oss"], LORA | {"adapter.targets": ("query", "up", "down", "router")}, ["sinks"]),
+    "gemma-lora-along": (FAMILIES["gemma3_text"], LORA | {"adapter.targets": ("attention", "embed")}, ["norm"]),
     "deepseek-ia3": (FAMILIES["deepseek_v3"], IA3 | {"adapter.targets": ("key", "value")}),
 }
 TIED, QUERY, TABLES, NEW = "llama-biases", ["q_proj"], ["embed_tokens", "lm_head"], LETTERS.vocab_size
@@ -44,6 +46,11 @@ THEIRS = {
     "rslora-with-a-bias": ("llama", ALL | PATTERNS | {"use_rslora": True, "lora_bias": True}),
     "one-layer": ("deepseek_v3", {"target_modules": ["kv_b_proj", "q_a_proj"], "layers_to_transform": [1]}),
     "experts": ("deepseek_v3", ALL),
+    "gpt_oss": (
+        "gpt_oss",
+        {"target_modules": QUERY, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+    "gpt_neox": ("gpt_neox", {"target_modules": ["query_key_value", "dense", "lm_head"]}),
     "dora": (TIED, PATTERNS | {"use_dora": True, "target_modules": ["v_proj", "up_proj", "o_proj", *TABLES]}),
     "pissa": ("llama", {"init_lora_weights": "pissa", "target_modules": r".*\.1\..*_proj", "exclude_modules": QUERY}),
     "olora": ("gpt2", {"init_lora_weights": "olora", "fan_in_fan_out": True}),
@@ -114,6 +121,24 @@ def test_we_load_merge_and_export_pefts_adapters(tmp_path, case):
     assert_match(logits_in_peft(tmp_path, "again", ids, added), expected)
     export(open_model(tmp_path / "again"), tmp_path / "merged", merge=True)
     assert_match(their_logits(reloaded(tmp_path / "merged"), ids), expected)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("qwen3", "qwen3_moe", "olmo2", "olmo3", "olmoe", "smollm3")
+        ),
+    ],
+)
+def test_lora_on_every_linear_layer_comes_in_and_goes_out(tmp_path, family):
+    """In Gemma 3 that includes the tower, which no text passes through."""
+    expected = their_logits(their_adapter(tmp_path, family, ALL))
+    assert_match(our_logits(tmp_path / "adapter"), expected)
+    assert export(open_model(tmp_path / "adapter"), tmp_path / "again").format == "peft"
+    assert_match(logits_in_peft(tmp_path, "again"), expected)
 
 
 def test_experts_saved_one_by_one_are_read_as_peft_reads_them(tmp_path):

@@ -20,7 +20,14 @@ other of their daughters.
 """
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("EleutherAI/pythia-70m", marks=pytest.mark.full),
+    ],
+)
 def test_loss_and_greedy_tokens_match(command, tmp_path, name):
     import torch
     import transformers

@@ -24,6 +24,7 @@ from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import read_config
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
+from tests.hub import hub  # noqa: F401
 from tests.support import LLAMA, MOE, assert_close, load_config, logits, random_batch
 
 
@@ -49,7 +50,10 @@ def assert_identical(found, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_comes_back_as_it_left(exports, family):
     assert json.loads((exports / family / "config.json").read_text())["model_type"] == family
-    assert_identical(loaded(exports / family)[1], in_memory(FAMILIES[family])[1])
+    found, expected = loaded(exports / family)[1], in_memory(FAMILIES[family])[1]
+    if family == "gemma3_text":  # which stores its gains less 1
+        expected = {name: value - 1 + 1 if name.endswith(".scale") else value for name, value in expected.items()}
+    assert_identical(found, expected)
 
 
 def test_shards_load_onto_a_mesh_in_slices(tmp_path, monkeypatch):
@@ -88,7 +92,13 @@ def test_adjacent_rotary_pairs_are_reordered_for_llama(tmp_path):
     [
         ({}, ["model.positions sinusoidal"]),
         (GPT2 | MOE, ["model.moe"]),
-        (LLAMA | {"model.qk_norm": True}, ["model.qk_norm True"]),
+        (LLAMA | {"model.parallel_branches": True}, ["model.parallel_branches True"]),
+        (LLAMA | {"model.attention_sinks": True}, ["model.attention_sinks True"]),
+        (
+            FAMILIES["olmoe"] | {"model.moe.experts": 0, "model.moe.shared_experts": 1},
+            ["model.qk_norm_all_heads True", "model.qkv_limit 1.0"],
+        ),
+        (FAMILIES["gemma3_text"] | {"model.attention_scale": 0.3}, ["model.attention_scale 0.3"]),
         (LLAMA | {"model.rope.dim": 2}, ["model.rope.dim 2"]),
         (LATENT | {"model.window": 4}, ["model.window 4"]),
     ],
@@ -127,6 +137,18 @@ def test_a_model_with_no_counterpart_keeps_our_format_and_is_told_why(tmp_path, 
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("qwen3_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen3_moe", {"num_experts_per_tok": 1, "norm_topk_prob": True}, "num_experts_per_tok"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear"}}, "rope_parameters has rope_type"),
+        ("olmo3", {"rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2}}}, "must be unscaled"),
+        ("olmo2", {"sliding_window": 4}, "sliding_window"),
+        ("olmoe", {"head_dim": 2}, "head_dim"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("gpt_neox", {"rotary_pct": 0.75}, "rotary_pct"),
+        ("gpt_oss", {"swiglu_alpha": 2}, "swiglu_alpha"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(copy_of, family, changes, named):
@@ -344,16 +366,36 @@ def test_a_hub_models_weights_are_fetched_late_and_from_the_configs_revision(cop
     assert asked == [("someone/model", "model.safetensors", "abc123")]
 
 
+def test_a_revision_names_a_training_checkpoint_and_is_pinned_to_its_commit(hub, tmp_path):  # noqa: F811
+    steps = {}
+    for seed, branch in enumerate(("step1000", "step2000")):
+        source, params = in_memory(FAMILIES["gpt_neox"], seed=seed)
+        files = Path(export(source, tmp_path / branch).folder).iterdir()
+        steps[f"@{branch}"] = hub.push("lab/pythia", {path.name: path.read_bytes() for path in files}, branch), params
+    steps |= {"": steps["@step2000"], f"@{steps['@step1000'][0]}": steps["@step1000"]}
+    for revision, (commit, params) in steps.items():
+        source = open_model(f"lab/pythia{revision}")
+        assert source.name == f"lab/pythia@{commit}"
+        assert_identical(load_model(source)[1], params)
+    with pytest.raises(UserError, match="lab/pythia@step3000"):
+        open_model("lab/pythia@step3000")
+
+
 def test_the_flags_that_the_manual_gives_for_each_family_make_that_family(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/huggingface.md").read_text()
-    rows = dict(re.findall(r"^\| ([\w-]+) \| (?:Llama's, and )?`(--[^`]+)` \|$", manual, re.MULTILINE))
+    rows = dict(re.findall(r"^\| ([\w -]+) \| (?:Llama's, and )?`(--[^`]+)` \|$", manual, re.MULTILINE))
     for title, family in {
         "GPT-2": "gpt2",
         "Llama": "llama",
         "Mixtral": "mixtral",
         "DeepSeek-V3": "deepseek_v3",
+        "Qwen3": "qwen3",
+        "Gemma 3": "gemma3_text",
+        "OLMo 2": "olmo2",
+        "GPT-NeoX": "gpt_neox",
+        "gpt-oss": "gpt_oss",
     }.items():
-        flags = f"{'' if family == 'gpt2' else rows['Llama']} {rows[title]}"
+        flags = f"{'' if family in ('gpt2', 'gpt_neox') else rows['Llama']} {rows[title]}"
         options = load_config(flags.split()).flat(given=True)
         assert export(in_memory(options)[0], tmp_path / family).lacking == []
         assert json.loads((tmp_path / family / "config.json").read_text())["model_type"] == family

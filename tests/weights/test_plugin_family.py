@@ -14,7 +14,7 @@ from lmc.weights.loading import open_model
 from tests.exports import edit_json, in_memory, loaded
 from tests.support import LLAMA, assert_close
 
-# Llama with a norm on each query and key head, whose gains are stored less 1. By its name, it would come before Llama.
+# Llama with a clamp, and a norm on each query and key head whose gains are stored less 1. By name, it is the first.
 ACME = """
 from lmc.extend import LlamaLike, TensorLayout, register
 
@@ -24,15 +24,15 @@ LESS_ONE = (lambda theirs: theirs + 1, lambda ours: ours - 1)
 @register("family", "acme")
 class Acme(LlamaLike):
     architecture = "AcmeForCausalLM"
-    keys = LlamaLike.keys | {"use_qk_norm": "qk_norm"}
-    defaults = LlamaLike.defaults | {"use_qk_norm": True}
+    keys = LlamaLike.keys | {"use_qk_norm": "qk_norm", "clip_qkv": "qkv_limit"}
+    defaults = LlamaLike.defaults | {"use_qk_norm": True, "clip_qkv": None}
     supported = {"logit_cap": ()}
     names = LlamaLike.names | {
         "layers.#.attention.query_norm": TensorLayout("model.layers.#.self_attn.q_norm", transforms=LESS_ONE),
         "layers.#.attention.key_norm": "model.layers.#.self_attn.k_norm",
     }
 """
-NORMED = LLAMA | {"model.qk_norm": True}
+NORMED = LLAMA | {"model.qk_norm": True, "model.qkv_limit": 8.0}
 
 
 @pytest.fixture

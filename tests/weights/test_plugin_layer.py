@@ -46,8 +46,11 @@ def load(plugin):  # noqa: F811
     [
         (PLUGGED | {"model.output": 2.0}, "model.attention scaled"),
         (LLAMA | {"model.norm_placement": "both"}, "model.norm_placement both"),
-        (LLAMA | {"model.window": 4, "model.window_layers": (1,)}, "model.window_layers (1,)"),
-        (LLAMA | {"model.rope_layers": (0,)}, "model.rope_layers (0,)"),
+        (
+            LLAMA | {"model.window": 4, "model.window_layers": (1,), "model.window_rope_base": 9},
+            "model.window_rope_base 9.0",
+        ),
+        (LLAMA | {"model.rope_layers": (0,), "model.qk_norm": True}, "model.rope_layers (0,)"),
     ],
 )
 def test_it_exports_natively_and_is_told_why(load, tmp_path, options, named):

@@ -33,6 +33,8 @@ def align(
     """Fit each model to the first, and then, if they are to be averaged with `shares`, to the mean of the others."""
     for part in plan.unaligned:
         log.warning("Not aligned: %s.", part)
+    for limit in plan.left_alone:
+        log.info("Left alone: %s.", limit)
     if not plan.symmetries:
         log.info("There is nothing to align: no part that differs has a symmetry among those chosen.")
         return Aligned(list(runs), 0.0, 0.0)

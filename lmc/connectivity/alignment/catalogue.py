@@ -60,7 +60,8 @@ def _residual(config: ModelConfig, shapes: Specs) -> Iterator[Symmetry]:
     if config.norm_placement == "pre":  # the gain of a norm after a sublayer has no kernel to be folded into
         group = Orthogonal(keeps_ones=config.norm == "layer")
         yield stream("residual-rotation", group=group, slots=tuple(slots), folds=folds)
-    yield stream("residual-order", group=Order(), slots=(*slots, *gains))
+    left = "" if config.norm_placement == "pre" else "the residual stream is not rotated, as norms follow the sublayers"
+    yield stream("residual-order", group=Order(), slots=(*slots, *gains), left_alone=left)
     if config.norm == "rms":
         yield stream("residual-order", group=Signs(), slots=tuple(slots))
 

@@ -40,8 +40,14 @@ class AlignmentPlan:
     def parameterization(self) -> str:
         return "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
 
+    @property
+    def left_alone(self) -> list[str]:
+        """Changes that would align a plainer model, but would alter what this one computes."""
+        return list(dict.fromkeys(symmetry.left_alone for symmetry in self.symmetries if symmetry.left_alone))
+
     def report(self) -> dict[str, object]:
-        return {"parameterization": self.parameterization, "symmetries": self.kinds, "unaligned": self.unaligned}
+        used = {"parameterization": self.parameterization, "symmetries": self.kinds}
+        return used | {"unaligned": self.unaligned, "left_alone": self.left_alone}
 
     def loosen(self, weights: Weights) -> Weights:
         """Stored weights, for `model`. The change is linear, so the losses along a path stay as they were."""
@@ -74,8 +80,8 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
     unaligned = [f"{part}: not a part of the language model" for part in outside if _touches(differing, part)]
 
     def usable(symmetry: Symmetry) -> bool:
-        matrices = {slot.name for slot in symmetry.slots if slot.name in first and not slot.name.endswith("bias")}
-        matrices = {name for name in matrices if first[name].ndim > 1}
+        held = {slot.name for slot in symmetry.slots if slot.name in first}
+        matrices = {name for name in held if first[name].ndim > 1 and not name.endswith(("bias", ".scale"))}
         if not options.allows(symmetry.kind, symmetry.layer) or not matrices <= differing:
             return False
         if obstacle := _obstacle(symmetry, matrices, first, outside):
@@ -137,8 +143,8 @@ def fold(weights: Weights, norms: Mapping[str, Sequence[Slot]]) -> Weights:
         readers = {slot.name: slot.axis for slot in slots}
         biases = [name.rpartition(".")[0] + ".bias" for name in readers]
         if shift is not None and norm != "final_norm" and all(name in weights for name in biases):
-            for kernel, bias in zip(readers, biases, strict=True):
-                weights[bias] = weights[bias] + np.tensordot(shift, weights[kernel], 1)
+            for (kernel, axis), bias in zip(readers.items(), biases, strict=True):
+                weights[bias] = weights[bias] + np.tensordot(shift, weights[kernel], (0, axis))
             weights[f"{norm}.bias"] = np.zeros_like(shift)
         elif shift is not None:
             if not gain.all():

@@ -1,7 +1,9 @@
 """Multi-head and grouped-query attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
@@ -15,17 +17,19 @@ from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Group, Orthogonal, Rotary, Signs
 from lmc.symmetry.heads import head_order, value_map
-from lmc.symmetry.slots import Place, Symmetry, writer
+from lmc.symmetry.slots import Place, Slot, Symmetry, writer
+
+TOWER_NORM_EPS = 1e-6  # of InternViT's norms on queries and keys
 
 
 class AllHeadsNorm(nnx.Module):
-    """An RMSNorm of queries or keys over all heads at once, as in InternViT."""
+    """An RMSNorm of queries or keys over all heads at once, as in OLMo 2 and InternViT."""
 
-    def __init__(self, heads: int, size: int) -> None:
-        self.scale = parameter((heads, size), ("heads", None), "gain", ONES)
+    def __init__(self, axis: str, heads: int, size: int, eps: float) -> None:
+        self.scale, self.eps = parameter((heads, size), (axis, None), "gain", ONES), eps
 
     def __call__(self, x: Float[Array, "B T H K"]) -> Float[Array, "B T H K"]:
-        return rms_norm(x.reshape(*x.shape[:2], -1), self.scale[...].reshape(-1), 1e-6).reshape(x.shape)
+        return rms_norm(x.reshape(*x.shape[:2], -1), self.scale[...].reshape(-1), self.eps).reshape(x.shape)
 
 
 @register("attention", "ordinary")
@@ -41,13 +45,14 @@ class OrdinaryAttention(Attention):
         self.key = head_projection(config, "kv_heads", kv_heads, size, bias and spec.key_bias)
         self.value = head_projection(config, "kv_heads", kv_heads, size, bias)
         self.out = output_projection(config, size, out_bias)
+        self.limit = config.qkv_limit
 
-        def norm(heads: int) -> nnx.Module | None:
+        def norm(axis: str, heads: int) -> nnx.Module | None:
             if spec.qk_norm == "all heads":
-                return AllHeadsNorm(heads, size)
+                return AllHeadsNorm(axis, heads, size, config.norm_eps if config.qk_norm else TOWER_NORM_EPS)
             return Norm(size, "rms", config.norm_eps) if spec.qk_norm else None
 
-        self.query_norm, self.key_norm = nnx.data(norm(config.heads)), nnx.data(norm(kv_heads))
+        self.query_norm, self.key_norm = nnx.data(norm("heads", config.heads)), nnx.data(norm("kv_heads", kv_heads))
 
     def __call__(self, x: Hidden, context: Context, cache: LayerCache) -> tuple[Hidden, LayerCache]:
         q = checkpoint_name(self.query(x, self.fused_key(context, 1), self.lora_a), "qkv")
@@ -55,6 +60,8 @@ class OrdinaryAttention(Attention):
         v = checkpoint_name(self.value(x, self.fused_key(context, 3), self.lora_a), "qkv")
         if callable(self.query_norm) and callable(self.key_norm):
             q, k = self.query_norm(q), self.key_norm(k)
+        if self.limit:
+            q, k, v = (jnp.clip(part, -self.limit, self.limit) for part in (q, k, v))
         mixed, cache = self.attend(self.rotate(q, context), self.rotate(k, context), v, context, cache)
         return checkpoint_name(self.out.project(mixed, context.dropout_key(4)), "out"), cache
 
@@ -71,13 +78,24 @@ class OrdinaryAttention(Attention):
         normed, rotated = self.query_norm is not None, self.rope.size if self.rope else 0
         turning: Group = Rotary(pairing, rigid=normed)
         still: Group = Orthogonal() if normed else General()
-        if normed and not {f"{part}.query_norm.scale", f"{part}.key_norm.scale"} <= place.even_gains:
+        values, left = value_map(part, source, shape.value_size, shape.kv_heads), ""
+        gains = {f"{part}.query_norm.scale", f"{part}.key_norm.scale"}
+        if self.limit:
+            left = "queries, keys and values only change sign, as they are clamped"
+            values = replace(values, group=Signs())
+        elif normed and not gains <= place.even_gains:
+            left = "queries and keys only change sign, as their norms have learned gains"
+        if left:
             turning, still = Signs(pairing), Signs()
 
-        maps = [value_map(part, source, shape.value_size, shape.kv_heads)]
+        maps = [values]
         for group, span in ((turning, slice(0, rotated)), (still, slice(rotated, shape.key_size))):
             if span.stop > span.start:
                 slots = writer(f"{part}.query", 2, source, 1, span) + writer(f"{part}.key", 2, source, 1, span, -1)
-                maps.append(Symmetry("head-maps", part, group, slots, span.stop - span.start, shape.kv_heads))
-        yield head_order(part, maps, shape.heads, shape.kv_heads)
+                size = span.stop - span.start
+                maps.append(Symmetry("head-maps", part, group, slots, size, shape.kv_heads, left_alone=left))
+        order = head_order(part, maps, shape.heads, shape.kv_heads)
+        if isinstance(self.query_norm, AllHeadsNorm):
+            order = replace(order, slots=(*order.slots, *(Slot(name, 0) for name in sorted(gains))))
+        yield order
         yield from maps

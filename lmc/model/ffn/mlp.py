@@ -9,7 +9,7 @@ from jaxtyping import Array
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, input_init, output_init
 from lmc.model.sublayers import FeedForward, LayerArgs
-from lmc.ops.activations import activate_leanly
+from lmc.ops.activations import Activation, Clamped, activate_leanly
 from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain
 from lmc.plugins import register
@@ -24,9 +24,10 @@ HOMOGENEOUS = {"relu": 1, "relu2": 2}  # the degree of each activation through w
 class Mlp(FeedForward):
     """With `stack`, it holds the weights of that many experts."""
 
-    def __init__(self, args: LayerArgs, width: int | None = None, bias: bool = True, stack: Dims = ()) -> None:
+    def __init__(self, args: LayerArgs, width: int | None = None, bias: bool | None = None, stack: Dims = ()) -> None:
         config = args.config
-        self.width, self.activation, bias = width or config.ffn_width, config.activation, bias and config.bias
+        self.width, bias, limit = width or config.ffn_width, config.bias if bias is None else bias, config.glu_limit
+        self.activation: Activation = Clamped(config.activation, limit) if limit else config.activation
         stream: Dims = (("embed", config.width),)
         hidden: Dims = (("mlp", self.width),)
         self.up = Linear(stream, hidden, input_init(config), bias, stack)
@@ -48,6 +49,8 @@ class Mlp(FeedForward):
 
     @property
     def kind(self) -> str:
+        if isinstance(self.activation, Clamped):
+            return f"clamped gated {self.activation.name}"
         return self.activation if self.gate is None else f"gated {self.activation}"
 
     def describe(self) -> str:
@@ -56,6 +59,8 @@ class Mlp(FeedForward):
     @property
     def scales(self) -> Scales | None:
         """The factors that a hidden unit can trade with its reader."""
+        if isinstance(self.activation, Clamped):
+            return None
         if self.gate is not None:
             return Scales(signed=True)
         return Scales(HOMOGENEOUS[self.activation]) if self.activation in HOMOGENEOUS else None

@@ -6,7 +6,21 @@ from lmc.config import ModelConfig
 from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.family import Family
-from lmc.weights.huggingface.rope import read_rope, write_rope
+from lmc.weights.huggingface.rope import FULL, SLIDING, read_rope, write_rope
+from lmc.weights.huggingface.tables import WeightNames
+
+QK_NORMS: WeightNames = {
+    "layers.#.attention.query_norm": "model.layers.#.self_attn.q_norm",
+    "layers.#.attention.key_norm": "model.layers.#.self_attn.k_norm",
+}
+EXPERTS: WeightNames = {
+    "layers.#.ffn.router": "model.layers.#.mlp.gate",
+    "layers.#.ffn.experts.gate": "model.layers.#.mlp.experts.*.gate_proj",
+    "layers.#.ffn.experts.up": "model.layers.#.mlp.experts.*.up_proj",
+    "layers.#.ffn.experts.down": "model.layers.#.mlp.experts.*.down_proj",
+}
+# A family's default id for padding would freeze that token's embedding, or lie outside the table.
+NO_PADDING: Settings = {"pad_token_id": None}
 
 
 class LlamaLike(Family):
@@ -52,11 +66,14 @@ class LlamaLike(Family):
     def read(self, settings: Settings) -> Options:
         if self.whole_heads and settings["hidden_size"] % settings["num_attention_heads"]:
             raise UserError("hidden_size must divide by num_attention_heads.")
-        options = super().read(settings) | read_rope(settings, self.latent)
+        options = super().read(settings) | self.read_positions(settings)
         # In a family without windows, transformers' cache slides although its attention does not.
         if not self.windows and (settings.get("sliding_window") or math.inf) < options["max_positions"]:
             require(settings, sliding_window=())
         return options
+
+    def read_positions(self, settings: Settings) -> Options:
+        return read_rope(settings, self.latent)
 
     def write(self, model: ModelConfig) -> Settings:
         return super().write(model) | write_rope(model.rope, model.mla.scale_factor if self.latent else 1.0)
@@ -67,12 +84,36 @@ def read_windows(window: int | None, layer_types: list[str], layers: int) -> Opt
     if len(layer_types) != layers:
         raise UserError(f"layer_types names {len(layer_types)} layers, and num_hidden_layers is {layers}.")
     for kind in layer_types:
-        require({"layer_types": kind}, layer_types=("full_attention", "sliding_attention"))
-    sliding = tuple(layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention")
+        require({"layer_types": kind}, layer_types=(FULL, SLIDING))
+    sliding = tuple(layer for layer, kind in enumerate(layer_types) if kind == SLIDING)
     if not (window and sliding):
         return {"window": None}
     return {"window": window, "window_layers": None if len(sliding) == layers else sliding}
 
 
+def layer_numbers(settings: Settings) -> range:
+    """Bounded, since the number is checked only later."""
+    return range(min(settings["num_hidden_layers"], 2**16))
+
+
+def layer_types(settings: Settings, period: int) -> list[str]:
+    """Unless the config lists them, the last layer of each period has no window."""
+    return settings.get("layer_types") or [SLIDING if (n + 1) % period else FULL for n in layer_numbers(settings)]
+
+
+def write_windows(model: ModelConfig) -> Settings:
+    """These families need a size even if no layer has a window."""
+    return {"sliding_window": model.window or model.max_positions, "layer_types": write_layer_types(model)}
+
+
+def check_routing(options: Options) -> Options:
+    """For a family with experts."""
+    if not options["moe.experts"]:
+        raise UserError("the number of experts is 0.")
+    if options["moe.top_k"] == 1 and options["moe.normalize"]:
+        raise UserError("num_experts_per_tok is 1, which lmc does not implement: a lone expert's weight is 1.")
+    return options
+
+
 def write_layer_types(model: ModelConfig) -> list[str]:
-    return ["sliding_attention" if spec.window else "full_attention" for spec in model.layer_specs()]
+    return [SLIDING if spec.window else FULL for spec in model.layer_specs()]

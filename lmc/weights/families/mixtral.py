@@ -1,8 +1,8 @@
 """Mixtral: Mistral with routed experts."""
 
 from lmc.config import ModelConfig
-from lmc.errors import UserError
 from lmc.plugins import register
+from lmc.weights.families._llama_like import check_routing
 from lmc.weights.families.mistral import Mistral
 from lmc.weights.huggingface.config_json import Options, Settings
 
@@ -24,9 +24,7 @@ class Mixtral(Mistral):
     }
 
     def read(self, settings: Settings) -> Options:
-        if settings["num_experts_per_tok"] == 1:
-            raise UserError("num_experts_per_tok is 1, which lmc does not implement: a lone expert's weight is 1.")
-        return super().read(settings)
+        return check_routing(super().read(settings))
 
     def write(self, model: ModelConfig) -> Settings:
         return super().write(model) | {

@@ -17,7 +17,7 @@ from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.templates import ChatTemplate, stop_ids, template_name
 from lmc.errors import RunError, UserError
 from lmc.weights.huggingface.config_json import Settings
-from lmc.weights.huggingface.family import Conversion, families, find_counterpart
+from lmc.weights.huggingface.family import Conversion, decoder_modules, families, find_counterpart
 from lmc.weights.huggingface.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -33,13 +33,14 @@ from lmc.weights.huggingface.files import (
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, paired_in_halves, weights_of
 from lmc.weights.huggingface.native import native_config
 from lmc.weights.huggingface.peft.writing import base_notes, peft_obstacles, to_peft
-from lmc.weights.huggingface.tables import Link, TensorLayout, links
+from lmc.weights.huggingface.tables import Link, TensorLayout, links, with_prefixes
 from lmc.weights.huggingface.tokenizer import tokenizer_files, with_inherited
 from lmc.weights.source import Source
 from lmc.weights.storage import locate, writing
 
 SHARD_BYTES = 2 * 2**30  # in float32; about twice this is in memory at once
 DTYPES = ("float32", "bfloat16", "float16")
+NO_TOWER = {"exclude_modules": r"model\.vision_(model|tower)\..*"}  # for PEFT; its modules are named as the decoder's
 
 
 class Exported(NamedTuple):
@@ -141,6 +142,8 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
         kind, (settings, tensors) = "peft", to_peft(theirs, own, found.names, base, source.tied_base)
         if source.base and base.step is None and (from_here := name_from_here(source.base.name)):
             settings["base_model_name_or_path"], written["base"] = from_here, {from_here: base.name}
+        if base.step is None and decoder_modules(source.inherited.model_type):
+            settings |= NO_TOWER
         files[ADAPTER_CONFIG] = _json(settings | (_beside_a_tower(found.settings) if theirs.model.image.on else {}))
         tensors = {name: _cast(name, value, dtype) for name, value in tensors.items()}
         _save(folder / ADAPTER_WEIGHTS, tensors, base_notes(base))
@@ -165,9 +168,12 @@ def _counterpart(weights: LazyWeights, source: Source) -> Conversion:
     known, origin = families(), str(source.inherited.model_type)
     base = source.base if weights.adapter.kind else None
     if not weights.model.image.on:
-        if base and base.step is None and origin in known and not known[origin].architecture:
-            return Conversion(["an adapter that leaves its base's vision tower out"])
-        return find_counterpart(weights.model)
+        found = find_counterpart(weights.model)
+        if not (base and base.step is None and origin in known and not known[origin].architecture):
+            return found
+        if within := known[origin].decoder_modules:
+            return found._replace(names=with_prefixes(found.names, within))
+        return Conversion(["an adapter that leaves its base's vision tower out"])
     attempts = (known[name].convert(weights, source.tokenizer) for name in sorted(known, key=origin.__ne__))
     found = min(filter(None, attempts), key=lambda attempt: len(attempt.lacking))
     if found.settings.get("model_type") == origin and source.inherited.video_processor:
@@ -180,9 +186,9 @@ def _counterpart(weights: LazyWeights, source: Source) -> Conversion:
 
 
 def _beside_a_tower(config: Settings) -> Settings:
-    """What the PEFT config of a vision-language model adds. A tower's modules have the same names as the decoder's."""
+    """What the PEFT config of a vision-language model adds."""
     model_class = {"base_model_class": config["architectures"][0], "parent_library": "transformers"}
-    return {"task_type": None, "auto_mapping": model_class, "exclude_modules": r"model\.vision_(model|tower)\..*"}
+    return {"task_type": None, "auto_mapping": model_class} | NO_TOWER
 
 
 def _write_shards(

@@ -48,6 +48,8 @@ class Family:
     names: WeightNames
     ignored = r"\.rotary_emb\.inv_freq$"  # a pattern for stored tensors that are not parameters
     prefixes: dict[str, tuple[str, ...]] = {}  # the start of tensors' names -> what some files have in its place
+    quantizations: tuple[str, ...] = ()  # each `quant_method` whose weights are unpacked as they are read
+    decoder_modules: dict[str, str] = {}  # if read without its tower: the start of modules' names -> that in the whole
     rank: float  # a model is exported as the lowest-ranked family that fits it; by default last, and never inherited
 
     def read(self, settings: Settings) -> Options:
@@ -90,6 +92,7 @@ def resolved_options(model: ModelConfig) -> Options:
     defaults = {
         "kv_heads": model.kv_heads or model.heads,
         "head_size": model.ordinary_head_size,
+        "attention_bias": model.attention_biases(model.bias)[0],
         "attention_dropout": model.attention_dropout_rate,
         "embedding_dropout": model.dropout if model.embedding_dropout is None else model.embedding_dropout,
         "moe.top_k": model.moe.chosen,
@@ -112,8 +115,15 @@ def find_family(settings: Settings) -> Family:
             f'model_type is "{model_type[:80]}", which lmc does not implement (only {", ".join(known)}). '
             "If a plug-in does, install its package or give --plugin FILE.py."
         )
-    require(settings, quantization_config=())
+    quantization = settings.get("quantization_config")
+    if not (isinstance(quantization, dict) and quantization.get("quant_method") in known[model_type].quantizations):
+        require(settings, quantization_config=())
     return known[model_type]
+
+
+def decoder_modules(model_type: str | None) -> dict[str, str]:
+    """PEFT adapts the whole of a model whose tower lmc leaves out, and so has longer names for the decoder."""
+    return families().get(str(model_type), Family()).decoder_modules
 
 
 def read_config(settings: Settings, where: str) -> Architecture:
@@ -151,7 +161,20 @@ def _behaviour(model: ModelConfig) -> dict[str, Any]:
     attention_bias, out_bias = model.attention_biases(model.bias and not latent)
     dense, grouped = len(model.moe_layers) < model.layers, (moe.top_groups or moe.groups) < moe.groups
     windowed = [layer for layer, spec in enumerate(model.layer_specs()) if spec.window]
+    rotating = [layer for layer, spec in enumerate(model.layer_specs()) if spec.rope]
+    one_rope = not windowed or (model.window_rope_base, rope.scaling, rope.fraction, rope.scale) == (
+        rope.base,
+        "none",
+        1,
+        1,
+    )
+    usual_scale = not model.mla_layers and _same(model.attention_scale, model.ordinary_head_size**-0.5)
     values = resolved_options(model) | {
+        "attention_scale": None if usual_scale else model.attention_scale,
+        "rope_layers": None
+        if len(rotating) == model.layers
+        else model.rope_layers and tuple(sorted(model.rope_layers)),
+        "window_rope_base": None if one_rope else model.window_rope_base,
         "bias": model.bias and (dense or model.norm == "layer"),
         "attention_bias": attention_bias,
         "attention_out_bias": out_bias,

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from lmc.data.hub import is_hub_name, small_files
 from lmc.data.tokenizers.published import FILES as TOKENIZER_FILES
 from lmc.errors import UserError, import_extra, suggestion
+from lmc.weights.huggingface import mxfp4
 from lmc.weights.storage import exists, locate, reading
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
@@ -124,7 +125,7 @@ def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:
 
 
 class Tensors:
-    """The tensors of one safetensors file, or of the shards that its index lists."""
+    """The tensors of one safetensors file, or of the shards that its index lists. MXFP4 is seen unpacked."""
 
     def __init__(self, folder: Folder, name: str = WEIGHTS) -> None:
         self.where, index = folder.name, f"{name}.index.json"
@@ -145,13 +146,21 @@ class Tensors:
                     if key in self._places:
                         raise UserError(f"{key} is in both {self._places[key]} and {path}. Fetch the model again.")
                     self._places[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
+        self.shapes = mxfp4.unpacked_shapes(self.shapes)
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._places:
+            return mxfp4.unpack(*(self._read(name + ending, ("U8",)) for ending in (mxfp4.BLOCKS, mxfp4.SCALES)))
+        return self._read(name, FLOATS)
+
+    def _read(self, name: str, kinds: tuple[str, ...]) -> np.ndarray:
         # A file that stayed open would keep every page that was read in this process's memory.
         with _open(self._places[name]) as file:
             kind = file.get_slice(name).get_dtype()
-            if kind not in FLOATS:
-                raise UserError(f"{name} in {self.where} has the type {kind}. Quantised weights are not read.")
+            if kind not in kinds:
+                raise UserError(
+                    f"{name} in {self.where} has the type {kind}. Quantised weights are read only in MXFP4."
+                )
             return np.asarray(file.get_tensor(name))
 
     @cached_property

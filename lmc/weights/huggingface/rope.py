@@ -3,12 +3,14 @@
 import logging
 import math
 
-from lmc.config import RopeConfig
+from lmc.config import ModelConfig, RopeConfig
+from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Options, Settings, require
 
 log = logging.getLogger(__name__)
 
 ORIGINAL_LENGTH, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
+FULL, SLIDING = "full_attention", "sliding_attention"
 # Each type of transformers, and the keys that it reads.
 ROPE_KEYS = {
     "default": (),
@@ -108,3 +110,33 @@ def write_rope(rope: RopeConfig, scale_factor: float = 1.0) -> Settings:
         if rope.amplitude and not scaling.get("mscale"):
             scaling["attention_factor"] = rope.amplitude
     return settings if scaling["rope_type"] == "none" else settings | {"rope_scaling": scaling}
+
+
+def read_layer_ropes(settings: Settings, layer_types: list[str], window_base: float) -> Options:
+    """For a family with a RoPE for each type of layer. `rope_theta` and `rope_scaling` are the full layers' alone."""
+    given = settings.get("rope_parameters") or {}
+    if strays := sorted(given.keys() - {FULL, SLIDING}):
+        raise UserError(f"rope_parameters has {strays[0]}, where it must have {FULL} and {SLIDING}.")
+
+    def read(kind: str, base: float, scaling: Settings) -> Options:
+        shared = {key: settings[key] for key in ("max_position_embeddings", PARTIAL) if key in settings}
+        rope = (given.get(kind) or {"rope_type": "default"}) | scaling
+        return read_rope(shared | {"rope_theta": base, "rope_parameters": rope})
+
+    full = read(FULL, settings["rope_theta"], settings.get("rope_scaling") or {})
+    sliding = read(SLIDING, window_base, {})
+    if SLIDING not in layer_types or sliding == full:
+        return full
+    if FULL not in layer_types:
+        return sliding
+    if "rope.scaling" in sliding:
+        raise UserError(f"rope_parameters of {SLIDING} must be unscaled, or the same as those of {FULL}.")
+    return full | {"window_rope_base": sliding["rope.base"]}
+
+
+def write_layer_ropes(model: ModelConfig) -> Settings:
+    """In both spellings, since the older one cannot say all."""
+    older = write_rope(model.rope)
+    full = older.get("rope_scaling", {"rope_type": "default"}) | {"rope_theta": model.rope.base}
+    sliding = {"rope_type": "default", "rope_theta": model.window_rope_base} if model.window_rope_base else full
+    return older | {"rope_parameters": {FULL: full, SLIDING: sliding}}

@@ -35,6 +35,8 @@ class TensorLayout(NamedTuple):
     shape: tuple[int, ...] | None = None  # any other layout: the shape of their tensor (but not of its bias) ...
     order: tuple[int, ...] = ()  # ... and the transposition after which it reshapes to ours
     transforms: tuple[Transform, Transform] | None = None  # their values to ours, and back; not for a bias
+    interleaved: bool = False  # fused modules alternate output by output
+    stacked: bool = False  # one tensor holds all experts, with its axes in the order of ours
 
 
 WeightNames = dict[str, str | TensorLayout]
@@ -63,6 +65,8 @@ class Link(NamedTuple):
         rows, groups, widths = self._grid()
         if self.spec.role == "embedding":
             return self.spec.shape
+        if self.layout.stacked:
+            return (*self.spec.shape[:-1], groups * sum(widths))
         if not _inputs(self.spec):
             return (groups * sum(widths),)
         return (rows, groups * sum(widths)) if self.layout.inputs_first else (groups * sum(widths), rows)
@@ -75,7 +79,7 @@ class Link(NamedTuple):
         else:
             rows, groups, _ = self._grid()
             matrix = np.concatenate([array.reshape(rows, groups, -1) for array in arrays], -1).reshape(rows, -1)
-            tensor = (matrix if self.layout.inputs_first else matrix.T).reshape(self.shape)
+            tensor = (matrix.T if self._transposed else matrix).reshape(self.shape)
         return self.layout.transforms[1](tensor) if self.layout.transforms else tensor
 
     def part(self, tensor: np.ndarray, name: str) -> np.ndarray:
@@ -86,17 +90,22 @@ class Link(NamedTuple):
         if self.layout.shape is not None:
             return tensor.transpose(self.layout.order or range(tensor.ndim)).reshape(shape)
         rows, groups, widths = self._grid()
-        matrix = tensor.T if _inputs(self.members[name]) and not self.layout.inputs_first else tensor
+        matrix = tensor.T if _inputs(self.members[name]) and self._transposed else tensor
         parts = np.split(matrix.reshape(rows, groups, -1), np.cumsum(widths)[:-1], axis=-1)
         return parts[list(self.members).index(name)].reshape(shape)
+
+    @property
+    def _transposed(self) -> bool:
+        return not (self.layout.inputs_first or self.layout.stacked)
 
     def _own_shape(self, spec: Spec) -> tuple[int, ...]:
         return spec.shape if self.expert is None else spec.shape[1:]
 
     def _grid(self) -> tuple[int, int, list[int]]:
         """Each member is viewed as [inputs, groups, its width], and fusing joins the widths."""
-        rows = math.prod(self.spec.shape[axis] for axis in _inputs(self.spec))
-        groups = self.spec.shape[-2] if self.layout.by_head else 1
+        shape, layout = self.spec.shape, self.layout
+        rows = math.prod(shape[:-1] if layout.stacked else (shape[axis] for axis in _inputs(self.spec)))
+        groups = shape[-2] if layout.by_head else shape[-1] if layout.interleaved else 1
         return rows, groups, [math.prod(self._own_shape(spec)) // (rows * groups) for spec in self.members.values()]
 
 
@@ -122,7 +131,12 @@ def links(names: WeightNames, wanted: Mapping[str, Spec]) -> dict[str, Link]:
     """Their tensors by name, for the parameters in `wanted`."""
     places = {key: place for place, key in enumerate(names)}
     found: dict[str, Link] = {}
-    for name in sorted(wanted, key=lambda name: places.get(_with_wildcard(name).rpartition(".")[0], 0)):
+
+    def place_in_table(name: str) -> int:
+        key = _with_wildcard(name)
+        return places.get(key.rpartition(".")[0], places.get(key, 0))
+
+    for name in sorted(wanted, key=place_in_table):
         layout = layout_of(names, name) or _within_module(names, name)
         for expert in range(wanted[name].shape[0]) if "*" in layout.name else (None,):
             link = found.setdefault(layout.name.replace("*", str(expert)), Link(layout, {}, expert))

@@ -17,7 +17,7 @@ from lmc.model.adapters import FUSED_TARGETS
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Spec, specs
 from lmc.weights.huggingface.lazy_weights import Arrays
-from lmc.weights.huggingface.tables import Link, TensorLayout, WeightNames, links
+from lmc.weights.huggingface.tables import Link, TensorLayout, WeightNames, links, weight_name
 
 PREFIX = "base_model.model."
 LINEAR_FACTORS, LOOKUP_FACTORS = (".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B")
@@ -27,8 +27,14 @@ Factors = tuple[np.ndarray, np.ndarray]
 
 
 def in_memory(name: str) -> str:
-    """PEFT goes by the names that transformers gives a loaded model, which for Mixtral are not those of its files."""
-    return name.replace(".block_sparse_moe.", ".mlp.")
+    """PEFT goes by the names that transformers gives a loaded model, which are not always those of its files."""
+    name = re.sub(r"^(embed_out|language_model\.lm_head)\b", "lm_head", name)
+    return re.sub(r"^language_model\.model\.", "model.language_model.", name).replace(".block_sparse_moe.", ".mlp.")
+
+
+def table_module(names: WeightNames, table: str) -> str:
+    """Their name for our `embed` or `head`."""
+    return in_memory(module_of(weight_name(names, table)))
 
 
 def weight_links(names: WeightNames, model: ModelConfig) -> dict[str, Link]:
@@ -46,6 +52,9 @@ def adaptable(linked: Mapping[str, Link], fused_experts: bool) -> dict[str, Link
     found: dict[str, Link] = {}
     for name, link in linked.items():
         if link.spec.role not in ("kernel", "router", "embedding") or link.layout.transforms or link.layout.shape:
+            continue
+        if link.layout.stacked:  # whose factors lie as those of other fused experts do
+            found[name] = Link(link.layout._replace(stacked=False), link.members, expert=0)
             continue
         if link.expert is None or not fused_experts:
             found[module_of(name)] = link

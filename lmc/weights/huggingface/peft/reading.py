@@ -14,7 +14,7 @@ from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.weights.huggingface.config_json import Settings, parsing
-from lmc.weights.huggingface.family import find_counterpart
+from lmc.weights.huggingface.family import decoder_modules, find_counterpart
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder, Tensors, full_name
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, paired_in_halves, weights_of, with_pairing
 from lmc.weights.huggingface.peft import modules as peft
@@ -23,7 +23,7 @@ from lmc.weights.huggingface.peft.settings import check_settings, is_copied, is_
 from lmc.weights.huggingface.peft.tensors import AdapterTensors
 from lmc.weights.huggingface.peft.vocabulary import read_tables
 from lmc.weights.huggingface.peft.writing import FINGERPRINT, STEP
-from lmc.weights.huggingface.tables import Link, place, weight_name
+from lmc.weights.huggingface.tables import Link, place, with_prefixes
 from lmc.weights.source import BaseRef, Source
 
 
@@ -40,7 +40,9 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
     tokens = tokenizer.vocab_size if tokenizer.vocab_size > base.tokenizer.vocab_size else 0
     with parsing(where):
         theirs = paired_in_halves(weights_of(base))
-        model, adapter, stored, factors = _from_peft(settings, AdapterTensors(tensors, settings), theirs, tokens)
+        within = decoder_modules(base.inherited.model_type) if base.step is None else {}
+        file = AdapterTensors(tensors, settings, without_tower=bool(within))
+        model, adapter, stored, factors = _from_peft(settings, file, theirs, tokens, within)
         shapes = {name: spec.shape for name, spec in specs(Decoder(model, adapter)).items()}
         known = _known_base(tensors.metadata, base)
 
@@ -89,13 +91,14 @@ def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
 
 
 def _from_peft(
-    settings: Settings, file: AdapterTensors, base: LazyWeights, tokens: int
+    settings: Settings, file: AdapterTensors, base: LazyWeights, tokens: int, within: Mapping[str, str]
 ) -> tuple[ModelConfig, AdapterConfig, Arrays, Callable[[], Arrays]]:
     """The model, its adapter, the base's weights that the file replaces, and a reader of the adapter's own."""
     lacking, _, names, *_ = find_counterpart(base.model)
     if lacking:
         raise UserError(f"its base is no transformers model, having {', '.join(lacking)}.")
-    ends = {ours: peft.module_of(weight_name(names, ours)) for ours in ("embed", "head")}
+    names = with_prefixes(names, within)
+    ends = {ours: peft.table_module(names, ours) for ours in ("embed", "head")}
     tables = read_tables(file, settings, base, ends, tokens)
     if tables.size < tokens:
         raise UserError(f"its tokenizer has {tokens} tokens, and its embedding only {tables.size} rows.")

@@ -14,12 +14,14 @@ from lmc.weights.huggingface.tables import check_tensors
 
 FUSED_EXPERTS = r"(.*\.experts)(\.base_layer)?(\.lora_[AB]\.weight)"
 
+TOWER = r"\.(vision_tower|multi_modal_projector)\."  # whose adapters no text passes through
+
 
 class AdapterTensors:
     """Each reader says which tensors it expects, and `check` refuses a file with any others."""
 
-    def __init__(self, tensors: Tensors, settings: Settings) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Tensors, settings: Settings, without_tower: bool = False) -> None:
+        self._tensors, self._ignored = tensors, TOWER if without_tower else "(?!)"
         self._expected: dict[str, tuple[int, ...]] = {}
         self.fused_experts = any(re.fullmatch(FUSED_EXPERTS, key) for key in tensors.shapes)
         self.keys = {self._unwrapped(key, settings): key for key in tensors.shapes}
@@ -61,4 +63,5 @@ class AdapterTensors:
             first = re.sub(r"\.(modules_to_save(\.default)?|original_module)(?=\.)", "", name)
             if first in self._expected:
                 expected[name] = self._expected[first]
-        check_tensors(self._tensors, {self.keys.get(name, PREFIX + name): shape for name, shape in expected.items()})
+        stored = {self.keys.get(name, PREFIX + name): shape for name, shape in expected.items()}
+        check_tensors(self._tensors, stored, self._ignored)

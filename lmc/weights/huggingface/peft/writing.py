@@ -11,7 +11,7 @@ from lmc.weights.huggingface.family import Conversion
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.modules import module_of
-from lmc.weights.huggingface.tables import Link, WeightNames, layout_of, weight_name
+from lmc.weights.huggingface.tables import Link, WeightNames, layout_of
 from lmc.weights.source import BaseRef
 
 FINGERPRINT, STEP = "lmc_base_fingerprint", "lmc_base_step"
@@ -24,7 +24,7 @@ def peft_obstacles(weights: LazyWeights, own: Collection[str], found: Conversion
         return ["adapter.kind houlsby"]
     if not all(map(peft.in_decoder, own)):
         return ["encoders or projectors that train with the adapter"]
-    if any(matches("experts.*.kernel", name) for name in own):
+    if any(matches("experts.*.kernel", name) or matches("experts.*.bias", name) for name in own):
         return ["routed experts that train"]
     adapted = _adapted(weights, own, tied_base)
     if kind != "lora" and any(matches("experts", name) or matches("router", name) for name in adapted):
@@ -69,8 +69,8 @@ def to_peft(
     if weights.adapter.low_rank:
         factors = {name: _without_padding(*peft.joined_factors(link, values)) for name, link in chosen.items()}
         if weights.model.tie_embeddings and "embed" in adapted:
-            head = module_of(weight_name(names, "head"))
-            factors[head] = peft.transposed(*factors[module_of(weight_name(names, "embed"))])
+            head = peft.table_module(names, "head")
+            factors[head] = peft.transposed(*factors[peft.table_module(names, "embed")])
             settings |= {"target_modules": [*settings["target_modules"], head], "ensure_weight_tying": True}
         settings |= _lora_settings(weights, modules, factors)
         tensors = _lora_tensors(modules, factors)
