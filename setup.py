@@ -50,6 +50,7 @@ setup(
         "fsspec>=2024.6",
         "jaxtyping>=0.3",
         "jinja2>=3.1.6",
+        "loky>=3.5",
         "matplotlib>=3.9",
         "ml_dtypes>=0.5,!=0.7.0",  # that release adds 0.7 s to every start
         "numpy>=2",

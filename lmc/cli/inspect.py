@@ -25,6 +25,7 @@ OPEN, CLOSE = "⟦", "⟧"
 
 def _flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["train", "valid", "test"], default="train", help="the rows to show")
+    parser.add_argument("--valid-set", metavar="NAME", help="show the rows of this set of data.valid instead")
     parser.add_argument("--step", type=int, default=1, metavar="N", help="show this step's batch, counting from 1")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="rows to show [3]")
     parser.add_argument("--picture", metavar="FILE.png", help=f"draw the rows there; default {PICTURE}, with media")
@@ -37,6 +38,7 @@ def run(argv: list[str]) -> int:
         raise UserError("--rows must be 0 or more, and --step from 1 to 2^40.")
     from lmc.data.loader import open_data
     from lmc.data.report import read_row
+    from lmc.data.sources.splits import VALID_SET
 
     tokenizer, pairs = None, False
     if config.objective != Config().objective:  # This imports JAX, which plain data has no need of.
@@ -48,7 +50,8 @@ def run(argv: list[str]) -> int:
 
         config, tokenizer = with_models(config)
     data = open_data(config.data, config.seed, tokenizer, model=config.model, pairs=pairs)
-    batch = _batch(data, args.split, args.step, max(1, min(args.rows, config.data.batch_size)))
+    split = VALID_SET + args.valid_set if args.valid_set else args.split
+    batch = _batch(data, split, args.step, max(1, min(args.rows, config.data.batch_size)))
     shown = [row for row, segments in enumerate(batch.segments[: args.rows]) if segments.any()]
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
     if picture := args.picture or (batch.media and shown and PICTURE):
@@ -81,7 +84,7 @@ def run(argv: list[str]) -> int:
     for row, segments in zip(shown, rows, strict=True):
         counts = f"{(batch.weights[row] > 0).sum():,} targets {OPEN}marked{CLOSE}"
         padding = (batch.segments[row] == 0).sum()
-        print(f"\n{args.split} batch {args.step}, row {row + 1}: {counts}, {padding:,} padding")
+        print(f"\n{split} batch {args.step}, row {row + 1}: {counts}, {padding:,} padding")
         for number, segment in enumerate(segments):
             print("  " + ("chosen:   ", "rejected: ")[number % 2] * pairs + "".join(map(_marked, segment)))
     return 0

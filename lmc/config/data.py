@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,6 +17,7 @@ PromptFormat = Literal[
 ]
 MAX_LENGTH = 2**24
 MIN_SHARE = 0.001
+BPE_SIZES = range(257, 2**20 + 1)  # at least the bytes and the end token
 DATA_SET = "datasets/"  # before its name in data.revisions, as on the hub, since a model may have the same name
 SLOT = re.compile(r"\{([^\W\d][\w-]*)\}")
 
@@ -54,6 +55,7 @@ class DataConfig(OpenSection):
         "", "A folder with train.*, valid.* and test.*, a pattern or one file; also gs://, s3://, hf://"
     )
     mixture: tuple[str, ...] = setting((), "[DATASET:]PATH=WEIGHT items to train on together, in place of data.path")
+    valid: tuple[str, ...] = setting((), "NAME=[DATASET:]PATH items: further validation sets, as eval_loss/NAME")
     subset: str | None = option(None, "The configuration of a Hugging Face data set")
     revisions: tuple[str, ...] = setting(
         (), "datasets/NAME=REVISION and TOKENIZER=REVISION items, for the hub; a run records the commits here"
@@ -76,7 +78,7 @@ class DataConfig(OpenSection):
     )
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
     skip_bad: int = setting(0, "Bad records that a split may have; they are skipped and counted", ge=0)
-    tokenizer: str | None = option(None, "char, byte, or a Hugging Face name or folder; default by data and base")
+    tokenizer: str | None = option(None, "char, byte, bpe:SIZE, or a hub name or folder; default by data and base")
     special_tokens: tuple[str, ...] = option((), "Tokens to add to the tokenizer")
     prompt_format: PromptFormat | None = option(None, "Layout of chats; default the tokenizer's template, else plain")
     extend_template: bool = setting(
@@ -96,6 +98,7 @@ class DataConfig(OpenSection):
     eval_stride: int | None = setting(None, "Slide evaluation windows by this many tokens, for more context", gt=0)
     eval_batch_size: int | None = setting(None, "Rows in an evaluation batch; default one microbatch", gt=0, le=2**20)
     cache_dir: str | None = setting(None, "Folder for tokenised text; default lmc/tokens in the user's cache")
+    cache_gb: float | None = setting(None, "Gigabytes that the token cache may hold; default half of its room", ge=0)
     media_root: str | None = setting(
         None, "A folder besides the data's own in which media may lie; paths start there first"
     )
@@ -107,9 +110,14 @@ class DataConfig(OpenSection):
     audio_slots: int | None = option(None, "Most audio windows in a row; default what the fullest row needs", gt=0)
     max_pixels: int = setting(80_000_000, "Refuse a larger picture or frame", gt=0, le=175_000_000)
     max_seconds: float = setting(600.0, "Refuse a longer recording or video", gt=0)
-    workers: int | None = setting(None, "Threads that decode media; default one for each core, up to 32", gt=0, le=1024)
+    workers: int | None = setting(
+        None,
+        "Processes that tokenise and threads that decode media; default one for each core, up to 32",
+        gt=0,
+        le=1024,
+    )
 
-    @field_validator("path", "mixture")
+    @field_validator("path", "mixture", "valid")
     @classmethod
     def _without_secrets(cls, places: str | tuple[str, ...]) -> str | tuple[str, ...]:
         for place in [places] if isinstance(places, str) else places:
@@ -167,6 +175,17 @@ class DataConfig(OpenSection):
             sources.append((*self._kind_and_path(place), float(weight)))
         return sources
 
+    @property
+    def valid_sources(self) -> dict[str, tuple[str, str]]:
+        """The kind and path of each further validation set."""
+        return {item.partition("=")[0]: self._kind_and_path(item.partition("=")[2]) for item in self.valid}
+
+    @property
+    def bpe_size(self) -> int | None:
+        """That of a tokenizer which is to be trained."""
+        match = re.fullmatch(r"bpe:([1-9]\d{0,8})", self.tokenizer or "")
+        return int(match[1]) if match else None
+
     def _kind_and_path(self, place: str) -> tuple[str, str]:
         kind, _, path = place.partition(":")
         if kind in get_args(Dataset) and not place.startswith("hf://"):
@@ -181,7 +200,13 @@ class DataConfig(OpenSection):
             is_local = os.path.exists(full) or (is_pattern(path) and not is_address(path))
             return os.path.abspath(full) if is_local else path
 
-        others = {name: absolute(path) for name in ("media_root", "caption_prompts") if (path := getattr(self, name))}
+        others: dict[str, Any] = {
+            name: absolute(path) for name in ("media_root", "caption_prompts") if (path := getattr(self, name))
+        }
+        others["valid"] = [
+            f"{name}={kind}:{path if kind == 'mock' else absolute(path)}"
+            for name, (kind, path) in self.valid_sources.items()
+        ]
         sources = [(kind, path if kind == "mock" else absolute(path), weight) for kind, path, weight in self.sources]
         if self.path or not self.mixture:
             return self.replace(others | {"path": sources[0][1]})
@@ -199,6 +224,13 @@ class DataConfig(OpenSection):
                 f"data.mixture takes items such as books.txt=3 or chat:talk.jsonl=1, each at least {MIN_SHARE:.1%} "
                 "of the total weight"
             )
+        named = [name for name, (_, path) in self.valid_sources.items() if path and re.fullmatch(r"[\w.-]+", name)]
+        if len(named) < len(self.valid):
+            raise ValueError(
+                "data.valid takes items such as wiki=wiki.txt or talk=chat:talk.jsonl, each with its own name"
+            )
+        if (self.tokenizer or "").startswith("bpe:") and (self.bpe_size or 0) not in BPE_SIZES:
+            raise ValueError(f"data.tokenizer bpe: takes a size from {BPE_SIZES[0]} to {BPE_SIZES[-1]}, as in bpe:8192")
         if self.eval_stride and self.eval_stride > self.eval_row_length:
             raise ValueError(
                 f"data.eval_stride ({self.eval_stride}) would skip text: a window has {self.eval_row_length} tokens"

@@ -2,7 +2,8 @@
 
 An entry is a folder named after a hash of all that its contents depend on. One process builds it under a lock, it
 appears by a rename, and it is checked against its own digest whenever it is opened. It holds the data
-itself, so only its owner may read it, and users who share a cache each get their own.
+itself, so only its owner may read it, and users who share a cache each get their own. An entry that has been opened
+is safe from eviction for as long as its `DiskCache` lives.
 """
 
 import errno
@@ -14,6 +15,7 @@ import mmap
 import os
 import shutil
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +24,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from lmc.data.eviction import INDEX, evict
 from lmc.data.files import files_under
 from lmc.data.fingerprint import hash_of
 from lmc.data.listing import File
@@ -67,6 +70,14 @@ class DiskCache:
     def __init__(self, folder: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmc", "tokens")
         self.folder, self._is_default = Path(folder or default).expanduser().absolute(), not folder
+        self._held: set[int] = set()  # the inodes of the indexes that are locked
+        self._has_grown = False
+
+    def trim(self, limit_gb: float | None) -> None:
+        """To be called once all that is needed has been opened."""
+        if self._has_grown or limit_gb is not None:
+            with suppress(OSError):  # A cache that cannot be written can still be read.
+                evict(self.folder, limit_gb)
 
     def folder_digest(self, place: Path) -> str:
         """A hash of a file or folder whose names matter too, as they do where they give splits or labels."""
@@ -76,8 +87,11 @@ class DiskCache:
     def private_folder(self, key: Any) -> Path:
         """A folder in which a library may keep its own copy of the data."""
         folder = self._place(key)
-        with self._writing():
+        with self._writing(), _create(folder.with_suffix(".lock")) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             folder.mkdir(PRIVATE, exist_ok=True)
+            _create(folder / INDEX).close()
+            self._hold(folder)
         return folder
 
     def digest(self, files: Sequence[File]) -> str:
@@ -120,8 +134,9 @@ class DiskCache:
                 log.warning("The cached data in %s is damaged; building it again", folder)
                 shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
             self._write(folder, build)
-        if entry := self._open(folder):
-            return entry
+            self._has_grown = True
+            if entry := self._open(folder):
+                return entry
         raise RunError(f"{folder} does not read back as it was written: set data.cache_dir to another disk")
 
     def _place(self, key: Any) -> Path:
@@ -154,20 +169,34 @@ class DiskCache:
                         files[name].write(np.ascontiguousarray(array, types[name]).data)
             index = {"types": types, "facts": facts, "digest": _hash_files([partial / name for name in sorted(types)])}
             text = json.dumps(index)
-            with _create(partial / "index") as file:
+            with _create(partial / INDEX) as file:
                 file.write(f"{hash_of(text)}\n{text}".encode())
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
+    def _hold(self, folder: Path) -> None:
+        """Lock an entry against eviction, and note the time of its use."""
+        index = folder / INDEX
+        if index.stat().st_ino not in self._held:
+            file = os.open(index, os.O_RDONLY)
+            weakref.finalize(self, os.close, file)
+            fcntl.flock(file, fcntl.LOCK_SH)
+            self._held.add(os.fstat(file).st_ino)
+        with suppress(OSError):
+            os.utime(folder)
+
     def _open(self, folder: Path) -> Arrays | None:
         try:
-            check, text = (folder / "index").read_text().split("\n")
-            if check != hash_of(text):
-                return None
-            index = json.loads(text)
-            if self.digest([folder / name for name in sorted(index["types"])]) != index["digest"]:
-                return None
+            with (folder / INDEX).open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH)  # Checking may take minutes.
+                check, text = file.read().split("\n")
+                if check != hash_of(text):
+                    return None
+                index = json.loads(text)
+                if self.digest([folder / name for name in sorted(index["types"])]) != index["digest"]:
+                    return None
+                self._hold(folder)
             arrays = {name: _mapped(folder / name, dtype) for name, dtype in index["types"].items()}
         except (OSError, ValueError, UserError):
             return None

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,11 @@ from lmc.data.rows.split_rows import RowOptions, SplitRows
 from lmc.data.sampling import consecutive
 from lmc.data.sources.corpora import RULES
 from lmc.data.sources.opening import SourceOpener
-from lmc.data.sources.splits import SPLIT_NAMES, WINDOWED, Split
+from lmc.data.sources.splits import SPLIT_NAMES, VALID_SET, WINDOWED, Split
 from lmc.data.templates import EXTENDED, template_name
 from lmc.data.token_cache import SplitTokens
-from lmc.data.tokenizer_choice import new_tokenizer
-from lmc.data.tokenizers import Tokenizer
+from lmc.data.tokenizer_choice import new_tokenizer, trained_tokenizer
+from lmc.data.tokenizers import BYTES, END, Tokenizer
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,11 +49,13 @@ def open_data(
     whole_file: bool = False,
     model: ModelConfig | None = None,
     pairs: bool = False,
+    valid_sets: bool = False,
 ) -> "Data":
     """Find, tokenise and check the data, so that every fault in it is raised here.
 
     A given `tokenizer`, from a base model or a saved run, is used in place of a new one. Only `splits` must exist and
     are read; by default they are `train` and any others. With `whole_file`, a lone file is all `valid`.
+    With `valid_sets`, or by default, each of `data.valid` is a further split.
     Records may have the kinds of media that `model` reads. The result's `config` has the rows' fitted length.
     With `pairs`, rows hold both sides of whole preference pairs.
     """
@@ -68,29 +70,43 @@ def open_data(
         if split not in present or (split == "train" and lacking):
             fix = ". In a folder, name the training files train.*" * (split == "train")
             raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
-    for part in (source.splits[split] for source in sources for split in wanted if split in source.splits):
+    named = config.valid_sources if valid_sets or not splits else {}
+    further = [source for name, place in named.items() for source in opener.open_valid(name, *place)]
+    sets = [VALID_SET + name for name in named]
+    for part in (
+        source.splits[split] for source in sources + further for split in wanted + sets if split in source.splits
+    ):
         if pairs and part.kind != "chat":
             raise UserError(
                 f"The objective needs preference pairs, and {part.name} is read as {part.kind}. "
                 "Give --dataset chat, and records with 'chosen' and 'rejected'."
             )
-    check_options(config, sources, "train" in wanted, list(model.slot_tokens))
-    if tokenizer is None:
+    check_options(config, sources + further, "train" in wanted, list(model.slot_tokens))
+
+    def tokens_with(tokenizer: Tokenizer) -> Callable[..., SplitTokens]:
+        context = format_context(config, model, tokenizer, asking=False, pairs=pairs)
+        encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
+        options = {"field_map": config.fields, "skip_bad": config.skip_bad, "workers": config.workers}
+        return partial(SplitTokens, context=context, encoder=encoder, **options)
+
+    if tokenizer is None and config.bpe_size:
+        as_bytes = partial(tokens_with(BYTES.with_tokens([END, *config.special_tokens])), length=0, scoring=False)
+        trained = [as_bytes(source, source.splits["train"]) for source in sources]
+        tokenizer = trained_tokenizer(config.bpe_size, trained, cache)
+    elif tokenizer is None:
         frames = "".join(task.prompt_template for task in config.task_templates)
         tokenizer = new_tokenizer(config.tokenizer, config.revision_of, sources, frames, cache)
     elif config.tokenizer in {"char", "byte"} - {tokenizer.unit}:
         raise UserError(f"data.tokenizer is {config.tokenizer}, but the model has its own tokenizer: leave it out")
     tokenizer = tokenizer.with_tokens(config.special_tokens)
-    context = format_context(config, model, tokenizer, asking=False, pairs=pairs)
-    encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
+    tokens_of = tokens_with(tokenizer)
 
     def rows_of(name: str, config: DataConfig) -> Iterator[SplitRows]:
         scoring = name != "train"
         length = config.eval_row_length if scoring else config.length
-        for number, source in enumerate(sources):
+        for number, source in enumerate(sources + further):
             if name in source.splits:
-                split = source.splits[name]
-                tokens = SplitTokens(source, split, context, encoder, config.fields, config.skip_bad, length, scoring)
+                tokens = tokens_of(source, source.splits[name], length=length, scoring=scoring)
                 in_order = source.dataset in RULES and source.dataset != "lm1b"
                 shuffled = not scoring and (not in_order if config.shuffle is None else config.shuffle)
                 yield SplitRows(tokens, picked(RowOptions, config), seed + (number << 32) if shuffled else None, cache)
@@ -101,10 +117,12 @@ def open_data(
         measured = {n: rows for n, rows in enumerate(rows_of("train", widest)) if rows.split.kind not in WINDOWED}
     if measured:
         config = config.replace({"length": _fitted_length(list(measured.values()), config.length)})
-    rows = {split: list(rows_of(split, config)) for split in present}
+    rows = {split: list(rows_of(split, config)) for split in present + sets}
     for number, wide in measured.items():  # The tokens are the same at the fitted length.
         rows["train"][number].arrays = wide.arrays
-    return Data(config, encoder, rows, wanted)
+    data = Data(config, ExampleEncoder(tokenizer, slot_layout(config, model)), rows, wanted + sets)
+    cache.trim(config.cache_gb)
+    return data
 
 
 def _fitted_length(trained: Sequence[SplitRows], least: int) -> int:
@@ -147,6 +165,12 @@ class Data:
                 f"data.prompt_format {config.prompt_format} does not apply to this data. Chats need a layout, and a "
                 "prompt and completion get none: to make them a chat, give --data.field_map instruction=prompt"
             )
+        self.valid_sets = {split.removeprefix(VALID_SET): split for split in rows if split.startswith(VALID_SET)}
+        if self.valid_sets and "valid" in wanted and rows["valid"][1:]:
+            for name in sorted(self.valid_sets.keys() & self.eval_rows("valid").keys()):
+                raise UserError(
+                    f"data.valid: eval_loss/{name} is the loss of a source of the mixture. Choose another name"
+                )
         per_epoch = self._draws(None).per_epoch if "train" in wanted else None  # A stream's length is unknown.
         self.steps_per_epoch = per_epoch and per_epoch / config.batch_size
 

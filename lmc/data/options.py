@@ -76,7 +76,7 @@ def check_options(config: DataConfig, sources: Sequence[DataSource], training: b
         }
         needs |= dict.fromkeys(["format", "skip_bad", "packing_buffer"], (records, "records, such as JSON Lines"))
         needs |= dict.fromkeys(["prompt_format", "question_system"], ("chat" in kinds, "chats or questions"))
-        decoding = ["caption_prompts", "max_pixels", "max_seconds", "workers"]
+        decoding = ["caption_prompts", "max_pixels", "max_seconds"]
         needs |= dict.fromkeys(decoding, (media and "chat" in kinds, "a model and records with media"))
         needs |= {f"{kind}_slots": (kind in media, f"a model that reads {kind}") for kind in KINDS}
     for name, (met, need) in needs.items():

@@ -17,7 +17,9 @@ def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokeniz
 
     If it `has_tokenizer` of its own or from a base, the hub is not asked about that.
     """
-    names = [DATA_SET + path for kind, path, _ in config.sources if kind == "hf" and is_hub_data_set(path)]
+    own = [(kind, path) for kind, path, _ in config.sources]
+    places = [*own, *config.valid_sources.values()]
+    names = [DATA_SET + path for kind, path in places if kind == "hf" and is_hub_data_set(path)]
     tokenizer = config.tokenizer or "byte"
     if tokenizer not in ("char", "byte") and not os.path.exists(os.path.expanduser(tokenizer)):
         names += filter(is_hub_name, [tokenizer])
@@ -30,7 +32,8 @@ def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokeniz
     commits = {name: revision for name, revision in (config.revision_of | had).items() if name in names}
     for name in [name for name in names if not COMMIT.fullmatch(commits.get(name, ""))]:
         if name != tokenizer:
-            commits[name] = data_set_commit(name.removeprefix(DATA_SET), config.subset, commits.get(name))
+            path = name.removeprefix(DATA_SET)
+            commits[name] = data_set_commit(path, config.subset if ("hf", path) in own else None, commits.get(name))
         elif not has_tokenizer:
             commits[name] = download_tokenizer(name, commits.get(name)).name
     return [f"{name}={commit}" for name, commit in sorted(commits.items()) if COMMIT.fullmatch(commit)]

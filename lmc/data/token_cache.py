@@ -5,13 +5,16 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from lmc import plugins
+from lmc.config.model import ModelConfig
 from lmc.data.cache import Arrays, DiskCache
 from lmc.data.encode import Encoded, ExampleEncoder
 from lmc.data.example import REJECTED, Example
@@ -21,16 +24,18 @@ from lmc.data.formats import FormatContext
 from lmc.data.media.files import MediaRoot
 from lmc.data.media.slots import slots_used
 from lmc.data.records import BadRecord, Record, map_sources, mapped
-from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Tally
+from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SHOWN, SKIPPED, TOO_LONG, TRUNCATED, Tally
 from lmc.data.sources.splits import WINDOWED, DataSource, Split
+from lmc.data.workers import shared
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
 
-GROUP = 2**18  # Characters of documents to tokenise in one parallel call.
+GROUP = 2**19  # Bytes of records to tokenise in one call, or to send to a worker.
 PROGRESS_SECONDS = 10
 MOST_UNUSED = 50  # names of fields
-Pieces = Iterator[dict[str, np.ndarray]]
+Piece = dict[str, np.ndarray]
+Pieces = Iterator[Piece]
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class SplitTokens:
     skip_bad: int
     length: int
     scoring: bool
+    workers: int | None = 1  # processes for a whole split; None for one on each core
 
     @property
     def has_media(self) -> bool:
@@ -54,11 +60,15 @@ class SplitTokens:
         field_map = {} if self.split.kind == "tasks" else self.field_map  # A task's template names its own fields.
         return mapped(self.split.read() if stored is None else stored, field_map)
 
-    def cached(self, cache: DiskCache) -> Arrays:
-        split = self.split
-        key = ["tokens", split.key, split.kind, self.context.tokenizer.fingerprint]
-        if split.kind != "text":
+    def examples_key(self) -> list[Any]:
+        """All on which the examples depend."""
+        key = ["tokens", self.split.key, self.split.kind, self.context.tokenizer.fingerprint]
+        if self.split.kind != "text":
             key += [self.context.key, self.field_map, self.context.format and self._examples_digest()]
+        return key
+
+    def cached(self, cache: DiskCache) -> Arrays:
+        split, key = self.split, self.examples_key()
         if split.kind not in WINDOWED:
             key += [self.length, self.scoring]
         if self.has_media:  # The arrays name each record, so a copy under another name cannot stand in.
@@ -86,15 +96,8 @@ class SplitTokens:
         the state of each medium's file, `longest` is the least row length that lays every record out alike, and
         `overlong` counts those that do not fit.
         """
-        tokenizer, tally = self.context.tokenizer, Tally(facts, self.skip_bad)
-        facts.update(name=self.split.name, formats={}, unused={}, files={}, longest=0, overlong=0)
-        if self.split.kind == "text":
-            pieces = self._text(tally)
-        elif self.split.kind == "documents":
-            pieces = self._documents(tally, self.records(stored))
-        else:
-            each = tally.converted(self.records(stored), partial(self._pieces, tally, slots))
-            pieces = (piece for own in each for piece in own)
+        tokenizer, tally = self.context.tokenizer, self._tally(facts)
+        pieces = self._all_pieces(tally, stored, slots)
         dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
         yield {"tokens": np.empty(0, dtype)} | ({} if self.split.kind == "text" else {"ends": np.empty(0, np.int64)})
         total, reported = 0, time.monotonic()
@@ -108,14 +111,68 @@ class SplitTokens:
                 log.info("Tokenising %s: %s tokens so far", self.split.name, f"{total:,}")
                 reported = time.monotonic()
 
-    def _text(self, tally: Tally) -> Pieces:
-        tokenizer = self.context.tokenizer
-        try:
+    def texts(self) -> Iterator[str]:
+        """What is tokenised. A stream gives all that trains."""
+        if self.split.kind == "text":
+            yield from self.split.read()
+            return
+        feed = self.split.stream
+        for stored in (records for records, _ in feed.buffers(1000)) if feed else [None]:
+            tally = self._tally({})
+            for example, _ in tally.converted(self.records(stored), partial(self._example, tally.facts)):
+                yield from (span.text for span in example.spans if REJECTED not in example.notes)
+
+    def _tally(self, facts: dict[str, Any]) -> Tally:
+        tally = Tally(facts, self.skip_bad)
+        facts.update(name=self.split.name, formats={}, unused={}, files={}, longest=0, overlong=0)
+        return tally
+
+    def _all_pieces(self, tally: Tally, stored: Iterable[Record] | None, slots: Mapping[str, int]) -> Pieces:
+        """A group at a time. One on which a worker met a fault is done again here, where the fault is raised."""
+        tokenizer, format = self.context.tokenizer, self.context.format
+        groups: Iterator[Any]
+        if self.split.kind == "text":
             chunks = iter(self.split.read())
             first = next(chunks, "")
             yield {"tokens": np.array(tokenizer.start_before(first), np.int64)}
-            for ids in tokenizer.encode_stream(chain([first], chunks), tally.counts):
-                yield {"tokens": ids}
+            groups = self._parts(chain([first], chunks))
+        else:
+            groups = _groups(self.records(stored))
+        # A plug-in may exist only in this process, and media take no time to tokenise.
+        stays = stored is not None or self.has_media or (self.split.kind != "text" and format and _is_plugin(format))
+        for group, done in shared(partial(self._portable()._apart, slots), groups, 1 if stays else self.workers):
+            yield from done[0] if done and _absorbed(tally, done[1]) else self._of_group(tally, slots, group)
+
+    def _portable(self) -> "SplitTokens":
+        """A copy for another process, without readers, compiled templates or the model's options."""
+        encoder = ExampleEncoder(self.encoder.tokenizer, self.encoder.layout._replace(model=ModelConfig()))
+        source, split = self.source._replace(splits={}), Split(self.split.name, None, _nothing, self.split.kind)
+        return replace(self, source=source, split=split, context=replace(self.context), encoder=encoder)
+
+    def _apart(self, slots: Mapping[str, int], group: Any) -> tuple[list[Piece], dict[str, Any]]:
+        tally = self._tally({})
+        return self._of_group(tally, slots, group), tally.facts
+
+    def _of_group(self, tally: Tally, slots: Mapping[str, int], group: Any) -> list[Piece]:
+        if self.split.kind == "text":
+            with self._named():
+                return [{"tokens": self.context.tokenizer.encode_part(group, tally.counts)}]
+        if self.split.kind == "documents":
+            return self._documents(tally, group)
+        pieces = list(chain.from_iterable(tally.converted(group, partial(self._pieces, tally, slots))))
+        if not pieces:
+            return []
+        joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        return [joined | {"ends": np.cumsum(joined["ends"])}]
+
+    def _parts(self, chunks: Iterable[str]) -> Iterator[Any]:
+        with self._named():
+            yield from self.context.tokenizer.parts(chunks)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
         except BadFile:
             raise
         except UserError as error:
@@ -133,22 +190,23 @@ class SplitTokens:
         """Those that the field map reads, and the names that a shard gives its samples."""
         return {*map_sources(self.field_map), "__key__", "__url__"}
 
-    def _documents(self, tally: Tally, records: Iterable[Record]) -> Pieces:
-        """Many at a time, each between the tokenizer's start and end markers."""
-        tokenizer = self.context.tokenizer
+    def _documents(self, tally: Tally, records: Iterable[Record]) -> list[Piece]:
+        """Each between the tokenizer's start and end markers."""
+        tokenizer, texts = self.context.tokenizer, []
         end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
         least = 1 if len(tokenizer.start_ids) + len(end) else 2  # tokens that give a target
-        for texts in _groups(tally.converted(records, partial(self._example, tally.facts)), tally):
-            try:
-                encoded = tokenizer.encode_all([tokenizer.without_end(text) for text in texts])
-            except UserError as error:
-                raise UserError(f"{self.split.name}: {error}") from None
-            starts = (np.array(tokenizer.start_before(text), np.int64) for text in texts)
-            pairs = zip(starts, encoded, strict=True)
-            kept = [np.concatenate([start, ids, end]) for start, ids in pairs if len(ids) >= least]
-            tally.counts[NO_TARGETS] += len(texts) - len(kept)
-            if kept:
-                yield {"tokens": np.concatenate(kept), "ends": np.cumsum([len(ids) for ids in kept])}
+        for example, where in tally.converted(records, partial(self._example, tally.facts)):
+            if example.spans[0].text.strip():
+                texts.append(example.spans[0].text)
+            else:
+                tally.note(NO_TARGETS, where)
+        with self._named():
+            encoded = tokenizer.encode_all([tokenizer.without_end(text) for text in texts])
+        starts = (np.array(tokenizer.start_before(text), np.int64) for text in texts)
+        pairs = zip(starts, encoded, strict=True)
+        kept = [np.concatenate([start, ids, end]) for start, ids in pairs if len(ids) >= least]
+        tally.counts[NO_TARGETS] += len(texts) - len(kept)
+        return [{"tokens": np.concatenate(kept), "ends": np.cumsum([len(ids) for ids in kept])}] if kept else []
 
     def _pieces(self, tally: Tally, slots: Mapping[str, int], record: Record) -> list[dict[str, np.ndarray]]:
         """A record in one row, or for scoring in several windows."""
@@ -243,19 +301,45 @@ def _windows(encoded: Encoded, length: int) -> Iterator[Encoded]:
         targets = targets[np.searchsorted(targets, stop) :]
 
 
-def _groups(documents: Iterable[tuple[Example, str]], tally: Tally) -> Iterator[list[str]]:
-    group, size = list[str](), 0
-    for example, where in documents:
-        text = example.spans[0].text
-        if not text.strip():
-            tally.note(NO_TARGETS, where)
-            continue
-        group.append(text)
-        size += len(text) + 64  # A short document still takes room.
+def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+    group, size = list[Record](), 0
+    for record in records:
+        group.append(record)
+        values = [record.value]
+        while values:
+            value = values.pop()
+            if isinstance(value, dict | list | tuple):
+                values += value.values() if isinstance(value, dict) else value
+            size += sys.getsizeof(value)
         if size >= GROUP:
             yield group
             group, size = [], 0
     yield group
+
+
+def _absorbed(tally: Tally, later: Mapping[str, Any]) -> bool:
+    """Add the facts of a later group, unless it has more bad records than are still allowed."""
+    if tally.counts[SKIPPED] + later["counts"][SKIPPED] > tally.skip_bad:
+        return False
+    facts = tally.facts
+    tally.counts.update(later["counts"])
+    for event, places in later["places"].items():
+        tally.places[event] = [*tally.places.get(event, ()), *places][:SHOWN]
+    facts["formats"] |= {name: chats or facts["formats"].get(name, False) for name, chats in later["formats"].items()}
+    if len(facts["unused"]) < MOST_UNUSED:
+        facts["unused"] |= later["unused"]
+    facts.update(longest=max(facts["longest"], later["longest"]), overlong=facts["overlong"] + later["overlong"])
+    if "first_overlong" in later:
+        facts.setdefault("first_overlong", later["first_overlong"])
+    return True
+
+
+def _is_plugin(format: str) -> bool:
+    return bool(plugins.entry("format", format).code)
+
+
+def _nothing() -> Iterator[Any]:
+    return iter(())
 
 
 def _file_state(root: MediaRoot, path: str) -> list[int] | None:

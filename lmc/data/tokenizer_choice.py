@@ -1,5 +1,6 @@
-"""Which tokenizer a run gets. One of characters or words is made from its data."""
+"""Which tokenizer a run gets. One of characters or words, or a new BPE, is made from its data."""
 
+import logging
 import string
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,9 +11,14 @@ from lmc.data.cache import DiskCache
 from lmc.data.files import existing
 from lmc.data.sources.corpora import RULES, corpus_tokenizer
 from lmc.data.sources.splits import DataSource, Split
+from lmc.data.token_cache import SplitTokens
 from lmc.data.tokenizers import BYTES, END, Tokenizer, Vocabulary, load_tokenizer
+from lmc.data.tokenizers.bpe import REACH, SAMPLE, sample, train_bpe
+from lmc.data.tokenizers.pretrained import Pretrained
 from lmc.data.tokenizers.vocabulary import count_symbols
 from lmc.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def new_tokenizer(
@@ -31,6 +37,23 @@ def new_tokenizer(
         raise UserError("data.tokenizer char must read all the text first, so it cannot stream: use byte")
     found = [cache.value(["characters", split.key, split.kind], partial(_characters, split)) for split in splits]
     return Vocabulary("char", sorted(set(chain(map(ord, more_text), *found)))).with_tokens(end)
+
+
+def trained_tokenizer(size: int, trained: Sequence[SplitTokens], cache: DiskCache) -> Tokenizer:
+    """A BPE of these training splits. Each gives a share of the sample by its weight, if it has that much."""
+    total = sum(own.source.weight for own in trained)
+    shares = [int(SAMPLE * own.source.weight / total) for own in trained]
+
+    def train() -> str:
+        log.info("Training a tokenizer of %s tokens", f"{size:,}")
+        texts: list[str] = []
+        for own, share in zip(trained, shares, strict=True):
+            reach = share if own.split.stream else REACH * share
+            texts += sample(own.texts(), list(own.context.tokenizer.specials), share, reach)
+        return train_bpe(texts, size)
+
+    key = ["bpe", size, shares, [own.examples_key() for own in trained], [bool(own.split.stream) for own in trained]]
+    return Pretrained(cache.value(key, train), {"eos_token": END}, None)
 
 
 def _characters(split: Split) -> list[int]:

@@ -72,6 +72,11 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
             raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
         numbers = {name: value for name, value in score._asdict().items() if name != "capped"}
         result |= {"split": part, "held_out": held_out, "objective": config.objective.name, **numbers}
+        for name, further in data.valid_sets.items():
+            own = evaluate(
+                model, params, data, further, mesh, rows, objective, teacher=teacher, beside=beside
+            )._asdict()
+            result |= {f"eval_{number}/{name}": own[number] for number in ("loss", "ppl", "bits_per_byte", "tokens")}
         result["vocab_size"] = source.model.vocab_size
     if answers:
         folder = config.answers.dir
@@ -131,6 +136,8 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
         own |= {"data.eval_batch_size": None, "data.special_tokens": ()}  # the tokenizer has those that the model has
         if overrides.get("objective.name", run.objective.name) == run.objective.name:
             own |= {f"objective.{name}": value for name, value in run.objective.flat().items()}
+        if overrides.keys() & {*DATA, "data.mixture"}:
+            own["data.valid"] = ()
         own |= _run_answers(run, overrides) | ({"data.path": ""} if overrides.get("data.mixture") else {})
     else:
         if not overrides.keys() & (DATA | QUESTIONS):

@@ -29,7 +29,7 @@ def open_scored(config: Config, source: Source, split: str | None, pairs: bool) 
 
     The part is the `split` asked for, or else "all" of a new file, or else what validates.
     """
-    opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model, pairs=pairs)
+    opened = partial(open_data, config.data, 0, source.tokenizer, model=source.model, pairs=pairs, valid_sets=True)
     path, own = config.data.path, _has_the_runs_paths(config.data, source)
     one_file, unchanged = is_one_file(path), cache(lambda: _trains_alike(config.data, source))
     if one_file and not (split or own or unchanged()):

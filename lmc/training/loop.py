@@ -211,15 +211,19 @@ class Loop:
 
     def _evaluate(self) -> tuple[float, str] | tuple[None, None]:
         """The number by which this step competes to be best, and what it was measured on. A stop leaves neither."""
+        sets, most = self.data.valid_sets.items(), self.config.run.eval_batches
+        further = {f"eval_loss/{name}": self.score(self.state.params, split, most).loss for name, split in sets}
         if "valid" not in self.data.splits or self.interrupts.signal:
+            if further and not self.interrupts.signal:
+                self.record(self.step, further)
             return None, None
-        score = self.score(self.state.params, "valid", self.config.run.eval_batches)
+        score = self.score(self.state.params, "valid", most)
         answers = self._answers() if math.isfinite(score.loss) and not self.interrupts.signal else {}
         if self.interrupts.signal:
             return None, None
         self.last_score = score
         capped = {"eval_capped_batches": self.config.run.eval_batches} if score.capped else {}
-        self.record(self.step, named("eval", score) | capped | {f"eval_{n}": v for n, v in answers.items()})
+        self.record(self.step, named("eval", score) | further | capped | {f"eval_{n}": v for n, v in answers.items()})
         loss, measure = score.loss, loss_measure(score, self.data, "valid")
         if self.answers and (name := self.config.answers.best):
             loss, measure = as_error(name, answers.get(name, math.nan)), self.answers.measure(name)

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
-from lmc.data.tokenizers import BYTES, Tokenizer, load_tokenizer
+from lmc.data.tokenizers import BYTES, END, Tokenizer, load_tokenizer
 from lmc.errors import UserError
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
@@ -158,6 +158,8 @@ def _vocabulary(config: Config, base: Tokenizer | None) -> int:
         return base.with_tokens(data.special_tokens).vocab_size
     if config.model.vocab_size:
         return config.model.vocab_size
+    if data.bpe_size:
+        return data.bpe_size + len(set(data.special_tokens) - {END})
     if data.tokenizer not in (None, "char", "byte"):
         return load_tokenizer(data.tokenizer).with_tokens(data.special_tokens).vocab_size
     size = ASSUMED_CHARACTERS if data.tokenizer == "char" else None

@@ -206,7 +206,8 @@ def _resolved(config: Config, data: Data, mesh: Mesh) -> Config:
 def _anchor_paths(config: Config) -> Config:
     """Make the data's paths absolute, and refuse a start that the run itself would replace."""
     data = config.data.anchored()
-    changes: dict[str, Any] = {"data.path": data.path, "data.mixture": data.mixture} | config.answers.anchored()
+    changes: dict[str, Any] = {"data.path": data.path, "data.mixture": data.mixture, "data.valid": data.valid}
+    changes |= config.answers.anchored()
     changes |= {f"data.{name}": path for name in ("media_root", "caption_prompts") if (path := getattr(data, name))}
     own = RunFolder(config.run.dir) if config.run.dir else None
     refs = {"init.base": config.init.base, "run.restore": config.run.restore, TEACHER: config.objective.teacher}
@@ -239,6 +240,7 @@ def _check_hosts_agree(start: Start) -> None:
     shared = ("optim.", "mesh.", "compute.", "run.", "data.eval_", "answers.")
     mine = identity(config) | {name: value for name, value in config.flat().items() if name.startswith(shared)}
     mine |= {"the content of data.path": data, "the weights of init.base": weights, "the teacher's weights": teacher}
+    mine |= {"data.valid": list(start.data.valid_sets)}
     first, *others = hosts.gather({name: repr(value) for name, value in mine.items()})
     for number, other in enumerate(others, 1):
         if names := sorted(name for name in first | other if first.get(name) != other.get(name)):

@@ -69,7 +69,13 @@ def _row_length(config: Config, positions: int) -> Options:
 
 def _check_tokenizer(config: Config, source: Source) -> None:
     name, own = config.data.tokenizer, source.tokenizer
-    if name and name != own.unit and (name in ("char", "byte") or load_tokenizer(name).fingerprint != own.fingerprint):
+    if (
+        not name
+        or name == own.unit
+        or (config.data.bpe_size and source.config and name == source.config.data.tokenizer)
+    ):
+        return
+    if name in ("char", "byte") or config.data.bpe_size or load_tokenizer(name).fingerprint != own.fingerprint:
         raise UserError(f"--tokenizer {name} is not the tokenizer of {source.name}, whose own is used: leave it out.")
 
 

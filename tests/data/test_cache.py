@@ -1,12 +1,14 @@
 """The token cache: when it is reused, when it is rebuilt, and what it needs."""
 
 import errno
+import gc
 import json
 import os
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from tests.data.samples import CHATML, chat, everything, marked, opened, prose, 
 def test_text_is_tokenised_once_even_if_it_moves(tmp_path, monkeypatch):
     path = write(tmp_path / "a.txt", prose())
     first = opened(path)
-    monkeypatch.setattr(Vocabulary, "encode_stream", None)
+    monkeypatch.setattr(Vocabulary, "encode_part", None)
     assert opened(path.rename(tmp_path / "b.txt"), length=5).fingerprint == first.fingerprint
 
 
@@ -139,3 +141,38 @@ def test_preparing_holds_far_less_than_the_text(tmp_path, monkeypatch, dataset):
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 4
+
+
+def test_the_cache_loses_what_was_used_longest_ago_but_nothing_in_use(tmp_path):
+    def use(letter, **options):
+        return opened(write(tmp_path / f"{letter}.txt", letter * 100_000), cache_dir=str(tmp_path / "cache"), **options)
+
+    def kept():
+        return "".join(sorted(chr(path.read_bytes()[0]) for path in tmp_path.glob("cache/*/tokens")))
+
+    own = write(tmp_path / "cache" / ("0" * 32) / "notes", "not lmc's")
+    running = use("a")
+    for letter in "bcb":
+        time.sleep(0.02)
+        use(letter)
+    gc.collect()
+    assert kept() == "aabbcc"
+    use("d", cache_gb=0.00062)
+    assert kept() == "aabbdd"
+    gc.collect()
+    use("d", cache_gb=0)
+    assert kept() == "aadd" and own.exists() and set(stream_of(running, "valid")) == {ord("a")}
+
+
+def test_by_default_only_a_full_disk_costs_entries_and_only_old_ones(tmp_path, monkeypatch):
+    def build(name, age):
+        store = DiskCache(str(tmp_path))
+        store.arrays(name, lambda _: [{name: np.zeros(1000, np.uint8)}])
+        os.utime(next(tmp_path.glob(f"*/{name}")).parent, (time.time() - age,) * 2)
+        store.trim(None)
+        return sorted(path.name for path in tmp_path.glob("*/?"))
+
+    build("a", 10**6)
+    assert build("b", 3600) == ["a", "b"]
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    assert build("c", 0) == ["b", "c"]

@@ -118,3 +118,5 @@ def test_the_seed_decides_the_order(case):
 shown_by("test_an_export_prompts_with_tools_as_its_run_was_trained", "data.extend_template")
 shown_by("test_each_file_can_be_a_document", "data.documents")
 shown_by("test_lanes_give_the_same_rows_on_any_hosts_and_after_any_resume", "data.stream_lanes")
+shown_by("test_further_sets_are_scored_and_change_nothing_else", "data.valid")
+shown_by("test_the_cache_loses_what_was_used_longest_ago_but_nothing_in_use", "data.cache_gb")

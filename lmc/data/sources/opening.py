@@ -24,7 +24,7 @@ from lmc.data.sources.holdout import Holdout
 from lmc.data.sources.libraries import hugging_face_splits, is_hub_data_set, tfds_splits
 from lmc.data.sources.mock import mock_splits
 from lmc.data.sources.readers import holds_records, read_lines, read_records, read_whole
-from lmc.data.sources.splits import DataSource, Split, find_splits, split_files
+from lmc.data.sources.splits import VALID_SET, DataSource, Split, find_splits, split_files
 from lmc.data.sources.streams import file_reader, stream_splits
 from lmc.errors import UserError
 
@@ -87,6 +87,15 @@ class SourceOpener(NamedTuple):
             chosen = Path(self.media_root).expanduser() if self.media_root else None
             root = MediaRoot(folder, chosen, also=tuple(sorted(also)))
             yield DataSource(dataset, path, weight * share, splits, root, "" if prefix == "." else prefix)
+
+    def open_valid(self, name: str, dataset: str, path: str) -> Iterator[DataSource]:
+        """A further validation set: all of data with one split, or else the split that validates, or the test split."""
+        streaming = self.streaming and dataset == "hf" and is_hub_data_set(path)
+        own = self._replace(whole_file=True, path_option="data.valid", subset=None, split_names={}, streaming=streaming)
+        for source in own.open(dataset, path, 1.0):
+            parts = [source.splits[split] for split in ("valid", "test") if split in source.splits]
+            part = next((part for part in parts if not part.held_out), parts[0])
+            yield source._replace(splits={VALID_SET + name: part})
 
     def _splits(self, dataset: str, path: str, found: Place | None = None) -> dict[str, Split]:
         """`found` is what an address or a pattern leads to."""

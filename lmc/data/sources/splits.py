@@ -20,6 +20,7 @@ from lmc.errors import UserError
 log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val", "dev", "eval"), "test": ("test",)}
+VALID_SET = "valid/"  # before the name of a further validation set, as that of its split
 WINDOWED = ("text", "documents")  # The kinds that can be cut anywhere.
 ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|citation|changelog|vocab|metadata|dataset_infos?|sample_submission)\..*", re.IGNORECASE

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -72,9 +72,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
-    @abstractmethod
     def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
         """The ids of one long text, in bounded memory. Unknown words are counted in `counts`."""
+        return (self.encode_part(part, counts) for part in self.parts(chunks))
+
+    @abstractmethod
+    def parts(self, chunks: Iterable[str]) -> Iterator[Any]:
+        """One long text in parts that `encode_part` takes in any order."""
+
+    @abstractmethod
+    def encode_part(self, part: Any, counts: Counter[str]) -> np.ndarray: ...
 
     @abstractmethod
     def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:

@@ -80,11 +80,16 @@ class Pretrained(Tokenizer):
             for text in texts
         ]
 
-    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
-        stretches, before = _stretches(chunks), ""
-        while group := list(islice(stretches, 16)):
-            befores, before = [before, *(stretch[-1:] for stretch in group[:-1])], group[-1][-1:]
-            yield np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, group)])
+    def parts(self, chunks: Iterable[str]) -> Iterator[list[str]]:
+        """Some stretches, after the character that comes before them."""
+        each, before = stretches(chunks, STRETCH), ""
+        while group := list(islice(each, 16)):
+            yield [before, *group]
+            before = group[-1][-1:]
+
+    def encode_part(self, part: list[str], counts: Counter[str]) -> np.ndarray:
+        befores = [stretch[-1:] for stretch in part[:-1]]
+        return np.concatenate([np.array(ids, np.int32) for ids in self._after(befores, part[1:])])
 
     def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
         text = "".join(span.text for span in spans)
@@ -147,14 +152,14 @@ class Pretrained(Tokenizer):
         return {name: text.encode() for name, text in files.items()}
 
 
-def _stretches(chunks: Iterable[str]) -> Iterator[str]:
+def stretches(chunks: Iterable[str], size: int) -> Iterator[str]:
     """The same text in stretches that can be tokenised apart."""
     text = ""
     for chunk in chunks:
         text, start = text + chunk, 0
-        while len(text) - start > STRETCH:
-            match = next(filter(None, (cut.match(text, start, start + STRETCH) for cut in CUTS)), None)
-            end = match.end() if match else start + STRETCH
+        while len(text) - start > size:
+            match = next(filter(None, (cut.match(text, start, start + size) for cut in CUTS)), None)
+            end = match.end() if match else start + size
             yield text[start:end]
             start = end
         text = text[start:]

@@ -62,7 +62,7 @@ def _loading(place: Any) -> Iterator[None]:
     except Exception as error:  # The libraries raise bare exceptions for a damaged file.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise UserError(
-            f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, a folder or a name on the hub"
+            f"Cannot load the tokenizer {place}: {reason}. A tokenizer is char, byte, bpe:N, a folder or a hub name"
         ) from None
 
 

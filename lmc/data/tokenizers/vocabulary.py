@@ -93,7 +93,10 @@ class Vocabulary(Tokenizer):
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self._encode(text, Counter()) for text in texts]
 
-    def encode_stream(self, chunks: Iterable[str], counts: Counter[str]) -> Iterator[np.ndarray]:
+    def encode_part(self, part: str, counts: Counter[str]) -> np.ndarray:
+        return self._encode(part, counts)
+
+    def parts(self, chunks: Iterable[str]) -> Iterator[str]:
         rest, reach = "", max(map(len, self.added), default=0)
         for chunk in whole_words(chunks) if self.unit == "word" else chunks:
             text = rest + chunk
@@ -101,9 +104,9 @@ class Vocabulary(Tokenizer):
             if reach and self.unit != "word":  # An added token may straddle two chunks.
                 cut = max(0, cut - reach)
                 cut = max([cut, *(m.end() for m in self.special_pattern.finditer(text) if m.start() < cut)])
-            yield self._encode(text[:cut], counts)
+            yield text[:cut]
             rest = text[cut:]
-        yield self._encode(rest, counts)
+        yield rest
 
     def encode_spans(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
         reserved, spans = self.reserved(spans), [span for span in spans if span.text] or spans

@@ -202,7 +202,7 @@ def test_mock_answers_follow_from_the_media():
     ("options", "why"),
     [
         ({"dataset": "mock", "path": ""}, "holds media"),
-        ({"dataset": "text", "workers": 2}, "data.workers does not apply"),
+        ({"dataset": "text", "max_pixels": 2}, "data.max_pixels does not apply"),
     ],
 )
 def test_media_options_need_a_model_that_reads_media(options, why):
