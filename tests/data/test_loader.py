@@ -86,7 +86,7 @@ def test_the_files_that_are_read_are_named_and_backups_are_not_read(tmp_path):
         (["train.bin", "val.bin"], "train.bin is not a text file. Give the text"),
         (["a.txt", "a.txt.GZ"], "a.txt and a.txt.GZ look like the same data twice"),
         (["train.csv", "train.jsonl"], "train.csv and train.jsonl look like the same data twice"),
-        (["a.txt.BZ2"], "not a text file. Unpack it"),
+        (["a.txt.LZ4"], "not a text file. Unpack it"),
     ],
 )
 def test_a_folder_that_would_mislead_is_refused(tmp_path, names, message):
