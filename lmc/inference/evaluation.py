@@ -123,6 +123,15 @@ def _run_answers(run: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {f"answers.{name}": value for name, value in own.items()}
 
 
+def _with_room_for_pairs(config: Config) -> Config:
+    """A length that was meant for one text becomes that of each side."""
+    if not chosen_objective(config.objective).pairs:
+        return config
+    length, model = 2 * config.data.length, config.model
+    most = model.max_positions if model.positions == "learned" else None
+    return config.replace({"data.length": min(length, most or length)})
+
+
 def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
     """The model, and its run's data and dtype, under the options given. The mesh and kernels are this machine's."""
     for name, start in itertools.product(sorted(overrides), INAPPLICABLE):
@@ -148,6 +157,9 @@ def scoring_config(source: Source, overrides: Mapping[str, Any]) -> Config:
     init = Config().init.replace({"base": source.name})  # without it, the default rows may be too long for the model
     config = Config(model=source.model, init=init).replace(own | dict(overrides))
     config = config.replace({"data.length": config.data.eval_length or config.data.length})
+    as_trained = run and run.objective.name == config.objective.name
+    if not (as_trained or "data.length" in overrides or config.data.eval_length):
+        config = _with_room_for_pairs(config)
     if source.model.positions == "learned" and config.data.row_length > (known := source.model.max_positions or 0):
         raise UserError(
             f"Rows of {config.data.row_length} tokens are too long for a model that learned {known} positions. "

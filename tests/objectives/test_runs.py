@@ -57,12 +57,14 @@ def test_dpo_starts_at_ln_2_and_keeps_its_reference(command, train_tiny, pairs, 
     if start == "trained adapter":
         succeeded(train_tiny(base := tmp_path / "tuned", *pairs, f"--init-from={tmp_path}/base", *LORA))
     before = json.loads(succeeded(command("eval", base, "--objective=dpo", "--mesh.data=1", "--json")).out)
-    assert before["held_out"] and before["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert before["held_out"] and not before["left_out"]
+    assert before["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
     flags = [*pairs, f"--init-from={base}", "--objective=dpo", "--objective.beta=0.5"]
     succeeded(train_tiny(whole, *flags))
     first, *_, last = metrics(whole)
-    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and last["eval_loss"] < 0.6
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert last["eval_loss"] < first["loss"] and last["eval_rewards/accuracies"] == 1
     kept = json.loads((whole / "kept-reference/0/checkpoint.json").read_text())["entries"]
     assert all("lora" in name for name in kept) == (start == "trained adapter")
 
