@@ -31,8 +31,8 @@ from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.frozen_models import keep_reference, keep_teacher, read_reference, with_teachers_model
-from lmc.weights.inherited import Inherited
 from lmc.weights.init_base import initial_params
+from lmc.weights.init_settings import first_inherited
 from lmc.weights.loading import read_resized
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Source
@@ -95,7 +95,8 @@ def train(
         watchdog = cleanup.enter_context(Watchdog(config.run.watchdog_minutes, on_stall))
 
         base_files = base.files if base and config.adapter.kind else None
-        folder.begin(config, data.tokenizer, base_files, hosts.together(partial(_inherited, config, base, origin)))
+        inherited = origin.folder.inherited if origin else partial(first_inherited, config, base, data.tokenizer)
+        folder.begin(config, data.tokenizer, base_files, hosts.together(inherited))
         hosts.on_leader(lambda: kernel_record.store(folder, kernels))
         if state.beside and not hosts.on_leader(folder.steps):  # so a run that has a checkpoint has these whole
             if teacher:
@@ -159,12 +160,6 @@ def _announce(trainer: Trainer, data: Data) -> None:
     for line in data.describe():
         log.info("%s", line)
     log.info("Devices: %s (%s)%s, %s", describe_mesh(trainer.mesh), device.device_kind, processes, config.compute.dtype)
-
-
-def _inherited(config: Config, base: Source | None, origin: Origin | None) -> Inherited | None:
-    if origin:
-        return origin.folder.inherited()
-    return base.inherited.for_context(base.model.max_positions, config.model.max_positions) if base else None
 
 
 def _first_state(trainer: Trainer, base: Source | None, teacher: Source | None, origin: Origin | None) -> TrainState:

@@ -5,15 +5,18 @@ import shutil
 
 import pytest
 
+from lmc.config import Config
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
 from lmc.inference.generation_config import Request
 from lmc.inference.sampling import Sampling
 from lmc.weights.huggingface.export import export
+from lmc.weights.init_settings import first_inherited
 from lmc.weights.loading import load_model, open_model
 from lmc.weights.run_folder import write_run
 from tests.exports import GPT2, edit_json, in_memory
 from tests.runs import write_text
+from tests.support import TINY, tiny_config
 
 GENERATION = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.2, "max_new_tokens": 5}
 GENERATION |= {"eos_token_id": [256, 257], "pad_token_id": 256, "num_beams": 2, "stop_strings": "###"}
@@ -62,6 +65,29 @@ def test_they_outlast_the_base_a_restored_run_and_a_merge(base, tmp_path, comman
     assert status == 0 and ("eos_token_id=[256, 257]" in out) == (flags == ["--adapter=lora"])
     assert_inherited(tmp_path / "out")
     assert open_model(tmp_path / "out").stop_ids == (256, 257)
+
+
+@pytest.mark.slow
+def test_a_run_from_scratch_keeps_the_settings_of_its_tokenizer(base, tmp_path, command):
+    data = ["--dataset=text", f"--data-path={write_text(tmp_path / 'text.txt')}", "--tgt_len=16", "--batch-size=2"]
+    model = [f"--{name}={value}" for name, value in (TINY | GPT2).items() if name.startswith("model.")]
+    train = ["train", f"--tokenizer={base}", *data, *model, "--max_step=1", "--mesh.data=1"]
+    assert command(*train, f"--run-dir={tmp_path / 'run'}").status == 0
+    export(open_model(tmp_path / "run"), tmp_path / "out")
+    kept = open_model(tmp_path / "out").inherited
+    assert (kept.tokenizer, kept.chat_templates) == (open_model(base).inherited.tokenizer, {"rag": "Read this"})
+    assert "temperature" not in kept.generation
+
+
+def test_a_tokenizer_brings_its_settings_from_a_run_or_the_hub(base, hub, tmp_path):
+    source = open_model(base)
+    commit = hub.push("someone/model", {path.name: path.read_bytes() for path in base.glob("*.json")})
+    hub.push("someone/model", {})
+    write_run(tmp_path / "run", tiny_config(), source.tokenizer, load_model(source)[1], source)
+    for name, revisions in ((str(tmp_path / "run"), []), ("someone/model", [f"someone/model={commit}"])):
+        config = Config().replace({"data.tokenizer": name, "data.revisions": revisions, "model.max_positions": 512})
+        found = first_inherited(config, None, source.tokenizer)
+        assert found.tokenizer == source.inherited.tokenizer | {"model_max_length": 512}
 
 
 def test_the_users_flags_win_over_the_models_settings(base, command):
