@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lmc.data.example import Span
 from lmc.data.records import BadRecord
 from lmc.data.templates.answers import UNFINDABLE, Answer, AnswerFinder
-from lmc.data.templates.extension import extended
+from lmc.data.templates.extension import extended, taking_parts
 from lmc.data.templates.named import LAYOUTS, named_source, quoted
 from lmc.data.templates.rendering import ANSWER, PROBE, QUESTION, Renderer
 from lmc.data.templates.tracing import TAGS, Piece, Traced, Tracer
@@ -42,7 +42,7 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, prompt_format: str | None, *, as_trained: bool = True, media: bool = False
     ) -> None:
         self._tokenizer, self.name = tokenizer, template_name(tokenizer, prompt_format)
-        layout = LAYOUTS.get(self.name)
+        self._media, layout = media, LAYOUTS.get(self.name)
         source = named_source(self.name, tokenizer) if layout else str(tokenizer.chat_template)
         markers = [token for token in tokenizer.specials if token.strip() and not TAGS.fullmatch(token)]
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
@@ -80,7 +80,8 @@ class ChatTemplate:
         source = f"{{{{- {quoted(start)} -}}}}" * bool(start) + self.renderer.source
         if self._header:
             source = source.removesuffix("\n") + f"{{{{ {quoted(self._header)} if add_generation_prompt else '' }}}}"
-        return extended(source, self.renderer.lacks if extend or self.name in LAYOUTS else ())
+        source = extended(source, self.renderer.lacks if extend or self.name in LAYOUTS else ())
+        return taking_parts(source) if self._media and not self.renderer.takes_parts else source
 
     def render(self, chat: Chat, *, prompt: bool = False) -> LaidOut:
         """With `prompt`, nothing is trained, and the header of the next answer follows."""

@@ -62,6 +62,26 @@ EXTENSION = r"""
 {%- set tools = none if lists_tools else tools -%}
 {{- '' }}"""
 
+# A processor hands its template lists of parts. As in a record, a medium becomes its tag.
+JOINING = r"""{%- set lmc_joined = namespace(turns=[]) -%}
+{%- for message in messages -%}
+  {%- if message.get('content') is sequence and message['content'] is not string -%}
+    {%- set turn = namespace(text='') -%}
+    {%- for part in message['content'] -%}
+      {%- set turn.text = turn.text + (part['text'] if part['type'] == 'text' else '<' + part['type'] + '>') -%}
+    {%- endfor -%}
+    {%- set message = dict(message, content=turn.text) -%}
+  {%- endif -%}
+  {%- set lmc_joined.turns = lmc_joined.turns + [message] -%}
+{%- endfor -%}
+{%- set messages = lmc_joined.turns -%}
+{{- '' }}"""
+
+
+def taking_parts(source: str) -> str:
+    """A template for texts, made to take lists of parts as well."""
+    return JOINING + source.replace(JOINING, "")
+
 
 def extended(source: str, lacks: Collection[str]) -> str:
     """The template, with a layout for those of tools, calls, results and system that it `lacks`."""

@@ -12,13 +12,15 @@ from lmc.weights.huggingface.inherited import REPLY_PARSERS
 from lmc.weights.inherited import Inherited
 
 
-def tokenizer_files(tokenizer: Tokenizer, prompt_format: str | None, extend: bool = False) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: Tokenizer, prompt_format: str | None, extend: bool = False, media: bool = False
+) -> dict[str, bytes]:
     """A vocabulary of ours is written in both forms, since only our own knows that its tokens are characters."""
     files = tokenizer.files()
     if isinstance(tokenizer, Vocabulary):
         files |= _as_pretrained(tokenizer).files()
     if prompt_format:
-        files["chat_template.jinja"] = ChatTemplate(tokenizer, prompt_format).source(extend).encode()
+        files["chat_template.jinja"] = ChatTemplate(tokenizer, prompt_format, media=media).source(extend).encode()
     return files
 
 
