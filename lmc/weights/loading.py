@@ -147,7 +147,7 @@ def _joined(adapter: Source, base: Source) -> Source:
 
     assert adapter.base is not None
     under = adapter.base._replace(name=base.name)
-    adapter = dataclasses.replace(adapter, tied_base=base.model.tie_embeddings)
+    adapter = dataclasses.replace(adapter, base_model=base.model)
     inherited = adapter.inherited.over(base.inherited)
     return dataclasses.replace(adapter, read=read, base=under, inherited=inherited, files=base.files, kept=base.kept)
 

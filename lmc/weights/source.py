@@ -41,7 +41,7 @@ class Source:
     step: int | None = None
     config: Config | None = None  # of the run, if it is one
     base: BaseRef | None = None  # if the source is an adapter
-    tied_base: bool = False  # whether an adapter's base ties its head to its embedding, as the adapter may not
+    base_model: ModelConfig | None = None  # the architecture of an adapter's base, from which its own may differ
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
     inherited: Inherited = field(default_factory=Inherited)
@@ -49,6 +49,10 @@ class Source:
     checkpoint: str | None = None  # of an export: the fingerprint of the run's checkpoint that it was made from
     files: Files | None = None  # its files, or for an adapter its base's; None if they are on the hub
     kept: str | None = None  # the copy that is read in place of the model, or of an adapter's base
+
+    @property
+    def tied_base(self) -> bool:
+        return bool(self.base_model and self.base_model.tie_embeddings)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

@@ -24,7 +24,6 @@ from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import read_config
 from lmc.weights.loading import load_model, open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
-from tests.hub import hub  # noqa: F401
 from tests.support import LLAMA, MOE, assert_close, load_config, logits, random_batch
 
 
@@ -353,20 +352,23 @@ def test_our_vocabularies_leave_as_tokenizers_that_give_the_same_ids(tmp_path, t
     assert tokenizer.unit == "word" or theirs.decode(theirs.encode(text)) == text
 
 
-def test_a_hub_models_weights_are_fetched_late_and_from_the_configs_revision(copy_of, tmp_path, monkeypatch):
-    snapshot, asked = copy_of("gpt2").rename(tmp_path / "abc123"), []
-    weights = (snapshot / "model.safetensors").rename(tmp_path / "weights")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: snapshot)
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *names, revision: asked.append((*names, revision)) or weights
-    )
+@pytest.mark.parametrize("head", ["absent", "copied", "own"])
+def test_a_hub_models_weights_are_fetched_late_unless_its_tied_flag_is_stale(copy_of, hub, tmp_path, head):
+    folder = copy_of("gpt2")
+    if head != "absent":
+        edit_tensors(
+            folder / "model.safetensors",
+            lambda held: held | {"lm_head.weight": held["transformer.wte.weight"] + (head == "own")},
+        )
+    commit = hub.push("someone/model", {path.name: path.read_bytes() for path in folder.iterdir()})
     source = open_model("someone/model")
-    assert (source.name, asked) == ("someone/model@abc123", [])
-    assert_identical(load_model(source)[1], in_memory(GPT2)[1])
-    assert asked == [("someone/model", "model.safetensors", "abc123")]
+    assert (source.name, source.model.tie_embeddings) == (f"someone/model@{commit}", head != "own")
+    assert any((tmp_path / "hub").rglob("model.safetensors")) == (head == "own")
+    hub.push("someone/model", {"model.safetensors": b"a later revision"})
+    assert_identical(load_model(source)[1], load_model(open_model(folder))[1])
 
 
-def test_a_revision_names_a_training_checkpoint_and_is_pinned_to_its_commit(hub, tmp_path):  # noqa: F811
+def test_a_revision_names_a_training_checkpoint_and_is_pinned_to_its_commit(hub, tmp_path):
     steps = {}
     for seed, branch in enumerate(("step1000", "step2000")):
         source, params = in_memory(FAMILIES["gpt_neox"], seed=seed)

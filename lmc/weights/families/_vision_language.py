@@ -13,12 +13,13 @@ from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.weights.huggingface.config_json import Options, Settings, write_activation
-from lmc.weights.huggingface.encoders import FILTERS, SIZES, UNUSED, tower_names
+from lmc.weights.huggingface.encoders import FILTERS, SIZES, UNUSED_IN_TOWER, tower_names
 from lmc.weights.huggingface.family import Architecture, Conversion, Family, find_counterpart, find_family
+from lmc.weights.huggingface.files import IMAGE_PROCESSOR
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 from lmc.weights.huggingface.tables import with_prefixes
 
-PLACEHOLDER, PROCESSOR, IMAGE_PROCESSOR = "<image>", "processor_config.json", "preprocessor_config.json"
+PLACEHOLDER = "<image>"
 
 
 class VisionLanguage(Family, ABC):
@@ -49,7 +50,7 @@ class VisionLanguage(Family, ABC):
         own = with_prefixes(tower_names(tower), {"": self.tower_prefixes[tower.kind]})
         names = with_prefixes(decoder.names, self.decoder_prefixes) | self.names
         names |= {f"image.encoders.0.{name}": theirs for name, theirs in own.items()}
-        return Architecture(model, names, rf"{decoder.ignored}|vision_(tower|model)\.(.*\.)?{UNUSED}", self.prefixes)
+        return Architecture(model, names, f"{decoder.ignored}|{UNUSED_IN_TOWER}", self.prefixes)
 
     def write_whole(self, model: ModelConfig) -> Conversion | None:
         if self.wrapper not in ("none", model.image.wrapper):  # so unlike the model that its reasons would mislead

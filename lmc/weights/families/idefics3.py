@@ -6,9 +6,10 @@ from lmc.config import ModelConfig
 from lmc.data.media.slots import AROUND
 from lmc.errors import UserError
 from lmc.plugins import register
-from lmc.weights.families._vision_language import IMAGE_PROCESSOR, PROCESSOR, VisionLanguage, write_pixels, write_tower
+from lmc.weights.families._vision_language import VisionLanguage, write_pixels, write_tower
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.encoders import FILTERS, SIGLIP, TOWERS, read_tower
+from lmc.weights.huggingface.files import IMAGE_PROCESSOR, PROCESSOR
 
 # Its tower is SigLIP with other defaults, and is also read from a folder of its own.
 TOWER = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}

@@ -3,16 +3,10 @@
 from lmc.config import ModelConfig
 from lmc.config.media import ImageConfig
 from lmc.plugins import register
-from lmc.weights.families._vision_language import (
-    IMAGE_PROCESSOR,
-    PLACEHOLDER,
-    PROCESSOR,
-    VisionLanguage,
-    write_pixels,
-    write_tower,
-)
+from lmc.weights.families._vision_language import PLACEHOLDER, VisionLanguage, write_pixels, write_tower
 from lmc.weights.huggingface.config_json import Options, Settings, read_activation, require, write_activation
 from lmc.weights.huggingface.encoders import read_tower
+from lmc.weights.huggingface.files import IMAGE_PROCESSOR, PROCESSOR
 
 TOWER_TYPES = {"clip": "clip_vision_model", "siglip": "siglip_vision_model", "dinov2": "dinov2"}
 DEFAULT_TOWER = dict(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16)

@@ -23,6 +23,7 @@ FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 SELF_ATTN = tuple(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out"))
 # Tensors that have no part in an encoder's features. CLIP's last norm serves only its pooled output.
 UNUSED = r"\b(head\..*|position_ids|mask_token|summary_idxs|(input_conditioner|video_embedder|post_layernorm)\..*)$"
+UNUSED_IN_TOWER = rf"vision_(tower|model)\.(.*\.)?{UNUSED}"  # the same, within a vision-language model
 
 # What transformers assumes where config.json is silent.
 _BASE = {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from lmc.config import ModelConfig
 from lmc.config.migration import FORMAT_VERSION, check_version
 from lmc.data.templates import ChatTemplate, stop_ids, template_name
 from lmc.errors import RunError, UserError
@@ -23,6 +24,7 @@ from lmc.weights.huggingface.files import (
     ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION,
+    NOTED_OPTIONS,
     NOTES,
     VIDEO_PROCESSOR,
     WEIGHTS,
@@ -30,7 +32,7 @@ from lmc.weights.huggingface.files import (
     name_from_here,
     relative_name,
 )
-from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged, paired_in_halves, weights_of
+from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, in_halves, merged, paired_in_halves, weights_of
 from lmc.weights.huggingface.native import native_config
 from lmc.weights.huggingface.peft.writing import base_notes, peft_obstacles, to_peft
 from lmc.weights.huggingface.tables import Link, TensorLayout, links, with_prefixes
@@ -125,7 +127,7 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     lacking = peft_obstacles(theirs, own, found, source.tied_base) if base else found.lacking
     theirs, tokenizer = found.weights or theirs, found.tokenizer or source.tokenizer
     layout = prompting.get("prompt_format"), prompting.get("extend_template", False)
-    files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, *layout)
+    files = source.tokenizer.files() if lacking else tokenizer_files(tokenizer, *layout, theirs.model.image.on)
     files = with_inherited(files, tokenizer, source.inherited)
     ids = _special_ids(source, prompting)
     files |= {} if lacking else {name: _json(content) for name, content in found.files.items()}
@@ -155,12 +157,21 @@ def _write(folder: Path, destination: Path, source: Source, weights: LazyWeights
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
+    if not lacking and (options := _beyond_config(source, kind)):
+        written["model"] = options
     written["files"] = sorted(os.listdir(folder))
     written["checkpoint"] = source.fingerprint() if source.config else source.checkpoint
     if base and source.kept:
         written["kept_base"] = relative_name(source.kept, destination)
     (folder / NOTES).write_bytes(_json(written))
     return kind, lacking
+
+
+def _beyond_config(source: Source, kind: str) -> dict[str, Any]:
+    """The model's options that the other libraries' files cannot hold, although lmc reads prompts by them."""
+    base = source.base_model if kind == "peft" else None
+    ours, theirs = source.model.flat(), (base or ModelConfig(max_positions=source.model.max_positions)).flat()
+    return {name: value for name, value in ours.items() if name.startswith(NOTED_OPTIONS) and value != theirs[name]}
 
 
 def _counterpart(weights: LazyWeights, source: Source) -> Conversion:
@@ -182,7 +193,19 @@ def _counterpart(weights: LazyWeights, source: Source) -> Conversion:
         return found
     if found.tokenizer and found.tokenizer.vocab_size > source.tokenizer.vocab_size:
         return Conversion(["a base without a token for pictures"])
-    return found._replace(names=find_counterpart(weights.model).names, weights=None)
+    own = find_counterpart(weights.model)
+    unlike = _unlike_base(own, source)
+    return Conversion(unlike) if unlike else found._replace(names=own.names, weights=None)
+
+
+def _unlike_base(own: Conversion, source: Source) -> list[str]:
+    """PEFT builds the model from its base's config.json, so an adapter can change only weights and the processor."""
+    base = source.base_model or source.model
+    if not base.image.on:
+        return ["a vision tower that its base lacks"]
+    lacking, settings, *_ = find_counterpart(in_halves(base))
+    keys = sorted(own.settings.keys() - {"text_config", "tie_word_embeddings"})
+    return lacking or [f"another {key} than its base's" for key in keys if own.settings[key] != settings.get(key)]
 
 
 def _beside_a_tower(config: Settings) -> Settings:

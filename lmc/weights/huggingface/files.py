@@ -24,11 +24,13 @@ from lmc.weights.storage import exists, locate, reading
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOTES = "lmc.json"  # in an export: its files, the checkpoint that it holds, and how its prompts are laid out
+NOTED_OPTIONS = ("video.", "max_positions")  # of the model, which that file may also hold
+PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 VIDEO_PROCESSOR, CHAT_TEMPLATES = "video_preprocessor_config.json", "additional_chat_templates"
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("vocabulary.json", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "chat_template.json"),
-    *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", "preprocessor_config.json", "processor_config.json"),
+    *(ADAPTER_CONFIG, GENERATION, NOTES, f"{WEIGHTS}.index.json", IMAGE_PROCESSOR, PROCESSOR),
     *(VIDEO_PROCESSOR, f"{CHAT_TEMPLATES}/*.jinja"),
 )
 MAX_JSON_BYTES = 2**26  # the index of a model with many experts has tens of megabytes
@@ -96,10 +98,27 @@ class Folder:
         """As `json`, but a missing file is empty."""
         return self.json(name) if self.has(name) else {}
 
+    def image_processor(self) -> dict[str, Any]:
+        """The settings by which transformers prepares this model's pictures."""
+        return self.optional(PROCESSOR).get("image_processor") or self.optional(IMAGE_PROCESSOR)
+
     def settings(self) -> dict[str, Any]:
-        """config.json, with the settings by which transformers prepares this model's pictures."""
-        processor = self.optional("processor_config.json").get("image_processor")
-        return self.json(CONFIG) | {"image_processor": processor or self.optional("preprocessor_config.json")}
+        return self.json(CONFIG) | {"image_processor": self.image_processor()}
+
+    def first_bytes(self, tensor: str) -> bytes | None:
+        """Of a tensor on the hub, if it is there, without downloading its file."""
+        name = self.optional(f"{WEIGHTS}.index.json").get("weight_map", {tensor: WEIGHTS}).get(tensor)
+        if name is None:
+            return None
+        hub = import_extra("huggingface_hub", "hf").HfFileSystem()
+        with hub.open(f"{self.name}/{name}", block_size=2**16) as file:
+            size = min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)
+            entry = json.loads(file.read(size)).get(tensor)
+            if entry is None:
+                return None
+            start, stop = entry["data_offsets"]
+            file.seek(start, os.SEEK_CUR)
+            return bytes(file.read(min(stop - start, 2**12)))
 
     def weights(self, name: str) -> Path:
         """A safetensors file. From the hub, it is of the same revision as the config."""

@@ -5,7 +5,7 @@ from typing import Any
 from lmc.config.generation import off_default
 from lmc.data.tokenizers.published import NAMED_TOKENS
 from lmc.weights.huggingface.config_json import Settings, parsing
-from lmc.weights.huggingface.files import CONFIG, GENERATION, VIDEO_PROCESSOR, Folder
+from lmc.weights.huggingface.files import CONFIG, GENERATION, IMAGE_PROCESSOR, PROCESSOR, VIDEO_PROCESSOR, Folder
 from lmc.weights.inherited import Inherited
 
 PROVENANCE = ("_from_model_config", "_commit_hash", "transformers_version")
@@ -64,6 +64,6 @@ def _chat_templates(folder: Folder, listed: Any) -> dict[str, str]:
 
 def _video_processor(folder: Folder) -> Settings:
     """It lies in the processor's file, in its own, or with the image processor's, according to the folder's age."""
-    own = folder.optional("processor_config.json").get("video_processor") or folder.optional(VIDEO_PROCESSOR)
-    shared = folder.optional("preprocessor_config.json")
+    own = folder.optional(PROCESSOR).get("video_processor") or folder.optional(VIDEO_PROCESSOR)
+    shared = folder.optional(IMAGE_PROCESSOR)
     return dict(own or (shared if "video_sampling" in shared else {}))

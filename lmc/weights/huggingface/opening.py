@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
-from lmc.config import AdapterConfig, Config
+from lmc.config import AdapterConfig, Config, ModelConfig
 from lmc.config.data import DataConfig
 from lmc.config.migration import check_version
 from lmc.data.tokenizers import load_tokenizer
@@ -16,7 +17,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
 from lmc.weights.huggingface.config_json import Settings, parsing
 from lmc.weights.huggingface.family import Architecture, read_config
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, NOTES, Folder, Tensors, full_name
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, NOTED_OPTIONS, NOTES, Folder, Tensors, full_name
 from lmc.weights.huggingface.inherited import read_inherited
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft.reading import open_peft
@@ -36,6 +37,7 @@ def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Sour
         settings = folder.settings()
         source = (open_native if settings.get("model_type") == MODEL_TYPE else _open_transformers)(folder, settings)
     checkpoint = folder.optional(NOTES).get("checkpoint")
+    source = dataclasses.replace(source, model=_with_noted_options(source.model, folder))
     return dataclasses.replace(source, prompting=prompting, inherited=read_inherited(folder), checkpoint=checkpoint)
 
 
@@ -44,6 +46,17 @@ def kept_base_of(export: str) -> str | None:
     folder = Folder(export)
     kept = folder.optional(NOTES).get("kept_base")
     return full_name(kept, folder.path) if isinstance(kept, str) else None
+
+
+def _with_noted_options(model: ModelConfig, folder: Folder) -> ModelConfig:
+    options = folder.optional(NOTES).get("model", {})
+    with parsing(f"{folder.name}/{NOTES} is damaged. Its model"):
+        for name, value in options.items():
+            if not name.startswith(NOTED_OPTIONS) or (
+                name == "max_positions" and (model.positions == "learned" or not value)
+            ):
+                raise UserError(f"{name} has no place there.")
+        return model.replace(options) if options else model
 
 
 def _read_prompting(folder: Folder) -> Settings:
@@ -78,7 +91,8 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         return reader(tensors(), links(stored().names, specs(Decoder(model))), stored().ignored)
 
     # The hub's weights wait until they are needed, which for `lmc plan` is never.
-    model = stored().model if found.model.tie_embeddings and folder.has_weights() else found.model
+    look = found.model.tie_embeddings and (folder.has_weights() or _has_own_head(folder, found))
+    model = stored().model if look else found.model
     if not folder.on_hub:
         checked()
     return Source(
@@ -90,6 +104,14 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         fingerprint=lambda: tensors().fingerprint,
         files=None if folder.on_hub else lambda: folder.files(tensors()),
     )
+
+
+def _has_own_head(folder: Folder, architecture: Architecture) -> bool:
+    """Whether a hub model's head begins otherwise than its embedding. Many store a tied head a second time."""
+    embed, head = (weight_name(architecture.names, table) for table in ("embed", "head"))
+    with suppress(Exception):  # If the hub cannot say now, the weights will when they are fetched.
+        return (start := folder.first_bytes(head)) is not None and start != folder.first_bytes(embed)
+    return False
 
 
 def _as_stored(architecture: Architecture, tensors: Tensors) -> Architecture:

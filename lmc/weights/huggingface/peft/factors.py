@@ -15,7 +15,11 @@ from lmc.weights.huggingface.tables import Link
 Reading = tuple[Options, Callable[[str], Arrays]]  # the adapter's options, and a reader of one module's parameters
 
 
-def read_lora(file: AdapterTensors, settings: Settings, chosen: Mapping[str, Link], base: LazyWeights) -> Reading:
+def read_adapter(file: AdapterTensors, settings: Settings, chosen: Mapping[str, Link], base: LazyWeights) -> Reading:
+    return _read_lora(file, settings, chosen, base) if settings["peft_type"] == "LORA" else _read_ia3(file, chosen)
+
+
+def _read_lora(file: AdapterTensors, settings: Settings, chosen: Mapping[str, Link], base: LazyWeights) -> Reading:
     """A model has one rank and one scale here: narrower factors are padded with zeros, and B takes up other scales."""
     dora, biased, init = bool(settings.get("use_dora")), bool(settings.get("lora_bias")), initialisation(settings)
     ranks, scales = {}, {}
@@ -69,7 +73,7 @@ def _taken_from_base(base: LazyWeights, link: Link, init: str, rank: int, scale:
     return v[:rank] * roots[:, None], u[:, :rank] * roots
 
 
-def read_ia3(file: AdapterTensors, settings: Settings, chosen: Mapping[str, Link], base: LazyWeights) -> Reading:
+def _read_ia3(file: AdapterTensors, chosen: Mapping[str, Link]) -> Reading:
     for name, link in chosen.items():
         (outputs, inputs), inward = peft.outputs_and_inputs(link), peft.scales_input(link)
         for key in (piece + peft.IA3 for piece in _each(name, link)):

@@ -24,12 +24,23 @@ LINEAR_FACTORS, LOOKUP_FACTORS = (".lora_A.weight", ".lora_B.weight"), (".lora_e
 LORA_BIAS, MAGNITUDE, IA3 = ".lora_B.bias", ".lora_magnitude_vector", ".ia3_l"
 GATE_UP, DOWN = ".gate_up_proj", ".down_proj"  # since transformers 5, one parameter each for all routed experts
 Factors = tuple[np.ndarray, np.ndarray]
+# A loaded model's names, where its files or earlier versions of transformers have others.
+RENAMED = {
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"^language_model\.model\.": "model.language_model.",
+    r"^(embed_out|language_model\.lm_head)\b": "lm_head",
+    r"^(model\.)?vision_tower\.(vision_model\.)?": "model.vision_tower.",
+    r"^multi_modal_projector\.": "model.multi_modal_projector.",
+    r"\.attention\.attention\.([qkv])\w+": r".attention.\1_proj",
+    r"\.attention\.output\.dense": ".attention.o_proj",
+}
 
 
 def in_memory(name: str) -> str:
-    """PEFT goes by the names that transformers gives a loaded model, which are not always those of its files."""
-    name = re.sub(r"^(embed_out|language_model\.lm_head)\b", "lm_head", name)
-    return re.sub(r"^language_model\.model\.", "model.language_model.", name).replace(".block_sparse_moe.", ".mlp.")
+    """PEFT goes by the names that transformers gives a loaded model."""
+    for old, new in RENAMED.items():
+        name = re.sub(old, new, name)
+    return name
 
 
 def table_module(names: WeightNames, table: str) -> str:
@@ -38,9 +49,8 @@ def table_module(names: WeightNames, table: str) -> str:
 
 
 def weight_links(names: WeightNames, model: ModelConfig) -> dict[str, Link]:
-    """The decoder's tensors, with * for an expert's number."""
-    found = links(names, {name: spec for name, spec in specs(Decoder(model)).items() if in_decoder(name)})
-    return {in_memory(link.layout.name): link for link in found.values()}
+    """The model's tensors, with * for an expert's number."""
+    return {in_memory(link.layout.name): link for link in links(names, specs(Decoder(model))).values()}
 
 
 def in_decoder(name: str) -> bool:

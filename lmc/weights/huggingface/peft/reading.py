@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Mapping
 from functools import cache
 
-import numpy as np
-
 from lmc.config import AdapterConfig, ModelConfig
 from lmc.data.hub import is_hub_name
 from lmc.data.tokenizers import VOCABULARY_FILE, load_tokenizer
@@ -18,9 +16,10 @@ from lmc.weights.huggingface.family import decoder_modules, find_counterpart
 from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder, Tensors, full_name
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, paired_in_halves, weights_of, with_pairing
 from lmc.weights.huggingface.peft import modules as peft
-from lmc.weights.huggingface.peft.factors import read_ia3, read_lora
+from lmc.weights.huggingface.peft.factors import read_adapter
 from lmc.weights.huggingface.peft.settings import check_settings, is_copied, is_targeted
 from lmc.weights.huggingface.peft.tensors import AdapterTensors
+from lmc.weights.huggingface.peft.towers import read_folded, with_processor
 from lmc.weights.huggingface.peft.vocabulary import read_tables
 from lmc.weights.huggingface.peft.writing import FINGERPRINT, STEP
 from lmc.weights.huggingface.tables import Link, place, with_prefixes
@@ -42,13 +41,14 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
         theirs = paired_in_halves(weights_of(base))
         within = decoder_modules(base.inherited.model_type) if base.step is None else {}
         file = AdapterTensors(tensors, settings, without_tower=bool(within))
-        model, adapter, stored, factors = _from_peft(settings, file, theirs, tokens, within)
+        model, adapter, replaced, read_own = _from_peft(settings, file, theirs, tokens, within)
+        model = with_processor(model, folder.image_processor())
         shapes = {name: spec.shape for name, spec in specs(Decoder(model, adapter)).items()}
         known = _known_base(tensors.metadata, base)
 
     @cache
     def values() -> Arrays:
-        found = {name: value.reshape(shapes[name]) for name, value in (stored | factors()).items()}
+        found = {name: value.reshape(shapes[name]) for name, value in read_own().items()}
         return found if theirs.model is base.model else with_pairing(found, "adjacent")
 
     return Source(
@@ -59,7 +59,7 @@ def open_peft(folder: Folder, moved: str | None, open_base: Callable[[str], Sour
         read=lambda wanted: {name: place(values()[name], like) for name, like in wanted.items()},
         fingerprint=lambda: tensors.fingerprint,
         base=known,
-        names=frozenset([*stored, *filter(is_adapter, shapes)]),
+        names=frozenset([*replaced, *filter(is_adapter, shapes)]),
     )
 
 
@@ -92,8 +92,8 @@ def _known_base(notes: Mapping[str, str], found: Source) -> BaseRef:
 
 def _from_peft(
     settings: Settings, file: AdapterTensors, base: LazyWeights, tokens: int, within: Mapping[str, str]
-) -> tuple[ModelConfig, AdapterConfig, Arrays, Callable[[], Arrays]]:
-    """The model, its adapter, the base's weights that the file replaces, and a reader of the adapter's own."""
+) -> tuple[ModelConfig, AdapterConfig, set[str], Callable[[], Arrays]]:
+    """The model, its adapter, the base's weights that the file replaces, and a reader of all that it holds."""
     lacking, _, names, *_ = find_counterpart(base.model)
     if lacking:
         raise UserError(f"its base is no transformers model, having {', '.join(lacking)}.")
@@ -103,7 +103,8 @@ def _from_peft(
     if tables.size < tokens:
         raise UserError(f"its tokenizer has {tokens} tokens, and its embedding only {tables.size} rows.")
     linked = peft.weight_links(names, base.model.replace({"vocab_size": tables.size, "tie_embeddings": False}))
-    modules = peft.adaptable(linked, file.fused_experts)
+    media = {name: link for name, link in linked.items() if not peft.in_decoder(link.first)}
+    modules = peft.adaptable({name: link for name, link in linked.items() if name not in media}, file.fused_experts)
     if settings["peft_type"] == "IA3":
         modules = {name: link for name, link in modules.items() if link.spec.role == "kernel"}
     chosen = _chosen(settings, file, modules)
@@ -111,21 +112,25 @@ def _from_peft(
     others = {name: link for name, link in linked.items() if peft.module_of(name) not in ends.values()}
     stored = {name: link for name, link in others.items() if name in file or is_copied(settings, peft.module_of(name))}
     file.expect({name: link.shape for name, link in stored.items()})
-    read = read_lora if settings["peft_type"] == "LORA" else read_ia3
-    options, factors = read(file, settings, chosen, base)
+    values: Arrays = dict(tables.values)
+    options, factors = read_adapter(file, settings, chosen, base)
+    folded, read_media = read_folded(file, settings, media, base, values)
     file.check()
     if not chosen:
-        raise UserError("it adapts no module.")
+        raise UserError("it adapts no module of the language model.")
     if tables.tied:  # the head's factors are then the embedding's
         chosen.pop(ends["head"], None)
 
-    values: dict[str, np.ndarray] = dict(tables.values)
     for name, link in stored.items():
         values |= {member: link.part(file[name], member) for member in link.members}
     targets = peft.shortest(list(map(peft.target_of, chosen.values())), list(map(peft.target_of, modules.values())))
     adapter = AdapterConfig().replace(options | {"targets": targets, "new_tokens": tables.new_tokens})
     model = base.model.replace({"vocab_size": tables.size, "tie_embeddings": tables.tied})
-    return model, adapter, values, lambda: {key: x for name in chosen for key, x in factors(name).items()}
+
+    def read() -> Arrays:
+        return values | read_media() | {key: value for name in chosen for key, value in factors(name).items()}
+
+    return model, adapter, {*values, *folded}, read
 
 
 def _chosen(settings: Settings, file: AdapterTensors, modules: Mapping[str, Link]) -> dict[str, Link]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Settings
+from lmc.weights.huggingface.encoders import UNUSED_IN_TOWER
 from lmc.weights.huggingface.files import Tensors
 from lmc.weights.huggingface.peft.modules import DOWN, GATE_UP, PREFIX, in_memory
 from lmc.weights.huggingface.peft.settings import is_named
@@ -21,7 +22,7 @@ class AdapterTensors:
     """Each reader says which tensors it expects, and `check` refuses a file with any others."""
 
     def __init__(self, tensors: Tensors, settings: Settings, without_tower: bool = False) -> None:
-        self._tensors, self._ignored = tensors, TOWER if without_tower else "(?!)"
+        self._tensors, self._ignored = tensors, TOWER if without_tower else UNUSED_IN_TOWER
         self._expected: dict[str, tuple[int, ...]] = {}
         self.fused_experts = any(re.fullmatch(FUSED_EXPERTS, key) for key in tensors.shapes)
         self.keys = {self._unwrapped(key, settings): key for key in tensors.shapes}

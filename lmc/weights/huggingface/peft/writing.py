@@ -22,8 +22,6 @@ def peft_obstacles(weights: LazyWeights, own: Collection[str], found: Conversion
     kind = weights.adapter.kind
     if kind == "houlsby":
         return ["adapter.kind houlsby"]
-    if not all(map(peft.in_decoder, own)):
-        return ["encoders or projectors that train with the adapter"]
     if any(matches("experts.*.kernel", name) or matches("experts.*.bias", name) for name in own):
         return ["routed experts that train"]
     adapted = _adapted(weights, own, tied_base)
@@ -52,7 +50,7 @@ def to_peft(
 ) -> tuple[Settings, Arrays]:
     """adapter_config.json and the tensors."""
     linked, adapted = peft.weight_links(names, weights.model), _adapted(weights, own, tied_base)
-    modules = peft.adaptable(linked, fused_experts=True)
+    modules = peft.adaptable({name: link for name, link in linked.items() if peft.in_decoder(link.first)}, True)
     chosen = {name: link for name, link in modules.items() if adapted & set(map(module_of, link.members))}
     repository, _, commit = base.name.partition("@")
     on_hub = base.step is None and not base.name.startswith((".", "/"))
