@@ -14,6 +14,7 @@ INTEGRATIONS = {
     "wandb": ["wandb>=0.32"],
     "tensorboard": ["tensorboardX>=2.6"],
     "gcs": ["gcsfs"],
+    "prepare": ["datatrove>=0.10,<0.11"],
     "s3": ["s3fs"],
 }
 EVERYTHING = sorted({package for packages in INTEGRATIONS.values() for package in packages})
@@ -66,6 +67,7 @@ setup(
         "cuda": [f"jax[cuda12]{JAX}"],
         # The compiler for GPUs and ptxas, without CUDA's libraries.
         "plan-gpu": [f"jax[cuda12-local]{JAX}", "nvidia-cuda-nvcc-cu12"],
+        "ray": ["datatrove>=0.10,<0.11", "ray>=2.40"],
         "tokamax": ["tokamax>=0.0.17"],
         "tpu": [f"jax[tpu]{JAX}"],
         "all": EVERYTHING,

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compiled, decoding, language, large, llava, memory, preferences, quality
+from benchmarks import compiled, decoding, language, large, llava, memory, preferences, quality, shards
 from benchmarks.devices import find_gpu
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
@@ -31,6 +31,9 @@ SMALL: dict[str, Workload] = {
     "distill-memory": memory.distill_memory,
     "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
+    "prepare": shards.prepare,
+    "shard-rows": shards.shard_rows,
+    "shard-start": shards.shard_start,
 }
 LARGE: dict[str, Workload] = {
     "gpt2-124m": large.gpt2_124m,
@@ -64,6 +67,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="how long a large workload's side may take to warm up; default 420",
     )
     parser.add_argument("--data-path", type=Path, metavar="FILE", help="Tiny Shakespeare's input.txt")
+    parser.add_argument("--megabytes", type=int, default=1000, help="of the text for prepare; default 1000")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each side")
     options = parser.parse_args(argv)
     names = [name for given in options.workloads for name in (LARGE if given == ALL_LARGE else [given])]
@@ -74,7 +78,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--timeout must be above 0, and under a day")
     if "shakespeare" in options.workloads and not (options.data_path and options.data_path.is_file()):
         parser.error("shakespeare needs --data-path, the file of Tiny Shakespeare")
-    timed = set(options.workloads) - {"loss-memory", "distill-memory", "moe-layer"}
+    timed = set(options.workloads) - {
+        "loss-memory",
+        "distill-memory",
+        "moe-layer",
+        "prepare",
+        "shard-rows",
+        "shard-start",
+    }
     if options.peers != [] and timed and not importlib.util.find_spec("torch"):
         parser.error("the peers need PyTorch: pip install -e '.[hf,parity]', or end the command with a bare --peers")
     options.gpu = None
@@ -96,7 +107,7 @@ def bench_for(options: argparse.Namespace, scratch: Path, is_large: bool) -> Ben
         peers = options.peers
     if options.seconds is not None:
         seconds = options.seconds
-    bench = Bench(scratch, peers, options.rounds, seconds, options.data_path)
+    bench = Bench(scratch, peers, options.rounds, seconds, options.data_path, options.megabytes)
     if is_large:
         bench.gpu, bench.reduced, bench.timeout = options.gpu, options.reduced, options.timeout
     return bench

@@ -18,6 +18,7 @@ from lmc.escapes import CONTROLS, spelt_out
 COMMANDS = {
     "train": "Train a model, or resume its run",
     "inspect": "Read a run's data without training, and show what would be trained",
+    "prepare": "Tokenise data ahead of time, into shards on a disk or in a bucket",
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
     "check": "Check and time the kernels on the devices here, and train two small models",
     "eval": "Score a model on held-out data",
@@ -28,7 +29,7 @@ COMMANDS = {
     "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }
-UNTUNED = ("inspect", "plan", "plot")  # they run no model
+UNTUNED = ("inspect", "prepare", "plan", "plot")  # they run no model
 LESS_MEMORY = {
     "train": "Try a lower --optim.rows_per_device, --compute.remat full or --mesh.fsdp. lmc plan, with the same "
     "arguments, shows what takes the memory.",

@@ -10,8 +10,9 @@ from lmc.config.addresses import is_address, is_pattern, refuse_secrets
 from lmc.config.section import OpenSection, Section, option, setting
 
 Dataset = Literal[
-    "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock"
-]
+    "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "text", "chat", "tasks", "hf", "tfds", "webdataset", "mock",
+    "tokens",
+]  # fmt: skip
 PromptFormat = Literal[
     "template", "plain", "none", "mistral", "llama3", "llama3p1", "chatml", "qwen2p0", "qwen2p5", "nvlm-yi-34b"
 ]
@@ -79,6 +80,10 @@ class DataConfig(OpenSection):
     stream_buffer: int = option(1000, "Records of a stream that are read and shuffled together", ge=10, le=2**20)
     skip_bad: int = setting(0, "Bad records that a split may have; they are skipped and counted", ge=0)
     tokenizer: str | None = option(None, "char, byte, bpe:SIZE, or a hub name or folder; default by data and base")
+    token_dtype: Literal["uint8", "uint16", "uint32"] | None = option(
+        None, "The ids in a file of tokens with no header; default uint16, or uint32 above 65,536 ids"
+    )
+    join_documents: bool = option(False, "In a file of tokens with no index, attend and predict across end tokens")
     special_tokens: tuple[str, ...] = option((), "Tokens to add to the tokenizer")
     prompt_format: PromptFormat | None = option(None, "Layout of chats; default the tokenizer's template, else plain")
     extend_template: bool = setting(

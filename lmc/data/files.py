@@ -28,7 +28,8 @@ EXTENSIONS = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv", ".tab"
 # Extensions of binary files, each with its advice. Some would decode: 16-bit token ids look like UTF-16.
 NOT_TEXT = {
     "Unpack it first, as only gzip, bzip2, xz and Zstandard are read packed": ".zip .7z .rar .tar .tgz .lz4 .br",
-    "Give the text that it was made from": ".bin .npy .npz .pt .pkl",
+    "If it holds token ids, give it alone with --dataset tokens": ".bin .idx .ds",
+    "Give the text that it was made from": ".npy .npz .pt .pkl",
     "Save it as plain text, CSV or JSON Lines": ".pdf .doc .docx .rtf .odt .xls .xlsx .ods .epub",
 }
 

@@ -28,11 +28,15 @@ from lmc.data.rows.split_rows import RowOptions, SplitRows
 from lmc.data.sampling import consecutive
 from lmc.data.sources.corpora import RULES
 from lmc.data.sources.opening import SourceOpener
-from lmc.data.sources.splits import SPLIT_NAMES, VALID_SET, WINDOWED, Split
+from lmc.data.sources.splits import SPLIT_NAMES, VALID_SET, WINDOWED, DataSource, Split
 from lmc.data.templates import EXTENDED, template_name
 from lmc.data.token_cache import SplitTokens
 from lmc.data.tokenizer_choice import new_tokenizer, trained_tokenizer
 from lmc.data.tokenizers import BYTES, END, Tokenizer
+from lmc.data.tokens.agreement import check_tokenizer, own_tokenizer, without_applied
+from lmc.data.tokens.opening import holds_tokens, open_tokens, open_valid_tokens
+from lmc.data.tokens.order import ColumnMixture
+from lmc.data.tokens.stored_rows import StoredRows
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -59,10 +63,12 @@ def open_data(
     Records may have the kinds of media that `model` reads. The result's `config` has the rows' fitted length.
     With `pairs`, rows hold both sides of whole preference pairs.
     """
-    longest = min((model and model.max_positions) or LONGEST, LONGEST)
     cache, model = DiskCache(config.cache_dir), model or ModelConfig()
     opener = picked(SourceOpener, config, cache=cache, media_kinds=list(model.slot_tokens), whole_file=whole_file)
-    sources = [source for item in config.sources for source in opener.open(*item)]
+    sources, further = list[DataSource](), list[DataSource]()
+    for dataset, path, weight in config.sources:
+        stored = holds_tokens(dataset, path)
+        sources += [open_tokens(path, weight, config, whole_file)] if stored else opener.open(dataset, path, weight)
     present = [split for split in SPLIT_NAMES if any(split in source.splits for source in sources)]
     wanted = list(splits or (present if whole_file else dict.fromkeys(["train", *present])))
     for split in wanted:
@@ -71,49 +77,40 @@ def open_data(
             fix = ". In a folder, name the training files train.*" * (split == "train")
             raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
     named = config.valid_sources if valid_sets or not splits else {}
-    further = [source for name, place in named.items() for source in opener.open_valid(name, *place)]
+    for name, (dataset, path) in named.items():
+        stored = holds_tokens(dataset, path)
+        further += [open_valid_tokens(name, path, config)] if stored else opener.open_valid(name, dataset, path)
     sets = [VALID_SET + name for name in named]
     for part in (
         source.splits[split] for source in sources + further for split in wanted + sets if split in source.splits
     ):
+        if pairs and part.stored:
+            raise UserError(f"The objective needs preference pairs, which tokens cannot hold: {part.name}")
         if pairs and part.kind != "chat":
             raise UserError(
                 f"The objective needs preference pairs, and {part.name} is read as {part.kind}. "
                 "Give --dataset chat, and records with 'chosen' and 'rejected'."
             )
-    check_options(config, sources + further, "train" in wanted, list(model.slot_tokens))
-
-    def tokens_with(tokenizer: Tokenizer) -> Callable[..., SplitTokens]:
-        context = format_context(config, model, tokenizer, asking=False, pairs=pairs)
-        encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
-        options = {"field_map": config.fields, "skip_bad": config.skip_bad, "workers": config.workers}
-        return partial(SplitTokens, context=context, encoder=encoder, **options)
-
-    if tokenizer is None and config.bpe_size:
-        as_bytes = partial(tokens_with(BYTES.with_tokens([END, *config.special_tokens])), length=0, scoring=False)
-        trained = [as_bytes(source, source.splits["train"]) for source in sources]
-        tokenizer = trained_tokenizer(config.bpe_size, trained, cache)
-    elif tokenizer is None:
-        frames = "".join(task.prompt_template for task in config.task_templates)
-        tokenizer = new_tokenizer(config.tokenizer, config.revision_of, sources, frames, cache)
-    elif config.tokenizer in {"char", "byte"} - {tokenizer.unit}:
-        raise UserError(f"data.tokenizer is {config.tokenizer}, but the model has its own tokenizer: leave it out")
-    tokenizer = tokenizer.with_tokens(config.special_tokens)
-    tokens_of = tokens_with(tokenizer)
+    training, every = "train" in wanted, sources + further
+    check_options(without_applied(config, every) if training else config, every, training, list(model.slot_tokens))
+    tokenizer = run_tokenizer(config, model, sources, tokenizer, cache, pairs=pairs)
+    check_tokenizer(config, every, tokenizer)
+    tokens_of = _tokens_with(config, model, tokenizer, pairs)
 
     def rows_of(name: str, config: DataConfig) -> Iterator[SplitRows]:
         scoring = name != "train"
         length = config.eval_row_length if scoring else config.length
-        for number, source in enumerate(sources + further):
+        for number, source in enumerate(every):
             if name in source.splits:
                 tokens = tokens_of(source, source.splits[name], length=length, scoring=scoring)
                 in_order = source.dataset in RULES and source.dataset != "lm1b"
                 shuffled = not scoring and (not in_order if config.shuffle is None else config.shuffle)
-                yield SplitRows(tokens, picked(RowOptions, config), seed + (number << 32) if shuffled else None, cache)
+                kind = StoredRows if tokens.split.stored else SplitRows
+                yield kind(tokens, picked(RowOptions, config), seed + (number << 32) if shuffled else None, cache)
 
     measured: dict[int, SplitRows] = {}
     if "train" in wanted and config.fits_length:
-        widest = config.replace({"length": max(config.length, longest)})
+        widest = config.replace({"length": max(config.length, longest_row(model))})
         measured = {n: rows for n, rows in enumerate(rows_of("train", widest)) if rows.split.kind not in WINDOWED}
     if measured:
         config = config.replace({"length": _fitted_length(list(measured.values()), config.length)})
@@ -123,6 +120,43 @@ def open_data(
     data = Data(config, ExampleEncoder(tokenizer, slot_layout(config, model)), rows, wanted + sets)
     cache.trim(config.cache_gb)
     return data
+
+
+def _tokens_with(
+    config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, pairs: bool
+) -> Callable[..., SplitTokens]:
+    context = format_context(config, model, tokenizer, asking=False, pairs=pairs)
+    encoder = ExampleEncoder(tokenizer, slot_layout(config, model))
+    options: dict[str, Any] = {"field_map": config.fields, "skip_bad": config.skip_bad, "workers": config.workers}
+    return partial(SplitTokens, context=context, encoder=encoder, **options)
+
+
+def run_tokenizer(
+    config: DataConfig,
+    model: ModelConfig,
+    sources: Sequence[DataSource],
+    given: Tokenizer | None,
+    cache: DiskCache,
+    *,
+    pairs: bool = False,
+) -> Tokenizer:
+    """The one that is `given`, or that shards carry, or else a new one. It has the special tokens."""
+    if given and config.tokenizer in {"char", "byte"} - {given.unit}:
+        raise UserError(f"data.tokenizer is {config.tokenizer}, but the model has its own tokenizer: leave it out")
+    tokenizer = given or own_tokenizer(config, sources)
+    if tokenizer is None and config.bpe_size:
+        as_bytes = _tokens_with(config, model, BYTES.with_tokens([END, *config.special_tokens]), pairs)
+        trained = [as_bytes(source, source.splits["train"], length=0, scoring=False) for source in sources]
+        tokenizer = trained_tokenizer(config.bpe_size, trained, cache)
+    elif tokenizer is None:
+        frames = "".join(task.prompt_template for task in config.task_templates)
+        tokenizer = new_tokenizer(config.tokenizer, config.revision_of, sources, frames, cache)
+    return tokenizer.with_tokens(config.special_tokens)
+
+
+def longest_row(model: ModelConfig) -> int:
+    """The most to which rows are fitted."""
+    return min(model.max_positions or LONGEST, LONGEST)
 
 
 def _fitted_length(trained: Sequence[SplitRows], least: int) -> int:
@@ -157,6 +191,8 @@ class Data:
         self._pairs = any(own.tokens.context.pairs for split in rows.values() for own in split)
         self._collator = Collator(encoder.layout, config.workers, config.skip_bad)
         self.slots, self.target_bytes = lru_cache(self._slots), lru_cache(self._target_bytes)
+        for own in rows.get("train", ()):
+            own.share = self._share(own)
         # Every split is read before any is found too short, since a fault in a record may be the cause.
         for report in [own.report(split) for split in wanted for own in rows[split]]:
             report.check_targets()
@@ -184,8 +220,9 @@ class Data:
     @property
     def prompt_format(self) -> str | None:
         """The template of the chats that train, if any do."""
-        chats = any(any(rows.arrays.facts["formats"].values()) for rows in self._rows.get("train", ()))
-        return template_name(self.tokenizer, self.config.prompt_format) if chats else None
+        facts = [rows.arrays.facts for rows in self._rows.get("train", ())]
+        chats = [own.get("prompt_format") for own in facts if any(own["formats"].values())]  # Shards name theirs.
+        return chats[0] or template_name(self.tokenizer, self.config.prompt_format) if chats else None
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -195,6 +232,8 @@ class Data:
             options["data.prompt_format"] = self.prompt_format or "none"
         if any(EXTENDED in rows.arrays.facts["counts"] for rows in self._rows.get("train", ())):
             options["data.extend_template"] = True
+        for rows in self._rows.get("train", ()):
+            options |= rows.arrays.facts.get("layout", {})  # with which shards were prepared
         return options
 
     def train_batches(self, start_step: int, rows: Sequence[int], state: Any = None) -> TrainBatches:
@@ -239,6 +278,7 @@ class Data:
     def records(self, split: str) -> list[list[tuple[Record, MediaRoot]]]:
         """Each source's chats or tasks, with the folder from which their paths start."""
         answered = [rows for rows in self._rows.get(split, ()) if rows.split.kind not in WINDOWED]
+        answered = [rows for rows in answered if not rows.split.stored]
         return [[(record, rows.source.root) for record in rows.tokens.records()] for rows in answered]
 
     def target_count(self, split: str, numbers: Sequence[int]) -> int:
@@ -291,6 +331,8 @@ class Data:
         if len(trained) == 1:
             return trained[0].draws(slots, bookmark, lane, lanes)
         draws = [rows.draws(slots, bookmark and bookmark[number], lane, lanes) for number, rows in enumerate(trained)]
+        if any(rows.in_blocks for rows in trained) and not any(rows.split.stream for rows in trained):
+            return ColumnMixture(draws, [rows.source.weight for rows in trained], self.config.batch_size)
         return Mixture(draws, [rows.source.weight for rows in trained], lane * self.config.batch_size // lanes)
 
     def _split(self, split: str) -> Sequence[SplitRows]:

@@ -226,12 +226,12 @@ class SplitTokens:
         encoded = self.encoder.encode(example, limit, slots, root, where, whole=False)
         if len(encoded.tokens) > limit and windowed:
             encoded = self.encoder.encode(example, sys.maxsize, slots, root, where, whole=True)
-        last = _last_target(encoded.trained)
+        last = last_target(encoded.trained)
         needed = len(encoded.tokens) - 1 if self.has_media else last  # In less room, an image may lose tiles.
         facts["longest"] = max(facts["longest"], self.length if encoded.cut else needed)
         if last >= limit and windowed:
             tally.note(IN_WINDOWS, where)
-            return [self._piece(window, slots) for window in _windows(encoded, self.length)]
+            return [self._piece(window, slots) for window in scoring_windows(encoded, self.length)]
         if last >= limit:
             facts["overlong"] += 1
             facts.setdefault("first_overlong", where)
@@ -240,7 +240,7 @@ class SplitTokens:
             return []
         if last >= limit or encoded.cut:
             tally.note(TRUNCATED, where)
-        if not _last_target(encoded.trained[:limit]):
+        if not last_target(encoded.trained[:limit]):
             tally.note(NO_TARGETS, where)
             return []
         if encoded.fewer_tiles:
@@ -254,14 +254,14 @@ class SplitTokens:
         facts, limit, half = tally.facts, self.length // 2 + 1, {kind: most // 2 for kind, most in slots.items()}
         encode = partial(self.encoder.encode, limit=limit, slots=half, root=self.source.root, where=where, whole=False)
         sides = [encode(pair), encode(pair.rejected)]
-        last, cut = max(_last_target(side.trained) for side in sides), any(side.cut for side in sides)
+        last, cut = max(last_target(side.trained) for side in sides), any(side.cut for side in sides)
         needed = max(len(side.tokens) for side in sides) - 1 if self.has_media else last
         facts["longest"] = max(facts["longest"], self.length if cut else 2 * needed)
         if last >= limit:
             facts["overlong"] += 1
             facts.setdefault("first_overlong", where)
         sides = [side._replace(trained=side.trained[:limit]) for side in sides]
-        if (last >= limit and pair.keep_whole) or not all(_last_target(side.trained) for side in sides):
+        if (last >= limit and pair.keep_whole) or not all(last_target(side.trained) for side in sides):
             tally.note(TOO_LONG if last >= limit else NO_TARGETS, where)
             return []
         if last >= limit or cut:
@@ -272,7 +272,7 @@ class SplitTokens:
 
     def _piece(self, encoded: Encoded, slots: Mapping[str, int]) -> dict[str, np.ndarray]:
         """Nothing after the last target is kept. No medium is a target, so none is ever cut in two."""
-        size = _last_target(encoded.trained) + 1
+        size = last_target(encoded.trained) + 1
         piece = {"tokens": encoded.tokens[:size], "trained": encoded.trained[:size], "ends": np.array([size], np.int64)}
         if not self.has_media:
             return piece
@@ -285,12 +285,12 @@ class SplitTokens:
         return piece | {"slots": np.array(list(used.values()), np.int32), "media": packed, "media_sizes": sizes}
 
 
-def _last_target(trained: np.ndarray) -> int:
+def last_target(trained: np.ndarray) -> int:
     """The place of the last trained token, or 0. For a short array, searching its bytes is far quicker than NumPy."""
     return max(0, trained.tobytes().rfind(1))
 
 
-def _windows(encoded: Encoded, length: int) -> Iterator[Encoded]:
+def scoring_windows(encoded: Encoded, length: int) -> Iterator[Encoded]:
     """Rows that hold each of an example's targets once. In all but the first, half a row or more is context."""
     targets = np.flatnonzero(encoded.trained[1:]) + 1
     while len(targets):

@@ -13,6 +13,8 @@ from lmc.batch import Batch, Media
 from lmc.config import Config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import BYTES, END, Tokenizer, load_tokenizer
+from lmc.data.tokens.agreement import own_tokenizer
+from lmc.data.tokens.opening import holds_tokens, open_tokens
 from lmc.errors import UserError
 from lmc.model.accounting import count_parameters, describe, flops_per_token
 from lmc.model.decoder import Decoder
@@ -160,10 +162,14 @@ def _vocabulary(config: Config, base: Tokenizer | None) -> int:
         return config.model.vocab_size
     if data.bpe_size:
         return data.bpe_size + len(set(data.special_tokens) - {END})
+    dataset, path, _ = data.sources[0]
+    stored = not data.tokenizer and holds_tokens(dataset, path)
+    if stored and (carried := own_tokenizer(data, [open_tokens(path, 1.0, data, False)])):
+        return carried.with_tokens(data.special_tokens).vocab_size
     if data.tokenizer not in (None, "char", "byte"):
         return load_tokenizer(data.tokenizer).with_tokens(data.special_tokens).vocab_size
     size = ASSUMED_CHARACTERS if data.tokenizer == "char" else None
-    size = size if data.tokenizer else PUBLISHED_VOCABULARIES.get(data.sources[0][0])
+    size = size if data.tokenizer else PUBLISHED_VOCABULARIES.get(dataset)
     if size is None:
         return BYTES.with_tokens(data.special_tokens).vocab_size
     log.info("The vocabulary depends on the data, so %s tokens are assumed; model.vocab_size sets it.", f"{size:,}")

@@ -83,7 +83,7 @@ def test_the_files_that_are_read_are_named_and_backups_are_not_read(tmp_path):
     [
         (["dev_notes_train.txt", "dev_notes_test.txt"], "dev_notes_train.txt is named like both the train and the val"),
         (["valid.txt", "test.txt"], "name the training files train"),
-        (["train.bin", "val.bin"], "train.bin is not a text file. Give the text"),
+        (["train.bin", "val.bin"], "holds token ids, from which no tokenizer can be made"),
         (["a.txt", "a.txt.GZ"], "a.txt and a.txt.GZ look like the same data twice"),
         (["train.csv", "train.jsonl"], "train.csv and train.jsonl look like the same data twice"),
         (["a.txt.LZ4"], "not a text file. Unpack it"),

@@ -35,6 +35,10 @@ shown_by("test_an_adapter_can_be_switched_off_or_merged", "lmc generate --no-ada
 shown_by("test_a_step_that_does_not_fit_ends_with_status_1_and_advice", "lmc plan --compile")
 shown_by("test_check_reports_each_kernel_and_trains_both_models", "lmc check --json")
 shown_by("test_a_file_of_plug_ins_brings_its_options", *(f"lmc {command} --plugin" for command in COMMANDS))
+shown_by("test_any_number_of_workers_writes_the_same_bytes", "lmc prepare --out", "lmc prepare --workers")
+shown_by("test_slurm_gets_an_array_that_does_the_job", "lmc prepare --executor", "lmc prepare --sbatch")
+shown_by("test_a_smaller_share_can_validate", "lmc prepare --valid-share")
+shown_by("test_a_bare_file_can_be_wider_or_one_text_and_a_loss_mask_is_kept", "data.token_dtype", "data.join_documents")
 shown_by("test_plot_draws_each_runs_own_numbers", "lmc plot --out")
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, END: 0.05}

@@ -27,6 +27,7 @@ class Bench:
     rounds: int
     seconds: float
     data_path: Path | None
+    megabytes: int = 1000
     # The rest are for the large workloads.
     gpu: str | None = None  # its name
     reduced: bool = False

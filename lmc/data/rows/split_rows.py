@@ -38,6 +38,8 @@ class RowOptions(NamedTuple):
 class SplitRows:
     """The split is tokenised when its rows are first needed. With no `seed`, they are not shuffled."""
 
+    share = 1.0  # of the mixture
+
     def __init__(self, tokens: SplitTokens, options: RowOptions, seed: int | None, cache: DiskCache) -> None:
         self.tokens, self.options, self.seed, self.cache = tokens, options, seed, cache
         self.source, self.split = tokens.source, tokens.split
@@ -47,6 +49,14 @@ class SplitRows:
     @cached_property
     def arrays(self) -> Arrays:
         return self.tokens.cached(self.cache)
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether each host reads only the blocks that its rows lie in."""
+        return False
+
+    def text(self) -> Text:
+        return Text(**self.arrays.named)
 
     @cached_property
     def packs(self) -> Packs:
@@ -70,12 +80,12 @@ class SplitRows:
             return Strided(self.draws(slots, None), lane, lanes)
         if self.packed:
             return Epochs(self.packs, seed)
-        text, in_order = Text(**self.arrays.named), seed is None
+        text, in_order = self.text(), seed is None
         needed = options.batch_size * (options.length + 1) if in_order else options.context + options.length + 1
-        if len(text.tokens) < needed:
+        if text.pairs + 1 < needed:
             what, also = ("a batch in file order", " or data.batch_size") if in_order else ("a row", "")
             raise UserError(
-                f"Too little to train on in {self.split.name}: {len(text.tokens):,} tokens, where {what} needs "
+                f"Too little to train on in {self.split.name}: {text.pairs + 1:,} tokens, where {what} needs "
                 f"{needed:,}. Give more text, or lower data.length{also}"
             )
         if seed is None:
@@ -86,7 +96,7 @@ class SplitRows:
         """Rows that hold every target once."""
         if self.split.kind not in WINDOWED:
             return self.packs
-        text, width, stride = Text(**self.arrays.named), self.options.eval_row_length, self.options.eval_stride
+        text, width, stride = self.text(), self.options.eval_row_length, self.options.eval_stride
         targets = width - self.options.context
         return Sliding(text, width, width, stride) if stride else Sliding(text, width, targets, targets)
 

@@ -64,7 +64,7 @@ class Lanes:
 
     def __init__(self, text: Text, length: int, context: int, lanes: int) -> None:
         self.text, self.length, self.context, self.lanes = text, length, context, lanes
-        self.size = len(text.tokens) // lanes
+        self.size = (text.pairs + 1) // lanes
 
     def __len__(self) -> int:
         return -(-(self.size - 1) // self.length) * self.lanes

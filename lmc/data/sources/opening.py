@@ -186,7 +186,8 @@ class SourceOpener(NamedTuple):
     def _records_split(
         self, paths: Sequence[File], how: Any, read: Callable[[File], Iterator[Record]], kind: SplitKind
     ) -> Split:
-        return Split.of_files(paths, how, self.cache, lambda: chain.from_iterable(map(read, paths)), kind)
+        split = Split.of_files(paths, how, self.cache, lambda: chain.from_iterable(map(read, paths)), kind)
+        return replace(split, read_file=read)
 
     def _hold_records(self, paths: Sequence[File]) -> list[bool]:
         """It may take the start of each file to tell, which a later run must not download again."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def read_records(path: File | str, *, lower_header: bool = False) -> Iterator[Re
     """The records of a file. Where its name does not say otherwise, they are JSON unless it opens with a header."""
     path = Path(path) if isinstance(path, str) else path
     if extension(path) == ".parquet":
-        return _parquet(path)
+        return read_parquet(path)
     if extension(path) in (".csv", ".tsv", ".tab"):
         return read_table(path, lower_header)
     start = next(read_text(path), "")
@@ -110,17 +111,21 @@ def _json_values(path: File) -> Iterator[Record]:
         number, line, last = number + 1, first_line, start
 
 
-def _parquet(path: File) -> Iterator[Record]:
-    """Rows, a page at a time. Their size is checked against the file's index before any is unpacked."""
+def read_parquet(path: File, part: int = 0, parts: int = 1) -> Iterator[Record]:
+    """One of equal parts of the rows, a page at a time. Their size is checked in the index before any is unpacked."""
     arrow, parquet = import_extra("pyarrow", "datasets"), import_extra("pyarrow.parquet", "datasets")
     try:
         with open_bytes(path) as source, parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
             size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
             if size > MAX_ROW:
                 raise BadFile(f"{path} has rows of {size:,} bytes, and the limit is {MAX_ROW:,}. Split them up")
-            batches = file.iter_batches(min(256, MAX_ROW // max(1, size)), use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            firsts = list(accumulate((group.num_rows for group in groups), initial=0))
+            start, stop = firsts[-1] * part // parts, firsts[-1] * (part + 1) // parts
+            own = [number for number in range(len(groups)) if firsts[number] < stop and firsts[number + 1] > start]
+            batches = file.iter_batches(min(256, MAX_ROW // max(1, size)), own, use_threads=False) if own else ()
+            rows, skipped = (row for batch in batches for row in batch.to_pylist()), firsts[min(own, default=0)]
+            for number, row in enumerate(islice(rows, start - skipped, stop - skipped), start + 1):
                 yield Record(f"{path}, row {number}", row)
     except (OSError, ValueError, OverflowError, arrow.ArrowException) as error:
         raise BadFile(f"Cannot read {path} as Parquet: {error}") from None

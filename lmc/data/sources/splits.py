@@ -40,6 +40,8 @@ class Split:
     whole: bool = True  # False for the start of a stream that goes on
     media_folders: tuple[Path, ...] = ()  # where a library has put the files that the records name
     files: tuple[File, ...] = ()  # those that `read` goes through, of which it gives only a part if `held_out`
+    read_file: Callable[[File], Iterator[Any]] | None = None  # the records of one of them
+    stored: Any = None  # for tokens that were made earlier, how to open them; `read` then gives nothing
 
     @staticmethod
     def of_files(

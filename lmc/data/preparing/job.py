@@ -1,0 +1,212 @@
+"""A job and its folder: what is still to do there, and the manifest that ends it."""
+
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lmc.config.addresses import is_address, refuse_secrets
+from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig
+from lmc.data.cache import DiskCache
+from lmc.data.fingerprint import hash_of
+from lmc.data.loader import longest_row, run_tokenizer
+from lmc.data.options import check_options
+from lmc.data.preparing.plan import plan_source, tasks_of
+from lmc.data.preparing.worker import RECEIPTS, Orders
+from lmc.data.report import SHOWN, SKIPPED, Report
+from lmc.data.revisions import pinned_revisions
+from lmc.data.sources.splits import WINDOWED
+from lmc.data.templates import template_name
+from lmc.data.tokenizers import Tokenizer
+from lmc.data.tokens import storage
+from lmc.data.tokens.manifest import (
+    JOB,
+    MANIFEST,
+    Manifest,
+    ShardEntry,
+    SplitEntry,
+    applied_options,
+    read_manifest,
+    shard_of,
+)
+from lmc.data.tokens.opening import holds_tokens
+from lmc.data.tokens.storage import WORK
+from lmc.errors import RunError, TransientError, UserError
+
+Receipt = dict[str, dict[str, Any]]  # for each split, the `facts` and the `shard`
+
+
+class Job:
+    """Opens the source and the folder `out`, and refuses all that it can before anything is written."""
+
+    def __init__(
+        self, config: DataConfig, model: ModelConfig, tokenizer: Tokenizer | None, out: str, valid_share: float | None
+    ) -> None:
+        self.out = out.rstrip("/") if is_address(out) else os.path.abspath(os.path.expanduser(out))
+        config, cache = config.anchored(), DiskCache(config.cache_dir)
+        _check_can_prepare(config, model, self.out)
+        config = config.replace({"revisions": pinned_revisions(config, None, tokenizer is not None)})
+        plan = plan_source(config, cache, valid_share)
+        check_options(config, [plan.source], True, [])
+        self.splits, self.threshold = plan.source.splits, plan.threshold
+        self.tokenizer = run_tokenizer(config, model, [plan.source], tokenizer, cache)
+        self.tasks = tasks_of(plan, self.tokenizer)
+        self.dtype: Any = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
+        # Records that are to fit stay whole, and the run that trains on them chooses its rows' length.
+        length = max(config.length, longest_row(model)) if config.fits_length else config.length
+        self.config = config.replace({"length": length, "fit_length": config.fits_length})
+        self.identity = {f"data.{name}": value for name, value in applied_options(config).items()} | {
+            "the tokenizer": self.tokenizer.fingerprint,
+            "the source's contents": hash_of({name: [split.key, split.kind] for name, split in self.splits.items()}),
+            "--valid-share": valid_share,
+            "the number of tasks": len(self.tasks),
+        }
+        if any(split.kind not in WINDOWED for split in self.splits.values()):
+            self.identity["data.prompt_format"] = template_name(self.tokenizer, config.prompt_format)
+            self.identity["data.length"] = [length, self.config.eval_row_length]
+        self.manifest = read_manifest(self.out)
+        self._check_folder()
+
+    def _check_folder(self) -> None:
+        begun = storage.find(f"{self.out}/{JOB}")
+        if self.manifest is None and begun is None:
+            if storage.listing(self.out):
+                raise UserError(f"{self.out} is not empty, and lmc prepare did not make it: give another --out")
+            return
+        earlier = self.manifest.job if self.manifest else json.loads(begun.read() if begun else "")
+        changed = [name for name in self.identity | earlier if self.identity.get(name) != earlier.get(name)]
+        if changed and (self.manifest or self.done()):
+            raise UserError(
+                f"{self.out} holds shards of another job, which differs in {' and '.join(changed[:3])}. Give another "
+                "--out, or delete that folder"
+            )
+        if changed:  # It failed before it had made anything, as on a bad record that has been mended since.
+            for folder in ("tokenizer", "train", "valid", "test"):
+                storage.remove(f"{self.out}/{folder}")
+
+    def done(self) -> int:
+        """The tasks that have left a receipt."""
+        return len(storage.listing(f"{self.out}/{RECEIPTS}"))
+
+    def _receipts(self) -> dict[int, Receipt]:
+        files = storage.listing(f"{self.out}/{RECEIPTS}")
+        contents = storage.side_by_side(storage.File.read, files)
+        return {int(os.path.basename(file.address)): json.loads(own) for file, own in zip(files, contents, strict=True)}
+
+    def missing(self) -> list[int]:
+        """The tasks that never ended, or one of whose files has since gone or been cut."""
+        sizes = {file.address: file.size for file in storage.listing(self.out)}
+        if self.manifest:
+            numbers, entries = set[int](), [shard for own in self.manifest.splits.values() for shard in own.shards]
+        else:
+            receipts = self._receipts()
+            numbers = set(range(len(self.tasks))) - receipts.keys()
+            entries = [ShardEntry(**own["shard"]) for one in receipts.values() for own in one.values() if own["shard"]]
+        for entry in entries:
+            if any(sizes.get(file.address) != file.size for file in shard_of(self.out, entry, self.dtype).files):
+                numbers.add(int(os.path.basename(entry.name)))
+        return sorted(numbers)
+
+    def run(self, numbers: Sequence[int], plugins: Sequence[str], execute: Callable[[Any, int], None]) -> Manifest:
+        """Have `execute(step, tasks)` do these tasks, and end the job."""
+        from lmc.data.preparing.executors import Step
+
+        if not self.manifest:
+            storage.write(self.out, JOB, json.dumps(self.identity).encode())
+        for name, content in self.tokenizer.files().items():
+            if (stored := storage.find(f"{self.out}/tokenizer/{name}")) is None or stored.read() != content:
+                storage.write(self.out, f"tokenizer/{name}", content)
+        if numbers:
+            options, faults = self.config.flat(given=True), f"{WORK}/faults-{secrets.token_hex(4)}"
+            orders = Orders(self.out, options, plugins, self.tokenizer.fingerprint, self.threshold, self.tasks)
+            execute(Step(orders, numbers, faults), len(numbers))
+            for file in storage.listing(f"{self.out}/{faults}"):
+                status, message = json.loads(file.read())
+                raise {UserError.status: UserError, TransientError.status: TransientError}.get(status, RunError)(
+                    message
+                )
+            if left := self.missing():
+                raise TransientError(
+                    f"{len(left):,} of {len(self.tasks):,} tasks left no shards in {self.out}, which every worker must "
+                    "be able to write. The same command does what is missing"
+                )
+        manifest = self.manifest or self._write_manifest()
+        storage.remove(f"{self.out}/{WORK}")
+        return manifest
+
+    def _write_manifest(self) -> Manifest:
+        receipts, splits = [receipt for _, receipt in sorted(self._receipts().items())], dict[Any, SplitEntry]()
+        for name, split in self.splits.items():
+            own = [receipt[name] for receipt in receipts if name in receipt]
+            shards, facts = [part["shard"] for part in own if part["shard"]], _summed([part["facts"] for part in own])
+            splits[name] = SplitEntry(
+                name=split.name, kind=split.kind, held_out=split.held_out, facts=facts, shards=shards
+            )
+            if (skipped := facts["counts"].get(SKIPPED, 0)) > self.config.skip_bad:
+                raise UserError(
+                    f"{split.name} has {skipped:,} bad records, which is more than data.skip_bad "
+                    f"({self.config.skip_bad}). The first: {facts['places'][SKIPPED][0]}"
+                )
+            report(name, splits[name]).check_targets()
+        chats = any(splits["train"].facts["formats"].values())
+        if self.config.prompt_format and (self.config.prompt_format == "none") == chats:
+            raise UserError(f"data.prompt_format {self.config.prompt_format} does not apply to this data")
+        manifest = Manifest(
+            job=self.identity,
+            options=applied_options(self.config),
+            tokenizer=self.tokenizer.fingerprint,
+            dtype=self.dtype,
+            prompt_format=template_name(self.tokenizer, self.config.prompt_format) if chats else None,
+            splits=splits,
+        )
+        storage.write(self.out, MANIFEST, manifest.model_dump_json(indent=1).encode())
+        return manifest
+
+
+def report(name: str, split: SplitEntry) -> Report:
+    facts, tokens = split.facts, sum(shard.tokens for shard in split.shards)
+    own = Report(name, split.name, list(facts["formats"]), tokens, facts["trained"], facts["counts"], facts["places"])
+    return own._replace(unused_fields=list(facts["unused"]))
+
+
+def _summed(each: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The facts of a split, from those of its tasks."""
+    counts, places, formats = Counter[str](), dict[str, list[str]](), dict[str, bool]()
+    for facts in each:
+        counts += Counter(facts["counts"])
+        places |= {what: (places.get(what, []) + own)[:SHOWN] for what, own in facts["places"].items()}
+        formats |= {name: formats.get(name, False) or chats for name, chats in facts["formats"].items()}
+    trained = [facts["trained"] for facts in each if facts["trained"] is not None]
+    return {
+        "counts": dict(counts),
+        "places": places,
+        "formats": formats,
+        "unused": {name: None for facts in each for name in facts["unused"]},
+        "trained": sum(trained) if trained else None,
+        "longest": max(facts["longest"] for facts in each),
+        "overlong": 0,
+    }
+
+
+def _check_can_prepare(config: DataConfig, model: ModelConfig, out: str) -> None:
+    refuse_secrets(out)
+    dataset, path, _ = config.sources[0]
+    refused = {
+        "data.mixture: prepare each source into its own folder, and mix those in training": config.mixture,
+        "media, which shards of tokens cannot hold: train on the records themselves": (
+            model.slot_tokens or dataset in ("webdataset", "mock")
+        ),
+        "data.streaming, as its workers read files: name them, as in hf://datasets/OWNER/NAME/**/*.parquet": (
+            config.streaming
+        ),
+        f"{path}, which holds tokens already: train on it with --dataset tokens": holds_tokens(dataset, path),
+        "data.valid: give it to lmc train, which reads such sets from their source or from their own shards": (
+            config.valid
+        ),
+        f"--out {out}, which lies in the data's own folder": f"{out}/".startswith(f"{path.rstrip('/')}/") and path,
+    }
+    for what in (what for what, applies in refused.items() if applies):
+        raise UserError(f"lmc prepare does not take {what}")
