@@ -27,6 +27,7 @@ SMALL: dict[str, Workload] = {
     "dpo": preferences.dpo,
     "decode-1": decoding.decode_1,
     "decode-8": decoding.decode_8,
+    "decode-qwen3": decoding.decode_qwen3,
     "loss-memory": memory.loss_memory,
     "distill-memory": memory.distill_memory,
     "moe-layer": compiled.moe_layer,

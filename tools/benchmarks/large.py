@@ -10,25 +10,19 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from benchmarks.decoding import decode_lmc
+from benchmarks.decoding import FIRST_CHARACTER, decode_lmc, random_model
 from benchmarks.language import Options
 from benchmarks.loops import train_lmc
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Clock, Side
 from lmc.cli import process
-from lmc.config import AdapterConfig, ModelConfig
 from lmc.config.loading import merge, read_options
 
-if TYPE_CHECKING:
-    from lmc.weights.source import Abstract, Source
-
-# Each token is a character, so any vocabulary can be had without a download. No surrogate lies beyond this one.
-FIRST_CHARACTER = 0x10000
 PROMPT_TOKENS, NEW_TOKENS = 32, 256
 MODERN: Options = {
     "model.positions": "rope",
@@ -116,30 +110,6 @@ def dense_twin(options: Options) -> Options:
     assert moe.expert_width
     dense = {name: value for name, value in options.items() if not name.startswith("model.moe.")}
     return dense | {"model.ffn_width": (moe.chosen + moe.shared_experts) * moe.expert_width}
-
-
-def random_model(config: ModelConfig) -> "Source":
-    """Stands for a saved model. Its reader is asked for the types and places in which `lmc generate` holds weights."""
-    import jax
-
-    from lmc.data.tokenizers import Vocabulary
-    from lmc.weights.source import Source
-
-    @partial(jax.jit, static_argnames=("shape", "dtype"))  # or the random bits would set the peak of memory
-    def draw(seed: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-        if len(shape) == 1:  # the gain of a norm
-            return jax.numpy.ones(shape, dtype)
-        return config.init_std * jax.random.normal(jax.random.key(seed), shape, dtype)
-
-    def read(wanted: "Abstract") -> dict[str, jax.Array]:
-        return {
-            name: jax.device_put(draw(seed, like.shape, like.dtype), like.sharding)
-            for seed, (name, like) in enumerate(wanted.items())
-        }
-
-    assert config.vocab_size
-    tokenizer = Vocabulary("char", range(FIRST_CHARACTER, FIRST_CHARACTER + config.vocab_size))
-    return Source("random", config, AdapterConfig(), tokenizer, read, fingerprint=lambda: "random")
 
 
 def _with_text(bench: Bench, options: Options) -> Options:
