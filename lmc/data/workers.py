@@ -14,6 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 ALONE_SECONDS = 2.0  # A process takes about a second to start, so short work is done without any.
 LEAST_SECONDS = 0.015  # of CPU time for an item, below which sending it costs about as much as it saves
+BUSY = 0.75  # If a tokenizer's own threads keep this share of the cores at work, processes would gain nothing.
 IDLE_SECONDS = 180  # after which a worker ends, as it must if its parent was killed
 MOST = 32
 ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
@@ -25,16 +26,16 @@ def shared(function: Callable[[T], R], items: Iterable[T], workers: int | None) 
 
     That is so until the work has proved long and the workers have started, and for any item on which one raises.
     """
-    items, began, used = iter(items), time.monotonic(), 0.0
+    items, began, spent, used = iter(items), time.monotonic(), time.process_time(), 0.0
     for count, item in enumerate(items, 1):
         before = time.process_time()
         yield item, None
-        used += time.process_time() - before
-        if workers != 1 and time.monotonic() - began >= ALONE_SECONDS and used >= count * LEAST_SECONDS:
+        used, seconds = used + time.process_time() - before, time.monotonic() - began
+        if workers != 1 and seconds >= ALONE_SECONDS and used >= count * LEAST_SECONDS:
             from loky import cpu_count  # which heeds affinity, and a container's quota
 
             workers = workers or min(MOST, cpu_count())
-            if workers > 1:
+            if workers > 1 and time.process_time() - spent < BUSY * workers * seconds:
                 yield from _in_pool(function, items, workers)
 
 

@@ -21,7 +21,7 @@ def from_workers(monkeypatch):
         done.extend([item] * (result.exception() is None))
         return finished(item, result)
 
-    for name, value in {"ALONE_SECONDS": 0, "LEAST_SECONDS": 0, "_finished": noted}.items():
+    for name, value in {"ALONE_SECONDS": 0, "LEAST_SECONDS": 0, "BUSY": 10**6, "_finished": noted}.items():
         monkeypatch.setattr(workers, name, value)
     monkeypatch.setattr(workers, "_is_ready", lambda started: True)
     monkeypatch.setattr(token_cache, "GROUP", 2**13)
@@ -65,5 +65,6 @@ def test_no_process_starts_for_short_work_or_on_one_core(tmp_path, monkeypatch):
     assert list(workers.shared(str, range(3), 2)) == [(0, None), (1, None), (2, None)]
     monkeypatch.setattr(workers, "ALONE_SECONDS", 0)
     monkeypatch.setattr(workers, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(workers, "BUSY", 10**6)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     assert list(workers.shared(str, range(3), None)) == [(0, None), (1, None), (2, None)]

@@ -7,7 +7,8 @@ from lmc.data.tokenizers.base import END
 from lmc.data.tokenizers.pretrained import stretches
 from lmc.errors import UserError, import_extra
 
-SAMPLE = 2**26  # bytes. The library holds each distinct word, and needs up to about 60 bytes for each byte of one.
+SAMPLE = 2**26  # bytes
+DISTINCT = 2**23  # bytes of distinct words, for each of which the library needs about 140
 REACH = 16  # The sample is spread over at most this many times its size.
 PIECE = 2**11  # characters. Merging takes time in the square of a word's length.
 
@@ -36,8 +37,10 @@ def _pieces(texts: Iterable[str], markers: Sequence[str]) -> Iterator[bytes]:
             yield from (piece.encode(errors="replace") for piece in stretches([part], PIECE))
 
 
-def train_bpe(texts: Iterable[str], size: int) -> str:
+def train_bpe(texts: Sequence[str], size: int) -> str:
     """The tokenizer.json of `size` tokens: the end token, the 256 bytes and the merges. It is deterministic."""
+    while sum(len(word.encode()) for word in {word for text in texts for word in text.split()}) > DISTINCT:
+        texts = texts[::2]  # In Chinese, say, nearly every word is new.
     library = import_extra("tokenizers", "hf")
     byte_level = library.pre_tokenizers.ByteLevel
     backend = library.Tokenizer(library.models.BPE())
