@@ -202,7 +202,8 @@ class DataConfig(OpenSection):
 
         def absolute(path: str) -> str:
             full = os.path.expanduser(path)
-            is_local = os.path.exists(full) or (is_pattern(path) and not is_address(path))
+            is_there = os.path.exists(full) or os.path.exists(f"{full}.idx")  # Megatron's data goes by a prefix.
+            is_local = is_there or (is_pattern(path) and not is_address(path))
             return os.path.abspath(full) if is_local else path
 
         others: dict[str, Any] = {

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from lmc.cli import prepare
+from lmc.cli.arguments import parse_run
 from tests.bucket import Bucket
 from tools import launch_slurm, launch_tpu
 
@@ -235,7 +237,10 @@ def test_every_documented_launch_passes_its_dry_run(program, tmp_path, capsys):
 
 
 def test_every_documented_run_suits_its_processes(command):
-    for _, _, *arguments in documented("lmc"):
+    for _, name, *arguments in documented("lmc"):
+        if "--num-processes" not in arguments:  # Its data is out of reach, so only its options can be checked.
+            parse_run(arguments, name, prepare._flags if name == "prepare" else None)
+            continue
         arguments = [word.replace("$id", "1") for word in arguments if word != "&"]
         processes = arguments[arguments.index("--num-processes") + 1]
         assert command("plan", *arguments, f"--devices={processes}").status == 0

@@ -31,20 +31,24 @@ from lmc.errors import RunError
 GPT2 = "distilbert/distilgpt2"  # which has GPT-2's own tokenizer
 SHARD, BATCH, LENGTH = 2**26, 512, 1024
 LAYOUTS = {"windows": 0, "packed": 1000}  # with their packing buffers
+# A child inherits its parent's peak memory, so a small process stands between.
+METER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)"""
 
 
 def measured(command: list[Any], environment: Mapping[str, str] = {}) -> tuple[Row, str]:
     """The command's seconds and the peak memory of its largest process, and its output."""
     paths = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path[1:]])}
-    start, words = time.perf_counter(), [sys.executable, *map(str, command)]
-    with subprocess.Popen(words, env=os.environ | paths | dict(environment), stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        output = process.stdout.read().decode()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RunError(f"{' '.join(words)} failed")
-    seconds = {"seconds": time.perf_counter() - start, "cpu_seconds": usage.ru_utime + usage.ru_stime}
-    return seconds | {"peak_gigabytes": usage.ru_maxrss * 1024 / 1e9}, output
+    start, words = time.perf_counter(), [sys.executable, "-c", METER, sys.executable, *map(str, command)]
+    ended = subprocess.run(words, env=os.environ | paths | dict(environment), stdout=subprocess.PIPE, text=True)
+    if ended.returncode:
+        raise RunError(f"{' '.join(words[3:])} failed")
+    *output, usage = ended.stdout.splitlines()
+    cpu, kilobytes = map(float, usage.split())
+    figures = {"seconds": time.perf_counter() - start, "cpu_seconds": cpu, "peak_gigabytes": kilobytes * 1024 / 1e9}
+    return figures, "\n".join(output)
 
 
 def _call(function: Any, *arguments: Any) -> list[str]:
