@@ -8,6 +8,7 @@ from lmc.config.data import DataConfig
 from lmc.data.loader import open_data
 from lmc.data.report import TOO_LONG, TRUNCATED, read_row
 from lmc.errors import UserError
+from tests.data.media import making
 
 END = "<|endoftext|>"
 ASK, YES, NO = ({"role": r, "content": c} for r, c in [("user", "Up?"), ("assistant", "Yes"), ("assistant", "No")])
@@ -73,6 +74,13 @@ def test_packing_never_parts_a_pair(tmp_path):
     found = [(*row[n], *row[n + 1]) for row in packed for n in range(0, len(row), 2)]
     assert sorted(found) == sorted((r["prompt"], r["chosen"] + END, r["prompt"], r["rejected"] + END) for r in records)
     assert len(packed) < 20
+
+
+def test_both_sides_see_their_pair_s_picture(tmp_path):
+    records = [{"image": f"{name}.png", "prompt": "<image>Dark?", "chosen": "Yes", "rejected": "No"} for name in "abc"]
+    path = making.folder(tmp_path, records, a_png=making.grey(10), b_png=making.grey(50), c_png=making.grey(90))
+    batch = making.valid_batch(making.opened(path, pairs=True, length=256, packing_buffer=4, image_slots=5), rows=2)
+    assert sorted(making.shades(batch, row) for row in (0, 1)) == [[10, 10, 50, 50], [90, 90]]
 
 
 @pytest.mark.parametrize(

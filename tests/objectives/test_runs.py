@@ -12,7 +12,7 @@ from lmc import plugins
 from lmc.errors import UserError
 from lmc.weights.frozen_models import check_teacher
 from lmc.weights.loading import open_model
-from tests.runs import STEP, checksums, metrics, signal_at
+from tests.runs import STEP, TINY, checksums, metrics, signal_at
 
 pytestmark = pytest.mark.slow
 
@@ -141,3 +141,17 @@ def test_a_plug_in_gets_pairs_and_both_frozen_models(train_tiny, pairs, tmp_path
         del plugins.TABLES["objective"]["lead"]
     first, *_, last = metrics(tmp_path / "run")
     assert first["best"] < first["first"] == pytest.approx(first["loss"], rel=1e-5) and last["loss"] < last["first"]
+
+
+@pytest.mark.full
+def test_one_host_goes_on_with_the_frozen_models_that_two_kept(children, train_tiny, pairs, tmp_path):
+    succeeded(train_tiny(tmp_path / "teacher", *pairs))
+    (tmp_path / "lead.py").write_text(REWARDED)
+    flags = [*TINY, *pairs, f"--plugin={tmp_path}/lead.py", "--objective=lead", f"--teacher={tmp_path}/teacher"]
+    parts, whole = (["train", *flags, f"--run-dir={tmp_path}/{name}"] for name in ("parts", "whole"))
+    succeeded(children.start(*whole).wait())
+    for host in children.job(*parts, "--mesh.fsdp=2", traps=((STEP, 2, signal.SIGTERM), None)):
+        assert host.status == 128 + signal.SIGTERM, host.err
+    shutil.rmtree(tmp_path / "teacher")
+    succeeded(children.start(*parts).wait())
+    assert metrics(tmp_path / "parts")[-1] == pytest.approx(metrics(tmp_path / "whole")[-1], rel=1e-4)

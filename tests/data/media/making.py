@@ -89,10 +89,10 @@ def shard(path, members):
     return path
 
 
-def opened(path, model=None, given=None, seed=0, splits=None, **options):
+def opened(path, model=None, given=None, seed=0, splits=None, pairs=False, **options):
     options = {"dataset": "chat", "path": str(path), "length": 128, "batch_size": 4} | options
     config = Config().replace(SENSES | (model or {}) | {f"data.{name}": value for name, value in options.items()})
-    return open_data(config.data, seed, given, splits, model=config.model)
+    return open_data(config.data, seed, given, splits, model=config.model, pairs=pairs)
 
 
 def train_batch(data, step=0, rows=None):
