@@ -33,7 +33,7 @@ def meaning(field: FieldInfo) -> str:
 
 def options() -> Iterator[str]:
     groups: dict[str, list[str]] = {}
-    built_in = {}
+    built_in: dict[str, FieldInfo] = {}
     for objective in ("distill", "dpo"):
         own = plugins.entry("objective", objective).options
         built_in |= own.plugged_into("objective", f"With `{objective}`", fixed=True)

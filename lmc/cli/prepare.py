@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from lmc import plugins
 from lmc.cli.arguments import parse_run
+from lmc.config import Config
 from lmc.errors import RunError, UserError, import_extra
 from lmc.escapes import spelt_out
 
@@ -40,14 +42,14 @@ def run(argv: list[str]) -> int:
         raise UserError("--valid-share must be above 0, and at most 0.5.")
     if args.sbatch and args.executor != "slurm":
         raise UserError("--sbatch needs --executor slurm.")
-    if config.objective.name == "dpo":
+    if config.objective != Config().objective and plugins.find("objective", config.objective.name).pairs:
         raise UserError("Shards cannot hold the preference pairs that this objective needs: train on the records.")
     import_extra("datatrove", "prepare")
     from lmc.data.preparing import executors
     from lmc.data.preparing.job import Job
 
     tokenizer = None
-    if config.init.base:
+    if config.init.base or config.objective.teacher:
         from lmc.training.saved_run import with_models
 
         config, tokenizer = with_models(config)

@@ -51,6 +51,7 @@ def _trl(clock: Clock, options: dict[str, Any], records: list[Any], folder: Path
         max_steps=ENDLESS,
         learning_rate=LEARNING_RATE,
         gradient_checkpointing=False,
+        pad_to_multiple_of=None,
         bf16=gpu,
         use_cpu=not gpu,
         torch_compile=compiled,

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from lmc.extend import Batch, Decoder, Metrics, Objective, Section, option, register
+from lmc.extend import Batch, Decoder, Frozen, Metrics, Objective, Section, option, register
 
 
 class Options(Section):
@@ -12,7 +12,7 @@ class Options(Section):
 
 @register("objective", "focal", Options)
 class Focal(Objective):
-    def loss(self, model: Decoder, hidden: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
+    def loss(self, model: Decoder, hidden: jax.Array, batch: Batch, **frozen: Frozen) -> tuple[jax.Array, Metrics]:
         nats = model.token_losses(hidden, batch.targets)
         miss = jnp.maximum(-jnp.expm1(-nats), 1e-12)  # 1 - p, kept off 0, where a gamma below 1 has no gradient
         total = jnp.sum(miss**self.options.gamma * nats * batch.weights)
