@@ -30,6 +30,7 @@ SMALL: dict[str, Workload] = {
     "decode-qwen3": decoding.decode_qwen3,
     "loss-memory": memory.loss_memory,
     "distill-memory": memory.distill_memory,
+    "frozen-bytes": memory.frozen_bytes,
     "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
     "prepare": shards.prepare,
@@ -82,6 +83,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     timed = set(options.workloads) - {
         "loss-memory",
         "distill-memory",
+        "frozen-bytes",
         "moe-layer",
         "prepare",
         "shard-rows",

@@ -13,7 +13,7 @@ MAX_LAYERS = 1024
 MAX_SIZE = 2**24
 # Options that change how a model trains, but not what given weights compute.
 TRAINING_ONLY: tuple[str, ...] = ("dropout", "attention_dropout", "embedding_dropout", "init_std", "zero_init_outputs")
-TRAINING_ONLY += ("moe.balance_loss", "moe.bias_rate")
+TRAINING_ONLY += ("moe.balance_loss", "moe.bias_rate", "moe.z_loss", "mtp_depth", "mtp_weight")
 
 
 def check_layers(name: str, chosen: tuple[int, ...] | None, layers: int) -> None:
@@ -49,6 +49,7 @@ class MoeConfig(Section):
     groups: int = option(1, "Equal groups into which the routed experts fall", gt=0)
     top_groups: int | None = option(None, "Groups within which a token may choose; default all", gt=0)
     balance_loss: float = option(0.0, "Weight of each layer's load-balance loss", ge=0)
+    z_loss: float = option(0.0, "Weight of each layer's mean squared logsumexp of router logits; try 1e-3", ge=0)
     bias_rate: float = option(0.0, "Step by which a per-expert bias moves towards an even load", ge=0)
     layers: tuple[int, ...] | None = option(None, "Layers with experts; default all")
 
@@ -123,6 +124,8 @@ class ModelConfig(OpenSection):
     embedding_dropout: float | None = option(None, "Overrides model.dropout for embeddings", ge=0, lt=1)
     init_std: float = option(0.02, "Deviation of initial weights", gt=0)
     zero_init_outputs: bool = option(False, "Start output projections and an untied head at zero")
+    mtp_depth: int = option(0, "Further tokens that training predicts, each by one more block", ge=0, le=16)
+    mtp_weight: float = option(0.1, "Weight of the mean loss of those further tokens", gt=0)
     rope: RopeConfig = RopeConfig()
     mla: MlaConfig = MlaConfig()
     moe: MoeConfig = MoeConfig()
@@ -187,6 +190,12 @@ class ModelConfig(OpenSection):
         attention = "mla" if self.mla_layers else "ordinary" if self.attention in (None, "mla") else self.attention
         return {"attention": attention, "ffn": None if self.ffn in ("mlp", "moe") else self.ffn} | self.plugin_values()
 
+    def without_mtp(self) -> Self:
+        """The model that scores, generates and is exported. Only training runs the MTP modules."""
+        return (
+            self.replace({"mtp_depth": 0, "mtp_weight": self.field("mtp_weight").default}) if self.mtp_depth else self
+        )
+
     def explicit(self) -> Self:
         """The same model, as it must be before every option is written to a file."""
         return self.replace(self.implied())
@@ -241,6 +250,7 @@ class ModelConfig(OpenSection):
             ("moe.groups", self.moe.top_groups, "model.moe.top_groups"),
             ("mla.*", latent, "model.attention mla"),
             ("rope.* rope_layers window_rope_base", latent or self.positions == "rope", "model.positions rope"),
+            ("mtp_weight", self.mtp_depth, "model.mtp_depth above 0"),
             ("window_*", self.window, "model.window"),
             ("qk_norm_all_heads", self.qk_norm, "model.qk_norm"),
             ("qkv_limit", any(spec.attention == "ordinary" for spec in self.layer_specs()), "ordinary attention"),

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from lmc.config.aliases import with_spellings
-from lmc.config.schema import Config
+from lmc.config.schema import QUANTIZED, Config
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,9 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         "optim.warmup_steps": warmup,
         "compute.dtype": config.compute.chosen_dtype(accelerator),
     }
+    if config.adapter.kind and config.compute.frozen_dtype in QUANTIZED and config.compute.remat == "none":
+        log.info("Using compute.remat matmuls, so that the backward pass keeps no dequantised weights.")
+        changes["compute.remat"] = "matmuls"
     for name, modality in (("image", model.image), ("audio", model.audio)):
         changes |= {f"model.{name}.{key}": value for key, value in modality.spelt_out().items()}
     return config.replace(changes | _vocabulary(config, vocab_size))

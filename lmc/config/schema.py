@@ -11,6 +11,7 @@ from lmc.config.model import ModelConfig, check_layers
 from lmc.config.section import OpenSection, Section, option, setting
 
 DType = Literal["float32", "bfloat16", "float16"]
+QUANTIZED = ("int8", "nf4")
 MAX_STEPS = 2**31 - 1
 
 
@@ -20,6 +21,7 @@ class InitConfig(Section):
     redraw: Literal["attention", "ffn", "both"] | None = option(
         None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
     )
+    upcycle: bool = option(False, "Turn a dense init.base into an MoE, whose experts start as copies of its MLPs")
     image: tuple[str, ...] = option((), "A model for each vision tower to come from, instead of init.base")
     audio: tuple[str, ...] = option((), "A model for each audio encoder to come from, instead of init.base")
     projector: str | None = option(None, "A model for the projectors to come from, instead of init.base")
@@ -51,6 +53,9 @@ class OptimConfig(OpenSection):
     beta2: float = option(0.999, "Decay of the second moment", ge=0, lt=1)
     eps: float = option(1e-8, "Added to AdamW's denominator", gt=0)
     clip_norm: float = option(1.0, "Largest global gradient norm; 0 turns clipping off", ge=0)
+    z_loss: float = option(0.0, "Weight of the mean squared logsumexp of the output logits; try 1e-4", ge=0)
+    qk_clip: float | None = option(None, "Shrink the weights of a head whose scores pass this; try 100", gt=0)
+    mup_base_width: int | None = option(None, "Use muP: the width that rates and model.init_std are given for", gt=0)
     train: tuple[str, ...] = option((), "Patterns of parameters that train along with an adapter or redrawn layers")
     freeze: tuple[str, ...] = option((), "Patterns of parameters that do not train")
     steps: int | None = setting(None, "Length of the run in steps; default 500,000", gt=0, le=MAX_STEPS)
@@ -83,6 +88,8 @@ class OptimConfig(OpenSection):
             raise ValueError("optim.min_learning_rate exceeds optim.learning_rate")
         if self.steps and self.warmup_steps and self.warmup_steps > self.steps:
             raise ValueError(f"optim.warmup_steps ({self.warmup_steps}) exceeds optim.steps ({self.steps})")
+        if self.mup_base_width and self.name not in ("adamw", "muon"):
+            raise ValueError(f"optim.mup_base_width has rules for adamw and muon, and none for {self.name}")
         self.refuse_unused("optim.", ("muon_*", self.name == "muon", "optim.name muon"))
         self.refuse_unused("optim.", ("decay_fraction", self.schedule == "wsd", "optim.schedule wsd"))
         return self
@@ -90,7 +97,9 @@ class OptimConfig(OpenSection):
 
 class ComputeConfig(Section):
     dtype: DType | None = setting(None, "Type of activations; default bfloat16 on accelerators and float32 on CPUs")
-    frozen_dtype: Literal["float32", "bfloat16"] = option("float32", "Type in which frozen matrices are held")
+    frozen_dtype: Literal["float32", "bfloat16", "int8", "nf4"] = option(
+        "float32", "Type in which frozen matrices are held; the last two quantise an adapter's base"
+    )
     remat: Literal["none", "matmuls", "full"] = setting(
         "none", "Recompute blocks in the backward pass: all but their matrix products, or fully"
     )
@@ -218,6 +227,8 @@ class Config(Section):
             raise ValueError("adapter.kind needs a model to adapt: give init.base")
         if self.adapter.kind and self.init.layers:
             raise ValueError("init.layers redraws layers, which an adapter's base must keep: use adapter.layers")
+        if self.init.upcycle and (self.adapter.kind or self.init.layers):
+            raise ValueError("init.upcycle cannot be used with an adapter or init.layers: see model.moe.layers")
         if self.model.moe.layers == () and not self.init.base:
             raise ValueError("model.moe.layers cannot be empty: for a dense model, set model.moe.experts to 0")
         redrawn = self.init.base and self.init.layers
@@ -226,7 +237,7 @@ class Config(Section):
             ("compute.remat_keep compute.remat_offload", self.compute.remat == "full", "compute.remat full"),
             ("compute.exchange", self.mesh.expert > 1, "mesh.expert above 1"),
             ("init.redraw", redrawn, "init.base and init.layers"),
-            ("init.base_media", self.init.base, "init.base"),
+            ("init.base_media init.upcycle", self.init.base, "init.base"),
             ("optim.train", self.adapter.kind or redrawn, "an adapter or redrawn layers. All trains but optim.freeze"),
         )
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
@@ -257,6 +268,7 @@ class Config(Section):
         check_layers("init.layers", self.init.layers, self.model.layers)
         check_layers("adapter.layers", self.adapter.layers, self.model.layers)
         self.model.check_complete()
+        self._check_methods()
         self.compute.refuse_unused(
             "compute.",
             ("remat_image", self.model.image.on, "a model with a vision tower"),
@@ -271,3 +283,20 @@ class Config(Section):
                         f"data.{name} and data.context make rows of {length} tokens, but the model learns only "
                         f"{known} positions: shorten the rows, or use sinusoidal or rope positions"
                     )
+
+    def _check_methods(self) -> None:
+        """Refuse the ways of training that do not go together."""
+        model, optim = self.model, self.optim
+        adapter = self.adapter.kind and "an adapter"
+        media = bool(model.slot_tokens) and "a model that reads media"
+        objective = self.objective.name != "next_token" and f"the objective {self.objective.name}"
+        redrawn = bool(self.init.base and self.init.layers) and "init.layers"
+        latent = optim.name == "muon" and bool(model.mla_layers) and "both muon and latent attention"
+        for name, value, obstacle in (
+            ("model.mtp_depth", model.mtp_depth, adapter or media or objective or redrawn),
+            ("optim.z_loss", optim.z_loss, objective),
+            ("optim.qk_clip", optim.qk_clip, adapter),
+            ("optim.mup_base_width", optim.mup_base_width, adapter or media or latent),
+        ):
+            if value and obstacle:
+                raise ValueError(f"{name} cannot be used with {obstacle}")

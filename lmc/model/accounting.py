@@ -27,13 +27,17 @@ def flops_per_token(
     """
     config = model.config
     head = "embed.table" if config.tie_embeddings else "head.table"
+    heads = 1 + config.mtp_depth
     flops = sum(
-        (6 if trainable is None or name in trainable else 4) * _active(model, name, spec)
+        (6 if trainable is None or name in trainable else 4)
+        * _active(model, name, spec)
+        * (heads if name == head else 1)
         for name, spec in specs(model).items()
         if (spec.role in ("kernel", "router") and matches("decoder", name)) or name == head
     )
     flops += sum(count * flops_per_slot(model, name, trainable) for name, count in (slots or {}).items()) // length
-    return flops + round(sum(block.attention.flops(length) + block.ffn.flops(length) for block in model.layers))
+    blocks = model.named_blocks().values()
+    return flops + round(sum(block.attention.flops(length) + block.ffn.flops(length) for block in blocks))
 
 
 def forward_flops(model: Decoder, length: int) -> int:
@@ -64,7 +68,9 @@ def flops_per_slot(model: Decoder, modality: str, trainable: set[str] | None = N
 
 def uses(model: Decoder, name: str, spec: Spec) -> tuple[int, int]:
     """How many of the matrices in a parameter one token passes through, and how many it holds."""
-    shape = model.layers[int(name.split(".")[1])].ffn.kernel_shape if "experts" in spec.axes else None
+    if "experts" not in spec.axes:
+        return 1, 1
+    shape = list(model.named_blocks().values())[int(name.split(".")[1])].ffn.kernel_shape
     return (shape.chosen, shape.experts) if shape else (1, 1)
 
 

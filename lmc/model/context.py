@@ -13,6 +13,7 @@ from lmc.ops.dropout import fold
 from lmc.ops.positions import Rotation
 
 Notes = dict[str, Array | RouterStats | None]  # each leaf starts with the row axis
+PEAK_SCORES = "peak scores"
 
 
 @jax.tree_util.register_dataclass
@@ -26,6 +27,7 @@ class Context:
     layer: Any = None  # counted from 0, and traced when layers are scanned
     notes: Notes = field(default_factory=dict)  # what a layer reports besides its output
     observed: bool = field(default=False, metadata={"static": True})
+    peaks: bool = field(default=False, metadata={"static": True})  # whether attention notes its PEAK_SCORES
 
     @property
     def real(self) -> Bool[Array, "B T"]:

@@ -20,13 +20,14 @@ from lmc.model.context import Context, Notes
 from lmc.model.encoder import Encoder
 from lmc.model.layers import Key, Table, input_init, residual_norm
 from lmc.model.media import AudioEncoder, Encode, ImageEncoder, Projector, fill
+from lmc.model.mtp import MtpModule, ahead
 from lmc.model.parameters import ZEROS, parameter
 from lmc.model.routing import RouterStats
 from lmc.model.sublayers import LayerCache
 from lmc.ops.cpu import table_product
 from lmc.ops.dropout import dropout, fold
 from lmc.ops.loss import sharded_token_losses
-from lmc.ops.positions import rotation, sinusoids
+from lmc.ops.positions import Rotation, rotation, sinusoids
 from lmc.ops.precision import full_precision
 from lmc.ops.shapes import Hidden
 from lmc.ops.stack import run_layers
@@ -62,6 +63,8 @@ class Decoder(nnx.Module):
         learned = config.positions == "learned"
         head = Table(rows, width, ZEROS if config.zero_init_outputs else init, bias=config.head_bias)
 
+        # Unscaled, embeddings of deviation 0.02 would be swamped by waves of amplitude 1.
+        self.embedding_gain = math.sqrt(width) if config.positions == "sinusoidal" or config.scale_embeddings else 1.0
         self.embed = Table(rows, width, init)
         self.positions = nnx.data(Table(config.max_positions, width, init, axis=None) if learned else None)
         self.layers = nnx.List([Block(config, spec, compute) for spec in config.layer_specs()])
@@ -69,6 +72,8 @@ class Decoder(nnx.Module):
             raise UserError(f"model.moe.experts would change nothing: the ffn {config.ffn} has no experts.")
         self.final_norm = residual_norm(config)
         self.head = nnx.data(None if config.tie_embeddings else head)
+        self.mtp_layers = range(config.layers, config.layers + config.mtp_depth)  # numbered on from the others
+        self.mtp = nnx.Dict({str(number): MtpModule(config, compute) for number in self.mtp_layers})
         self.image = nnx.data(ImageEncoder(config, compute) if config.image.on else None)
         self.audio = nnx.data(AudioEncoder(config, compute) if config.audio.on else None)
         if adapter.new_tokens:
@@ -87,6 +92,23 @@ class Decoder(nnx.Module):
         routing: Any = {layer: noted["routing"] for layer, noted in enumerate(notes) if "routing" in noted}
         return hidden, cache, routing
 
+    def for_training(self, batch: Batch, key: Key, peaks: bool = False) -> tuple[list[Hidden], list[Notes]]:
+        """The hidden states of the model and of each MTP depth, and the notes of each of `named_blocks`."""
+        with full_precision(self.dtype):
+            hidden, _, notes = self._forward(batch, None, key, peaks=peaks)
+            states = [hidden]
+            for depth, number in enumerate(self.mtp_layers, 1):
+                context = Context(batch.segments, self._rotations(batch), fold(key, 2 + depth), peaks=peaks)
+                hidden, noted = self.mtp[str(number)](self._embed(ahead(batch, depth), None), hidden, context)
+                states.append(hidden)
+                notes.append(noted)
+        return states, notes
+
+    def named_blocks(self) -> dict[str, Block]:
+        """All that run in training, in order, by the start of their parameters' names."""
+        blocks = {f"layers.{layer}": block for layer, block in enumerate(self.layers)}
+        return blocks | {f"mtp.{number}.block": self.mtp[str(number)].block for number in self.mtp_layers}
+
     def activations(self, batch: Batch) -> dict[str, Any]:
         """All that the layers offer to `Context.observe`, by name, with no dropout. Unread ones compile away."""
         with full_precision(self.dtype):
@@ -97,15 +119,13 @@ class Decoder(nnx.Module):
         return found | {"final_norm.output": hidden, "logits": self.logits(hidden)}
 
     def _forward(
-        self, batch: Batch, cache: Cache | None, key: Key, observed: bool = False
+        self, batch: Batch, cache: Cache | None, key: Key, observed: bool = False, peaks: bool = False
     ) -> tuple[Array, Cache | None, list[Notes]]:
         config = self.config
         rate = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         x = constrain(dropout(self._embed(batch, fold(key, 2)), rate, fold(key, 0)), "batch", "sequence", None)
 
-        ropes = dict.fromkeys(block.attention.rope for block in self.layers if block.attention.rope)
-        rotations = {rope.name: rotation(batch.positions, rope.config, rope.size, batch.segments) for rope in ropes}
-        context = Context(batch.segments, rotations, fold(key, 1), observed=observed)
+        context = Context(batch.segments, self._rotations(batch), fold(key, 1), observed=observed, peaks=peaks)
         if cache is not None:
             filled = jnp.zeros((), jnp.int32) if cache.filled is None else cache.filled
             segments = jax.lax.dynamic_update_slice_in_dim(cache.segments, batch.segments, filled, axis=1)
@@ -117,14 +137,18 @@ class Decoder(nnx.Module):
             cache = Cache(caches, segments, filled + x.shape[1])
         return self.final_norm(x), cache, notes
 
+    def _rotations(self, batch: Batch) -> dict[str, Rotation]:
+        ropes = dict.fromkeys(block.attention.rope for block in self.layers if block.attention.rope)
+        return {rope.name: rotation(batch.positions, rope.config, rope.size, batch.segments) for rope in ropes}
+
     def _embed(self, batch: Batch, key: Key) -> Hidden:
         """Features of media take the place of their tokens' embeddings, and get positions as those do."""
         media, tokens, sinusoidal = batch.media or {}, batch.tokens, self.config.positions == "sinusoidal"
         for part in media.values():
             tokens = jnp.where(part.index < 0, tokens, 0)
         x = self.embed(tokens, self.dtype).astype(jnp.float32)
-        if sinusoidal or self.config.scale_embeddings:  # waves of amplitude 1 would swamp a deviation of 0.02
-            x = x * math.sqrt(self.config.width)
+        if self.embedding_gain != 1:
+            x = x * self.embedding_gain
         for site, name in enumerate(("image", "video", "audio")):
             if name in media:
                 with jax.named_scope(name):

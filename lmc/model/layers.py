@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -70,7 +71,8 @@ class Adaptable(nnx.Module):
     def _dora_gain(self, weight: Array) -> Array:
         """As in the DoRA paper and PEFT, no gradient passes through the norm. An unused output may have none."""
         assert self.lora_magnitude is not None
-        return self.lora_magnitude[...] / jnp.maximum(self.lengths(jax.lax.stop_gradient(weight)), 1e-12)
+        lengths = checkpoint_name(self.lengths(jax.lax.stop_gradient(weight)), "dora")
+        return self.lora_magnitude[...] / jnp.maximum(lengths, 1e-12)
 
     def _updated(self, shared_a: nnx.Param | None) -> Array:
         weight, stack = self.unadapted(), sizes(self.stack)

@@ -19,6 +19,7 @@ class RouterStats(NamedTuple):
     load: Float[Array, "B E"]  # times each expert was chosen
     balance: Float[Array, " B"]  # the balance loss before its weight: 1 for even routing
     entropy: Float[Array, " B"]  # of the scores, summed over tokens
+    z: Float[Array, " B"] | None = None  # the z-loss before its weight, if it has one
 
 
 class Router(Adaptable):
@@ -51,7 +52,8 @@ class Router(Adaptable):
         load, tokens = chosen.sum((1, 2)), jnp.maximum(real.sum(1), 1).astype(jnp.float32)
         balance = (load * shares.sum(1)).sum(-1) * moe.experts / (moe.chosen * tokens**2)
         entropy = jax.scipy.special.entr(jax.lax.stop_gradient(shares)).sum((1, 2))
-        return choices, gates * moe.scaling_factor, RouterStats(load, balance, entropy)
+        z = (jnp.square(jax.nn.logsumexp(logits, -1)) * real).sum(1) / tokens if moe.z_loss else None
+        return choices, gates * moe.scaling_factor, RouterStats(load, balance, entropy, z)
 
     def unadapted(self) -> Float[Array, "D E"]:
         return self.kernel[...]
@@ -68,11 +70,6 @@ class Router(Adaptable):
             allowed = (best[..., None] == jnp.arange(moe.groups)).any(-2)
             scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return jax.lax.top_k(scores, moe.chosen)[1]
-
-
-def balance(routing: Mapping[int, RouterStats], counts: Float[Array, " B"]) -> Float[Array, ""]:
-    """The sum of all layers' balance losses, in which a row weighs as much as it does in the objective."""
-    return jnp.asarray(sum((stats.balance * counts).sum() for stats in routing.values()))
 
 
 def routing_metrics(routing: Mapping[int, RouterStats], tokens: Array) -> dict[str, tuple[Array, Array]]:

@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 from lmc.config import ComputeConfig, ModelConfig
 from lmc.config.layers import LayerSpec
 from lmc.errors import UserError
-from lmc.model.context import Context
+from lmc.model.context import PEAK_SCORES, Context
 from lmc.model.layers import Dims, Key, Linear, output_init
 from lmc.model.parameters import ZEROS, parameter
 from lmc.ops.attention import attend
 from lmc.ops.local_attention import Dropout, Mask, attention_weights
+from lmc.ops.peak_scores import peak_scores
 from lmc.ops.positions import Rope, rotate
 from lmc.ops.shapes import Experts, Heads, Hidden, Keys, Mixed, Queries, Values
 from lmc.parallel.axes import constrain
@@ -64,6 +65,7 @@ class Attention(Sublayer):
     """Mixes tokens. `heads` is the shape of its calls to `attend`. RoPE turns the first `rotated` values of a head."""
 
     fused: tuple[str, ...] = ()  # projections that other libraries hold as one, and that may share a LoRA factor
+    linear_query: str | None = None  # for muP: the module to whose weights all scores are proportional
 
     def __init__(self, args: LayerArgs, heads: Heads, rotated: int) -> None:
         config, spec = args.config, args.spec
@@ -92,6 +94,10 @@ class Attention(Sublayer):
         reach = min(shape.window or length, length)
         keys = reach - reach * (reach - 1) / (2 * length) if shape.causal else length  # that a query sees, on average
         return 6 * shape.heads * (shape.key_size + shape.value_size) * keys
+
+    def score_factors(self, shrink: Float[Array, " H"]) -> dict[str, Array]:
+        """For QK-clip: a factor on each of some projections that multiplies the heads' scores by `shrink`."""
+        return {}
 
     def rotate(self, x: Float[Array, "B T H K"], context: Context) -> Float[Array, "B T H K"]:
         """Apply this layer's RoPE, if it has one."""
@@ -132,6 +138,8 @@ class Attention(Sublayer):
         q = constrain(q, "batch", "length", "heads", None)
         sinks = None if self.sinks is None else self.sinks[...]
         context.observe("attention.weights", lambda: attention_weights(q, k, mask, self.scale, sinks))
+        if context.peaks:
+            context.notes[PEAK_SCORES] = peak_scores(q, k, mask, self.scale)
         key = context.dropout_key(0)
         dropout = Dropout(shape.dropout, key) if shape.dropout and key is not None else None
         return attend(q, k, v, mask, scale=self.scale, dropout=dropout, sinks=sinks, kernel=self.kernel_name)

@@ -4,6 +4,7 @@ Letters: C tokens in a chunk, V vocabulary.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,6 +56,13 @@ def sharded_cross_entropy(hidden: Hidden, table: Embeddings, bias: Bias, targets
     return _shared_out(lambda *args: cross_entropy(*args)[None, None], hidden, table, bias, targets, weights).sum()
 
 
+def sharded_z_loss(
+    z: float, hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets, weights: PerToken
+) -> Float[Array, " 2"]:
+    """The cross-entropy plus `z` times the weighted sum of logsumexp(logits)^2; and that sum, with no gradient."""
+    return _shared_out(lambda *args: _z_loss(z, *args)[None, None], hidden, table, bias, targets, weights).sum((0, 1))
+
+
 def sharded_token_losses(hidden: Hidden, table: Embeddings, bias: Bias, targets: Targets) -> PerToken:
     """`token_losses` on the active mesh, if there is one."""
     return _shared_out(token_losses, hidden, table, bias, targets)
@@ -95,28 +103,33 @@ def unchunk(x: Array, shape: tuple[int, ...]) -> Array:
     return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
 
 
-def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
-    """A chunk's losses [C], its unnormalised probabilities [C, V] and their sums [C]."""
+def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
+    """A chunk's losses [C], its unnormalised probabilities [C, V], their sums [C] and its largest logits [C]."""
     logits = float32_einsum("cd,vd->cv", hidden, table)
     logits = logits if bias is None else logits + bias
     top = lax.stop_gradient(logits.max(1))
     odds = jnp.exp(logits - top[:, None])
     total = odds.sum(1)
-    return top - jnp.take_along_axis(logits, targets[:, None], 1, mode="clip")[:, 0] + jnp.log(total), odds, total
+    return top - jnp.take_along_axis(logits, targets[:, None], 1, mode="clip")[:, 0] + jnp.log(total), odds, total, top
 
 
-def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, weights: Array) -> tuple[Array, Any]:
+def _forward(
+    hidden: Array, table: Array, bias: Array | None, targets: Array, weights: Array, z: float = 0.0
+) -> tuple[Array, Any]:
     narrow = table.astype(hidden.dtype)
     # Small probabilities would vanish in float16, and the step's loss scale arrives only in the backward pass.
     boost = 2.0**14 if hidden.dtype == jnp.float16 else 1.0
 
-    def step(sums: Any, chunk: list[Array]) -> tuple[Any, tuple[Array, Array]]:
+    def step(sums: Any, chunk: list[Array]) -> tuple[Any, tuple[Array, Array, Array]]:
         x, wanted, weight = chunk
-        losses, odds, total = _softmax(narrow, bias, x, wanted)
+        losses, odds, total, top = _softmax(narrow, bias, x, wanted)
+        log_total = top + jnp.log(total)
+        if z:
+            losses, odds = losses + z * log_total**2, odds * (1 + 2 * z * log_total)[:, None]
         if worth_steering(odds) and x.dtype == jnp.float32:
             # Normalise the small operands instead: a CPU cannot fuse a pass over the chunk into a product.
             errors, weight = odds.at[jnp.arange(len(x)), wanted].add(-total, unique_indices=True), weight / total
-        elif not on_cpu() and not free_axes() and x.dtype != jnp.float16:
+        elif not on_cpu() and not free_axes() and x.dtype != jnp.float16 and not z:
             # So too here, where the pass that sums the odds can then also write them out.
             at_target = (jnp.expm1(-losses) * total).astype(x.dtype)
             errors = odds.astype(x.dtype).at[jnp.arange(len(x)), wanted].set(at_target, unique_indices=True)
@@ -127,13 +140,17 @@ def _forward(hidden: Array, table: Array, bias: Array | None, targets: Array, we
         weighted = transposed((x * weight[:, None]).astype(x.dtype))
         parts = float32_einsum("dc,cv->dv", weighted, errors), None if bias is None else weight @ errors
         sums = jax.tree.map(jnp.add, sums, parts)
-        return sums, (losses, float32_einsum("cv,vd->cd", errors, narrow) * weight[:, None])
+        return sums, (losses, log_total**2, float32_einsum("cv,vd->cd", errors, narrow) * weight[:, None])
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape[::-1], jnp.float32), (table, bias))
-    (d_table, d_bias), (losses, d_hidden) = lax.scan(step, zeros, chunks(len(table), hidden, targets, weights))
+    pieces = chunks(len(table), hidden, targets, weights)
+    (d_table, d_bias), (losses, squares, d_hidden) = lax.scan(step, zeros, pieces)
     losses = unchunk(losses, targets.shape)
     gradients = unchunk(d_hidden, hidden.shape), stored(transposed(d_table)), d_bias, None, losses * boost
-    return jnp.sum(losses * weights), (gradients, (hidden, table, bias, None, weights), boost)
+    value = jnp.sum(losses * weights)
+    if z:
+        value = jnp.stack([value, jnp.sum(unchunk(squares, targets.shape) * weights)])
+    return value, (gradients, (hidden, table, bias, None, weights), boost)
 
 
 def _backward(saved: Any, grad: Array) -> Any:
@@ -142,3 +159,5 @@ def _backward(saved: Any, grad: Array) -> Any:
 
 
 cross_entropy.defvjp(_forward, _backward)
+_z_loss = jax.custom_vjp(lambda z, *args: partial(_forward, z=z)(*args)[0], nondiff_argnums=(0,))
+_z_loss.defvjp(lambda z, *args: partial(_forward, z=z)(*args), lambda _, saved, grad: _backward(saved, grad[0]))

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 Layer = tuple[Any, Any, Any]
 Result = tuple[Any, Any]
 # The products that `dots_with_no_batch_dims_saveable` does not see: they are batched, or lie within a kernel.
-KERNEL_RESULTS = ("attention", "mlp")
+# DoRA's norms are kept too, or the whole updated matrix would be, from which they are made.
+KERNEL_RESULTS = ("attention", "mlp", "dora")
 
 
 def run_layers(

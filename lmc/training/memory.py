@@ -48,7 +48,7 @@ def _activation_bytes(trainer: Trainer) -> int:
     inputs: Counter[str] = Counter()
     outputs: Counter[str] = Counter()
     for name, spec in specs(trainer.model).items():
-        if spec.role == "kernel" and name.startswith("layers."):
+        if spec.role == "kernel" and name.startswith(("layers.", "mtp.")):
             layer, used = name.split(".")[1], uses(trainer.model, name, spec)[0]
             for values, dims in ((inputs, spec.inputs), (outputs, range(spec.inputs[-1] + 1, len(spec.shape)))):
                 devices = math.prod(sizes[axis] for dim in dims for axis in RULES[spec.axes[dim]])

@@ -8,6 +8,7 @@ import jax
 from lmc.config import Config
 from lmc.config.identity import SCHEDULE, Differences, differences, listed
 from lmc.errors import UserError
+from lmc.ops.quantized import is_quantized
 from lmc.parallel import hosts
 from lmc.training.state import TrainState
 from lmc.weights.arrays import Damaged
@@ -59,7 +60,9 @@ def saved_arrays(state: TrainState, config: Config) -> dict[str, Any]:
 
 
 def state_from(arrays: dict[str, jax.Array], abstract: TrainState) -> TrainState:
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], abstract._replace(beside={}))
+    return jax.tree.map_with_path(
+        lambda path, _: arrays[_name(path)], abstract._replace(beside={}), is_leaf=is_quantized
+    )
 
 
 def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:

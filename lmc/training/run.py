@@ -33,7 +33,7 @@ from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.frozen_models import keep_reference, keep_teacher, read_reference, with_teachers_model
 from lmc.weights.init_base import initial_params
 from lmc.weights.init_settings import first_inherited
-from lmc.weights.loading import read_resized
+from lmc.weights.loading import read_held, read_resized
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Source
 
@@ -164,7 +164,7 @@ def _announce(trainer: Trainer, data: Data) -> None:
 
 def _first_state(trainer: Trainer, base: Source | None, teacher: Source | None, origin: Origin | None) -> TrainState:
     config, abstract = trainer.config, trainer.abstract_state
-    beside = {"teacher": teacher.read(abstract.beside["teacher"])} if teacher else {}
+    beside = {"teacher": read_held(teacher, abstract.beside["teacher"])} if teacher else {}
     if origin is None:
         params = initial_params(config, trainer.model, base, abstract.params)
         return trainer.initial_state(params, beside.get("teacher"))

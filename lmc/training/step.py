@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.batch import Batch
 from lmc.config import Config
-from lmc.model import routing
+from lmc.errors import UserError
+from lmc.model import mup, routing
 from lmc.model.accounting import forward_flops
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
@@ -18,9 +19,11 @@ from lmc.model.parameters import Params, bind, full, specs
 from lmc.objectives import FrozenWeights, Metrics, chosen_objective, run_frozen
 from lmc.ops.dropout import row_keys
 from lmc.ops.precision import full_precision
+from lmc.ops.quantized import is_quantized
 from lmc.parallel.axes import free_axes
 from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import row_multiple
+from lmc.training import auxiliary_losses, qk_clip
 from lmc.training.state import TrainState, trainable_names
 from lmc.training.update import Optimizer, learning_rate
 from lmc.training.working_copy import Stacked, WorkingCopy
@@ -37,12 +40,19 @@ class Trainer:
         self.config, self.model, self.mesh, self.teacher = config, model, mesh, teacher
         all_specs = specs(model)
         names = trainable_names(config, all_specs)
-        self.optimizer = Optimizer(config.optim, {name: spec for name, spec in all_specs.items() if name in names})
+        trained = {name: spec for name, spec in all_specs.items() if name in names}
+        self.optimizer = Optimizer(config.optim, trained, mup.scalings(model, config.optim))
+        if config.optim.qk_clip:
+            qk_clip.check(model, names)
         self.objective = chosen_objective(config.objective)
         self.accumulation = config.data.batch_size // config.microbatch_rows(row_multiple(mesh))
         buffers = routing.moving_biases(all_specs, names)
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
+        if not config.adapter.kind and any(map(is_quantized, params.values())):
+            raise UserError(
+                f"compute.frozen_dtype {model.compute.frozen_dtype} needs an adapter, or else nothing frozen."
+            )
         beside = {}
         if "reference" in self.objective.frozen:
             beside["reference"] = {name: value for name, value in params.items() if name in names | buffers}
@@ -97,6 +107,7 @@ class Trainer:
             return self._update(state, *self.gradients(state, batch))
 
     def _update(self, state: TrainState, grads: Params, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        grads = self.optimizer.unmultiplied(grads)
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
         finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"][0])
         if limit := self.config.optim.clip_norm:
@@ -105,6 +116,8 @@ class Trainer:
 
         loss = jnp.nan_to_num(jnp.divide(*metrics["loss"]))  # a batch with no targets has a loss of 0
         trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step, value=loss)
+        if self.config.optim.qk_clip:
+            trainable, metrics = qk_clip.clipped(self.model, trainable, metrics, self.config.optim.qk_clip)
         buffers = routing.rebalanced(state.buffers, metrics, self.config.model.moe.bias_rate)
         trainable, buffers, opt_state = jax.tree.map(
             lambda new, old: jnp.where(finite, new, old),
@@ -133,7 +146,8 @@ class Trainer:
 
         def across_replicas(*args: Any) -> tuple[Params, Metrics]:
             grads, metrics = self._accumulate(*args)
-            return jax.lax.pmean(grads, "data"), jax.lax.psum(metrics, "data")
+            add, maximum = (partial(pool, axis_name="data") for pool in (jax.lax.psum, jax.lax.pmax))
+            return jax.lax.pmean(grads, "data"), qk_clip.pooled(add, maximum, metrics)
 
         # Without check_vma, each replica's gradient is its own, and the pmean is the only time that they meet.
         whole, split = PartitionSpec(), PartitionSpec("data")
@@ -170,7 +184,12 @@ class Trainer:
         pieces = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         jitted = jax.jit(microbatch)  # traced once, for its shapes and for the scan
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(jitted, jax.tree.map(lambda x: x[0], pieces)))
-        sums, _ = jax.lax.scan(lambda sums, rows: (jax.tree.map(jnp.add, sums, jitted(rows)), None), zeros, pieces)
+
+        def add(sums: tuple[Stacked, Metrics], rows: tuple[Batch, jax.Array]) -> tuple[tuple[Stacked, Metrics], None]:
+            grads, metrics = jitted(rows)
+            return (jax.tree.map(jnp.add, sums[0], grads), qk_clip.pooled(jnp.add, jnp.maximum, sums[1], metrics)), None
+
+        sums, _ = jax.lax.scan(add, zeros, pieces)
         return copy.by_name(sums[0]), sums[1]
 
     def _stored(self, names: tuple[str, ...]) -> PartitionSpec:
@@ -181,14 +200,15 @@ class Trainer:
         self, params: Params, beside: FrozenWeights, unit: jax.Array, batch: Batch, keys: jax.Array
     ) -> tuple[jax.Array, Metrics]:
         model = bind(self.model, params)
-        hidden, _, routed = model(batch, key=keys if self.objective.dropout else None)
+        optim, key = self.config.optim, keys if self.objective.dropout else None
+        (hidden, *deeper), notes = model.for_training(batch, key, peaks=bool(optim.qk_clip))
         frozen = run_frozen(self.model, self.teacher, params, beside, batch)
-        total, metrics = self.objective.scaled_loss(model, hidden, batch, unit, **frozen)
+        if optim.z_loss:
+            total, metrics = auxiliary_losses.next_token_with_z_loss(model, hidden, batch, unit, optim.z_loss)
+        else:
+            total, metrics = self.objective.scaled_loss(model, hidden, batch, unit, **frozen)
         counts = self.objective.counts(batch)
-        metrics = metrics | {"loss": (total / unit, counts.sum())}
-        if routed:
-            balance = routing.balance(routed, counts)
-            if weight := self.config.model.moe.balance_loss:
-                total += weight * unit * balance
-            metrics["balance_loss"] = (balance / len(routed), counts.sum())
-        return total, metrics | routing.routing_metrics(routed, (batch.segments > 0).sum(dtype=jnp.float32))
+        metrics = metrics | {"loss": (total / unit, counts.sum())} | qk_clip.peak_metrics(notes)
+        routers, routed = auxiliary_losses.router_losses(model.config.moe, notes, batch, counts, unit)
+        further, predicted = auxiliary_losses.mtp_losses(model, deeper, batch, unit)
+        return total + routers + further, metrics | routed | predicted

@@ -1,6 +1,7 @@
 """From gradients to new weights: the schedule, and an entry of the table of optimisers."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from lmc import plugins
 from lmc.config import OptimConfig
 from lmc.config.patterns import select
+from lmc.model.mup import Scaling
 from lmc.model.parameters import Params, Spec, full
 
 DECAYED_ROLES = ("kernel", "embedding", "router")
@@ -36,6 +38,7 @@ class OptimizerArgs(NamedTuple):
     specs: dict[str, Spec]  # of the parameters that train
     rates: dict[str, float]  # a factor on each one's rate, which the optimiser may change
     options: Any  # a plug-in's own
+    mup: Mapping[str, Scaling] = {}
 
     @property
     def decayed(self) -> dict[str, bool]:
@@ -43,7 +46,9 @@ class OptimizerArgs(NamedTuple):
         return {name: spec.role in DECAYED_ROLES for name, spec in self.specs.items()}
 
     def descent(self, directions: Any, params: Params) -> Params:
-        """Updates against these directions, with decoupled weight decay."""
+        """Updates against these directions, with decoupled weight decay, which muP leaves the same at every width."""
+        if self.mup:
+            directions = {name: direction * self.mup[name].step for name, direction in directions.items()}
         decay = {name: self.config.weight_decay * decayed for name, decayed in self.decayed.items()}
         return {name: -(direction + decay[name] * params[name]) for name, direction in directions.items()}
 
@@ -53,9 +58,9 @@ class StartsAtZero(optax.GradientTransformation):
 
 
 class Optimizer:
-    def __init__(self, config: OptimConfig, specs: dict[str, Spec]) -> None:
-        self.config, self.rates = config, dict.fromkeys(specs, 1.0)
-        args = OptimizerArgs(config, specs, self.rates, config.options_of("optimizer", config.name))
+    def __init__(self, config: OptimConfig, specs: dict[str, Spec], mup: Mapping[str, Scaling] = {}) -> None:
+        self.config, self.rates, self._mup = config, dict.fromkeys(specs, 1.0), mup
+        args = OptimizerArgs(config, specs, self.rates, config.options_of("optimizer", config.name), mup)
         self._transform = plugins.find("optimizer", config.name)(args)
         for pattern, factor in config.scales.items():
             for name in select([pattern], specs, "optim.rate_scales"):
@@ -81,6 +86,10 @@ class Optimizer:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(placed, jax.eval_shape(_savable, self._like))
+
+    def unmultiplied(self, grads: Params) -> Params:
+        """Under muP, the gradients of the weights without the multipliers that are folded into them."""
+        return {name: grad * self._mup[name].multiplier for name, grad in grads.items()} if self._mup else grads
 
     def update(self, params: Params, grads: Params, state: Any, step: Any, **extra: Any) -> tuple[Params, Any]:
         """`extra` goes to a transform that takes optax's extra arguments."""

@@ -36,12 +36,14 @@ class WorkingCopy:
         """With `cast`, the layers' matrices take the compute type."""
         left = {name: x.astype(self.dtype) if cast and name in self.matrices else x for name, x in params.items()}
         stacks = [names for names in self.stacks if all(name in left for name in names)]
-        stacked = {names: jnp.stack([left.pop(name) for name in names]) for names in stacks}
+        stacked = {names: jax.tree.map(lambda *parts: jnp.stack(parts), *map(left.pop, names)) for names in stacks}
         return stacked | {(name,): x for name, x in left.items()}
 
     @staticmethod
     def by_name(stacked: Stacked) -> Params:
         params: Params = {}
         for names, array in stacked.items():
-            params |= dict(zip(names, jnp.unstack(array) if len(names) > 1 else [array], strict=True))
+            parts, structure = jax.tree.flatten(array)  # a quantised matrix has two
+            by_layer = zip(*map(jnp.unstack, parts), strict=True) if len(names) > 1 else [parts]
+            params |= {name: jax.tree.unflatten(structure, own) for name, own in zip(names, by_layer, strict=True)}
         return params

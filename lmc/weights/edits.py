@@ -10,6 +10,7 @@ import numpy as np
 
 from lmc.errors import UserError, suggestion
 from lmc.model.parameters import Params
+from lmc.ops.quantized import held_as, unquantized
 from lmc.weights.source import Abstract, Source
 
 Edits = dict[str, Any]  # arrays of JAX or NumPy, by name
@@ -30,8 +31,11 @@ def find_edits(saved: Params, params: Mapping[str, Any]) -> Edits:
 
 def placed(edits: Edits, likes: Mapping[str, Any]) -> Params:
     """The edits that `likes` names, each with the type and sharding of its entry there."""
-    both = edits.keys() & likes.keys()
-    return {name: jax.device_put(jnp.asarray(edits[name], likes[name].dtype), likes[name].sharding) for name in both}
+    params = {}
+    for name in sorted(edits.keys() & likes.keys()):
+        like = unquantized(likes[name])
+        params[name] = held_as(jax.device_put(jnp.asarray(edits[name], like.dtype), like.sharding), likes[name])
+    return params
 
 
 def with_edits(source: Source, edits: Edits) -> Source:

@@ -11,10 +11,12 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.adapters import first_magnitudes, is_adapter
 from lmc.model.decoder import Decoder
+from lmc.model.mup import initial_specs
 from lmc.model.parameters import Params, initialize, specs
 from lmc.weights.init_media import account_for_parts, find_parts, media_options, read_parts, usable
 from lmc.weights.loading import open_model, read_resized
 from lmc.weights.source import Abstract, Source
+from lmc.weights.upcycling import read_upcycled, upcycled_names, upcycled_options
 
 Options = dict[str, Any]  # by dotted name
 
@@ -98,6 +100,8 @@ def _architecture(config: Config, source: Source) -> tuple[Options, str | None]:
     if (given.get("vocab_size") or 0) > model["vocab_size"]:
         model["vocab_size"] = given.pop("vocab_size")
 
+    if config.init.upcycle:
+        model |= upcycled_options(config, source)
     redraw: str | None = config.init.redraw
     if studied:
         moe = {name: value for name, value in given.items() if name.startswith("moe.")}
@@ -176,7 +180,8 @@ def _refuse_contradictions(section: str, given: Options, actual: Options, source
     if wrong:
         raise UserError(
             with_spellings(f"{'; '.join(wrong)}.") + f" The architecture comes from {source.name}: leave these out. "
-            "MoE and MLA options may apply to the layers that --lmc-layer-indices redraws."
+            "MoE and MLA options may apply to the layers that --lmc-layer-indices redraws. "
+            "--init.upcycle gives a dense base experts."
         )
 
 
@@ -193,9 +198,16 @@ def _from_decoder(config: Config, source: Source, names: Iterable[str]) -> list[
     return [name for name in kept if matches("decoder", name)]
 
 
+def _saved_mtp(source: Source, names: Iterable[str]) -> list[str]:
+    """A run's MTP modules are no part of the model that it opens as, but its checkpoints have them."""
+    saved = specs(Decoder(source.config.model)) if source.config and source.config.model.mtp_depth else {}
+    return [name for name in names if name.startswith("mtp.") and name in saved]
+
+
 def unsupplied(config: Config, source: Source | None, names: Collection[str]) -> set[str]:
     """The parameters among `names` that no model under `init` supplies."""
-    missing = set(names) - set(_from_decoder(config, source, names) if source else ())
+    missing = set(names) - set(_from_decoder(config, source, names) + _saved_mtp(source, names) if source else ())
+    missing -= set(upcycled_names(config, names))
     parts = usable(config.model, find_parts(config, source)) if missing else {}
     return {name for name in missing if not name.startswith(tuple(f"{prefix}." for prefix in parts))}
 
@@ -205,7 +217,11 @@ def initial_params(config: Config, model: Decoder, source: Source | None, abstra
     params = read_parts(config, source, abstract)
     if source is not None:
         params |= read_resized(source, {name: abstract[name] for name in _from_decoder(config, source, abstract)})
-    missing = {name: spec for name, spec in specs(model).items() if name in abstract and name not in params}
+        params |= read_upcycled(config, source, abstract)
+        if names := _saved_mtp(source, abstract):
+            params |= source.read({name: abstract[name] for name in names})
+    fresh = initial_specs(model, config.optim)
+    missing = {name: spec for name, spec in fresh.items() if name in abstract and name not in params}
     seed = config.seed if config.init.seed is None else config.init.seed
     drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})
     params |= {name: value.astype(abstract[name].dtype) for name, value in drawn.items()}

@@ -14,10 +14,13 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import ComputeConfig
+from lmc.config.patterns import matches
+from lmc.config.schema import QUANTIZED
 from lmc.data.fingerprint import hash_of
 from lmc.errors import UserError
 from lmc.model.decoder import DEFAULT_COMPUTE, Decoder
 from lmc.model.parameters import Params, Spec, specs
+from lmc.ops.quantized import held_as, is_quantized, quantized_shapes, unquantized
 from lmc.parallel import hosts
 from lmc.parallel.axes import param_sharding
 from lmc.weights.arrays import Damaged
@@ -159,16 +162,26 @@ def read_resized(source: Source, wanted: Abstract) -> Params:
     """
     saved = specs(Decoder(source.model, source.adapter))
     same = {name: leaf for name, leaf in wanted.items() if name in saved and saved[name].shape == leaf.shape}
-    params = source.read(same) if same else {}
+    params = read_held(source, same)
     for name in wanted.keys() - same.keys():
-        leaf, table = wanted[name], name.replace(".added", ".table")
+        leaf, table = unquantized(wanted[name]), name.replace(".added", ".table")
         origin = "embed.table" if table == "head.table" and source.model.tie_embeddings else table
         assert "vocab" in saved[origin].axes and isinstance(leaf.sharding, NamedSharding), name
         parts = [part for part in saved if part.replace(".added", ".table") == origin]
         old = source.read({part: _abstract(saved[part], leaf.dtype, leaf.sharding.mesh) for part in parts})
         first = wanted[table].shape[0] if name != table else 0
         rows = jax.jit(_rows, static_argnums=(1, 2), out_shardings=leaf.sharding)
-        params[name] = rows([old.pop(origin), *old.values()], first, leaf.shape[0])
+        params[name] = held_as(rows([old.pop(origin), *old.values()], first, leaf.shape[0]), wanted[name])
+    return params
+
+
+def read_held(source: Source, wanted: Abstract) -> Params:
+    """`source.read`, with what is to be quantised read one tensor at a time, so that no more is ever held whole."""
+    plain = {name: like for name, like in wanted.items() if not is_quantized(like)}
+    params = source.read(plain) if plain else {}
+    for name in sorted(wanted.keys() - plain.keys()):
+        value = source.read({name: unquantized(wanted[name])}).pop(name)
+        params[name] = jax.block_until_ready(held_as(value, wanted[name]))
     return params
 
 
@@ -185,10 +198,19 @@ def abstract_params(
     mesh = mesh or Mesh(jax.local_devices()[:1], ("data",))
     all_specs = specs(model)
     narrow = {name for name, spec in all_specs.items() if name in frozen and spec.role in ("kernel", "embedding")}
-    return {
-        name: _abstract(spec, (dtype or model.compute.frozen_dtype) if name in narrow else "float32", mesh)
-        for name, spec in all_specs.items()
-    }
+    held = dtype or model.compute.frozen_dtype
+    return {name: _held(name, spec, held if name in narrow else "float32", mesh) for name, spec in all_specs.items()}
+
+
+def _held(name: str, spec: Spec, dtype: str, mesh: Any) -> Any:
+    """Tables suffer more than kernels in 4 bits, and take 8. Encoders are small, and a checkpoint may hold them."""
+    if dtype not in QUANTIZED:
+        return _abstract(spec, dtype, mesh)
+    if not matches("decoder", name):
+        return _abstract(spec, "bfloat16", mesh)
+    axis, kind = (spec.inputs[-1], dtype) if spec.role == "kernel" else (len(spec.shape) - 1, "int8")
+    parts = quantized_shapes(spec.shape, axis, kind)
+    return jax.tree.map(lambda part: _abstract(dataclasses.replace(spec, shape=part.shape), part.dtype, mesh), parts)
 
 
 def _abstract(spec: Spec, dtype: Any, mesh: Any) -> jax.ShapeDtypeStruct:
@@ -202,4 +224,4 @@ def load_model(
     """The abstract model and its weights, on `mesh` or on one device. `dtype` is as for `abstract_params`."""
     model = Decoder(source.model, source.adapter, compute)
     frozen = specs(model).keys() - (source.names or ())
-    return model, source.read(abstract_params(model, mesh, frozen, dtype))
+    return model, read_held(source, abstract_params(model, mesh, frozen, dtype))

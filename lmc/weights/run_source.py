@@ -81,7 +81,7 @@ def open_run(ref: str) -> Source:
         names = frozenset(name.removeprefix(PARAMS) for name in checkpoint.entries if name.startswith(PARAMS))
     return Source(
         name=f"{folder.path}@{checkpoint.step}",
-        model=config.model,
+        model=config.model.without_mtp(),
         adapter=config.adapter,
         tokenizer=load_tokenizer(folder.tokenizer),
         read=read,

@@ -23,6 +23,13 @@ shown_by("test_dpo_trains_without_dropout_unless_asked", "objective.disable_drop
 shown_by("test_distillation_is_its_formula", "objective.alpha", "objective.temperature")
 shown_by("test_a_student_keeps_its_teacher", "objective.teacher")
 shown_by("test_an_edited_plug_in_makes_another_run", "run.plugin_code")
+shown_by(
+    "test_the_auxiliary_losses_have_the_gradients_of_their_definitions_and_stay_out_of_the_logged_loss",
+    *("optim.z_loss", "model.moe.z_loss", "model.mtp_depth", "model.mtp_weight"),
+)
+shown_by("test_a_run_with_all_of_them_resumes_exactly_and_exports_its_main_model", "optim.qk_clip")
+shown_by("test_under_mup_activations_move_as_far_at_16_times_the_width", "optim.mup_base_width")
+shown_by("test_an_upcycled_model_starts_with_its_bases_logits", "init.upcycle")
 
 RATE = "--optim.learning_rate 1 --optim.min_learning_rate 0 --optim.warmup_steps 0"
 

@@ -120,6 +120,8 @@ def filled(program, instruction):
 @pytest.mark.parametrize("recipe", recipes())
 def test_every_recipe(recipe):
     options = {"data.length": 3072} if recipe == "dense-7b" else {}  # or its width would pass for a row's length
+    if recipe == "qlora":  # a base that is quick to fetch
+        options = {"init.base": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     if recipe in SECOND_STAGE:
         first = lmc.load_config("llava-pretrain")
         options = {f"init.{name}": getattr(first.init, name) for name in ("base", "image", "allow_missing_projector")}

@@ -2,13 +2,17 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks.report import Row
 from benchmarks.setting import Bench
-from lmc.config import Config
+from lmc.config import ComputeConfig, Config
 from lmc.config.resolve import resolve
 
+FROZEN_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIKITEXT_103_WORDS = 267_735
 GPT2_TOKENS = 50_257
 
@@ -81,4 +85,32 @@ def _compile_distillation() -> list[Row]:
         trainer = Trainer(config, student, build_mesh(config.mesh), teacher)
         trainer.objective = kind(trainer.objective.options)
         rows.append({"side": name, "peak_gigabytes": peak_bytes(compiled_step(trainer), jax.devices()[0]) / 1e9})
+    return rows
+
+
+def frozen_bytes(bench: Bench) -> list[Row]:
+    """Bytes that SmolLM2-135M takes on the device in each compute.frozen_dtype, and its loss on --data-path"""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_load_frozen, bench.data_path).result()
+
+
+def _load_frozen(text: Path | None) -> list[Row]:
+    import jax
+
+    from lmc.batch import Batch
+    from lmc.model.parameters import bind
+    from lmc.weights.loading import load_model, open_model
+
+    source, rows = open_model(FROZEN_BASE), list[Row]()
+    for dtype in ("bfloat16", "int8", "nf4"):
+        model, params = load_model(source, compute=ComputeConfig(scan_layers=True), dtype=dtype)
+        size, loss = sum(array.nbytes for array in jax.tree.leaves(params)) / 1e6, None
+        if text:
+            ids = np.asarray(source.tokenizer.encode(text.read_text(encoding="utf-8")[:10_000]), np.int32)[None, :513]
+            places = np.arange(ids.size - 1)[None]
+            batch = Batch(ids[:, :-1], ids[:, 1:], None, places, np.ones_like(places))
+            score = jax.jit(lambda bound, batch: bound.token_losses(bound(batch)[0], batch.targets).mean())
+            loss = float(score(bind(model, params), batch))
+        share = size / rows[0]["megabytes"] if rows else 1.0
+        rows.append({"side": dtype, "megabytes": size, "share_of_bfloat16": share, "loss": loss})
     return rows

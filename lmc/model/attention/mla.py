@@ -6,7 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, Norm, input_init
@@ -23,6 +23,7 @@ NORM_EPS = 1e-6
 @register("attention", "mla")
 class LatentAttention(Attention):
     fused = ("key", "value")
+    linear_query = "query"
 
     def __init__(self, args: LayerArgs) -> None:
         config, mla, init = args.config, args.config.mla, input_init(args.config)
@@ -72,6 +73,11 @@ class LatentAttention(Attention):
 
     def output_bias(self) -> Array | None:
         return self.out.offset()
+
+    def score_factors(self, shrink: Float[Array, " H"]) -> dict[str, Array]:
+        """The rotary key is shared, so the query's rotary part takes the whole factor."""
+        root, plain = shrink[:, None] ** 0.5, jnp.arange(self.kernel_shape.key_size) < self.mla.nope_size
+        return {"query": jnp.where(plain, root, shrink[:, None]), "key": root}
 
     def describe(self) -> str:
         mla = self.mla

@@ -53,6 +53,7 @@ class OrdinaryAttention(Attention):
             return Norm(size, "rms", config.norm_eps) if spec.qk_norm else None
 
         self.query_norm, self.key_norm = nnx.data(norm("heads", config.heads)), nnx.data(norm("kv_heads", kv_heads))
+        self.linear_query = None if self.limit else "query_norm" if spec.qk_norm else "query"
 
     def __call__(self, x: Hidden, context: Context, cache: LayerCache) -> tuple[Hidden, LayerCache]:
         q = checkpoint_name(self.query(x, self.fused_key(context, 1), self.lora_a), "qkv")
@@ -67,6 +68,13 @@ class OrdinaryAttention(Attention):
 
     def output_bias(self) -> Array | None:
         return self.out.offset()
+
+    def score_factors(self, shrink: Float[Array, " H"]) -> dict[str, Array]:
+        if self.linear_query != "query":
+            return {}
+        if self.kernel_shape.kv_heads < self.kernel_shape.heads:  # a shared key would shrink other heads too
+            return {"query": shrink[:, None]}
+        return dict.fromkeys(("query", "key"), shrink[:, None] ** 0.5)
 
     def describe(self) -> str:
         shape = self.kernel_shape
