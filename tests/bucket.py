@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import re
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -142,3 +143,19 @@ def gs(monkeypatch):
         store.clear_instance_cache()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """The bucket s3://bucket, behind a relay that can make requests fail."""
+    from benchmarks.store import s3_store
+
+    if not shutil.which("minio"):
+        pytest.skip("needs MinIO's server, minio")
+    s3fs = pytest.importorskip("s3fs")
+    with s3_store(tmp_path / "store") as relay:
+        for name, value in relay.environment.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield relay
+    s3fs.S3FileSystem.clear_instance_cache()

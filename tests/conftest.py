@@ -16,7 +16,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DI
 
 import jax  # noqa: E402
 
-from tests.bucket import gs  # noqa: E402, F401
+from tests.bucket import gs, s3  # noqa: E402, F401
 from tests.hub import hub  # noqa: E402, F401
 from tests.runs import children, command, tiny_run, tiny_text, train_tiny  # noqa: E402, F401
 

@@ -56,6 +56,24 @@ def test_a_folder_in_a_bucket_reads_as_on_disk_and_only_once(gs, tmp_path, fetch
     assert opened("gs://bucket/set/**", dataset, length=40).fingerprint == local.fingerprint and not fetched
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
+def test_faults_of_a_real_store_change_no_row(s3, tmp_path, monkeypatch, streaming):
+    store = remote.filesystem("s3://bucket")
+    for name, records in {"train-0": DOCUMENTS[:25], "train-1": DOCUMENTS[25:50], "valid": DOCUMENTS[50:]}.items():
+        store.pipe(f"bucket/set/{name}.jsonl", write(tmp_path / f"set/{name}.jsonl", records).read_bytes())
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
+    s3.fault_every = 7
+    there, local = (opened(f"{root}/set/*.jsonl", streaming=streaming) for root in ("s3://bucket", tmp_path))
+    assert_same(steps(there, 20), steps(local, 20))
+    assert s3.faults >= 2
+    s3.fault_every = 0
+    [file] = remote.list_files("s3://bucket/set/valid.jsonl")
+    store.pipe(file.address, b"shorter")
+    with pytest.raises(UserError, match="changed while it was being read"):
+        remote.read_range(file, 100, 200)
+
+
 def test_a_replaced_object_is_read_again(gs):
     gs.store("a.txt", b"a" * 99)
     before = opened("gs://bucket/a.txt").fingerprint

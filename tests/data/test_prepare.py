@@ -3,14 +3,12 @@
 import gzip
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from benchmarks.store import s3_store
 
 from lmc.config.data import DataConfig
 from lmc.data import remote
@@ -253,19 +251,6 @@ def test_a_real_ray_writes_the_same_bytes(prepare, tmp_path, documents, monkeypa
     finally:
         ray.shutdown()
     assert files(tmp_path / "ray") == files(tmp_path / "out")
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    if not shutil.which("minio"):
-        pytest.skip("needs MinIO's server, minio")
-    s3fs = pytest.importorskip("s3fs")
-    with s3_store(tmp_path / "store") as relay:
-        for name, value in relay.environment.items():
-            monkeypatch.setenv(name, value)
-        s3fs.S3FileSystem.clear_instance_cache()
-        yield relay
-    s3fs.S3FileSystem.clear_instance_cache()
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def name_splits(present: Sequence[str], chosen: Mapping[str, str], place: str) -
     return found
 
 
-def find_splits(folder: Path | Folder, chosen: Mapping[str, str] | None = None) -> dict[str, list[File]]:
+def find_splits(folder: Path | Folder, chosen: Mapping[str, str] | None = None) -> dict[str, list[Any]]:
     """The files of each split that a folder names: train.txt, train-001.jsonl.gz or train/..., and so on.
 
     Failing that, a split's name may stand among other words, as in my_train.csv and my_test.csv. At an address or under
@@ -158,7 +158,7 @@ def split_files(
     No file that may be data is left out, unless the user has `chosen` the splits or said to `skip_others`.
     """
     if isinstance(place, RemoteFile) or not place.is_dir():
-        return {"train": [place]}
+        return {"train": files_under(place)}
 
     def wanted(paths: Iterable[File]) -> list[File]:
         return _without_copies([path for path in paths if not endings or extension(path) in endings])
