@@ -12,7 +12,7 @@ from lmc.weights.storage import exists, is_remote, locate
 def first_inherited(config: Config, base: Source | None, tokenizer: Tokenizer) -> Inherited | None:
     if base:
         return base.inherited.for_context(base.model.max_positions, config.model.max_positions)
-    name = config.data.tokenizer
+    name = None if config.data.bpe_size else config.data.tokenizer
     if not name or isinstance(tokenizer, Vocabulary):
         return None
     found = _settings_beside(name, config.data.revision_of.get(name))
