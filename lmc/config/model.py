@@ -119,6 +119,7 @@ class ModelConfig(OpenSection):
     scale_embeddings: bool = option(False, "Multiply embeddings by sqrt(width), as sinusoidal positions always do")
     tie_embeddings: bool = option(True, "Use the embedding table as the output head")
     head_bias: bool = option(False, "Add a bias to the logits of an untied head")
+    logit_cap: float | None = option(None, "Keep the logits within plus or minus this, by a tanh", gt=0)
     dropout: float = option(0.1, "Dropout on embeddings, attention weights and residual branches", ge=0, lt=1)
     attention_dropout: float | None = option(None, "Overrides model.dropout for attention weights", ge=0, lt=1)
     embedding_dropout: float | None = option(None, "Overrides model.dropout for embeddings", ge=0, lt=1)
@@ -210,6 +211,8 @@ class ModelConfig(OpenSection):
             raise ValueError(f"model.ffn {self.ffn} needs model.moe.experts {'0' if self.moe.experts else 'above 0'}")
         if self.head_bias and self.tie_embeddings:
             raise ValueError("model.head_bias needs an untied head: set model.tie_embeddings to false")
+        if self.head_bias and self.logit_cap:
+            raise ValueError("model.logit_cap cannot apply to a head with model.head_bias")
         if self.rope.dim and self.positions != "rope":
             raise ValueError(f"model.rope.dim needs model.positions rope, not {self.positions}")
         if self.positions == "sinusoidal" and self.width % 2:

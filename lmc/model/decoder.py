@@ -26,6 +26,7 @@ from lmc.model.routing import RouterStats
 from lmc.model.sublayers import LayerCache
 from lmc.ops.cpu import table_product
 from lmc.ops.dropout import dropout, fold
+from lmc.ops.logits import Bias, SoftCap, as_logits
 from lmc.ops.loss import sharded_token_losses
 from lmc.ops.positions import Rotation, rotation, sinusoids
 from lmc.ops.precision import full_precision
@@ -173,16 +174,15 @@ class Decoder(nnx.Module):
         part = "audio" if modality == "audio" else "image"
         return {f"{part}.encoders.{number}.": encoder for number, encoder in enumerate(getattr(self, part).encoders)}
 
-    def head_weights(self) -> tuple[Float[Array, "V D"], Float[Array, " V"] | None]:
-        """The output table and its bias, for losses that never hold all the logits."""
+    def head_weights(self) -> tuple[Float[Array, "V D"], Bias]:
+        """The output table and its bias or cap, for losses that never hold all the logits."""
         head = self.embed if self.head is None else self.head
-        return head.matrix(), head.offsets()
+        return head.matrix(), SoftCap(self.config.logit_cap) if self.config.logit_cap else head.offsets()
 
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         table, bias = self.head_weights()
         with full_precision(hidden.dtype):
-            logits = table_product(hidden, table.astype(hidden.dtype))
-        return logits if bias is None else logits + bias
+            return as_logits(table_product(hidden, table.astype(hidden.dtype)), bias)
 
     def token_losses(self, hidden: Hidden, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
         """Each target's negative log-probability. Neither this nor its gradient holds all the logits at once."""

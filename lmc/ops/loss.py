@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from lmc.ops.cpu import stored, transposed, worth_steering
 from lmc.ops.embedding import assembled
+from lmc.ops.logits import Bias, SoftCap, as_logits, padded_bias
 from lmc.ops.precision import float32_einsum, full_precision
 from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain, free_axes, layout, on_cpu, per_device
@@ -22,13 +23,10 @@ from lmc.parallel.axes import constrain, free_axes, layout, on_cpu, per_device
 # A chunk holds about this many logits, but enough tokens to repay reading the table, on a CPU and elsewhere.
 CHUNK_LOGITS = 2**24
 MIN_CHUNK, MIN_ACCELERATOR_CHUNK = 256, 2048
-# The logit of a row that only pads the table. It is finite, so that no difference of logits is NaN.
-NEVER = -1e30
 # On an accelerator the table is padded to a multiple of this, or it and the logits would be padded in every chunk.
 ROW_MULTIPLE = 128
 
 Embeddings = Float[Array, "V D"]
-Bias = Float[Array, " V"] | None
 Targets = Int[Array, "B T"]
 PerToken = Float[Array, "B T"]
 
@@ -72,16 +70,16 @@ def padded_head(table: Embeddings, bias: Bias, dtype: Any) -> tuple[Embeddings, 
     """A stored head, gathered from its slices, and with as many rows as the mesh and the devices need."""
     table = assembled(table, dtype) if free_axes() else table
     if padding := -len(table) % (free_axes().get("tensor", 1) * (1 if on_cpu() else ROW_MULTIPLE)):
-        bias = jnp.pad(jnp.zeros(len(table)) if bias is None else bias, (0, padding), constant_values=NEVER)
+        bias = padded_bias(bias, len(table), padding)
         table = jnp.pad(table, ((0, padding), (0, 0)))
     return table, bias
 
 
-def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
+def _shared_out(score: Callable[..., Array], hidden: Array, table: Array, bias: Bias, *others: Array) -> Array:
     """Chunks must be cut from a device's own tokens. `tensor` splits the vocabulary, and the compiler sums over it."""
     table, bias = padded_head(table, bias, hidden.dtype)
 
-    def local(hidden: Array, table: Array, bias: Array | None, *others: Array) -> Array:
+    def local(hidden: Array, table: Array, bias: Bias, *others: Array) -> Array:
         return score(constrain(hidden, None, None, None), constrain(table, "vocab", None), bias, *others)
 
     tokens = layout(hidden.shape[:2], "batch", "length")
@@ -103,10 +101,9 @@ def unchunk(x: Array, shape: tuple[int, ...]) -> Array:
     return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
 
 
-def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
+def _softmax(table: Array, bias: Bias, hidden: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
     """A chunk's losses [C], its unnormalised probabilities [C, V], their sums [C] and its largest logits [C]."""
-    logits = float32_einsum("cd,vd->cv", hidden, table)
-    logits = logits if bias is None else logits + bias
+    logits = as_logits(float32_einsum("cd,vd->cv", hidden, table), bias)
     top = lax.stop_gradient(logits.max(1))
     odds = jnp.exp(logits - top[:, None])
     total = odds.sum(1)
@@ -114,7 +111,7 @@ def _softmax(table: Array, bias: Array | None, hidden: Array, targets: Array) ->
 
 
 def _forward(
-    hidden: Array, table: Array, bias: Array | None, targets: Array, weights: Array, z: float = 0.0
+    hidden: Array, table: Array, bias: Bias, targets: Array, weights: Array, z: float = 0.0
 ) -> tuple[Array, Any]:
     narrow = table.astype(hidden.dtype)
     # Small probabilities would vanish in float16, and the step's loss scale arrives only in the backward pass.
@@ -137,8 +134,10 @@ def _forward(
         else:
             errors = odds * (boost / total)[:, None] - boost * (jnp.arange(len(table)) == wanted[:, None])
             errors = errors.astype(x.dtype)
+        if isinstance(bias, SoftCap):
+            errors = (errors * bias.slopes(float32_einsum("cd,vd->cv", x, narrow))).astype(x.dtype)
         weighted = transposed((x * weight[:, None]).astype(x.dtype))
-        parts = float32_einsum("dc,cv->dv", weighted, errors), None if bias is None else weight @ errors
+        parts = float32_einsum("dc,cv->dv", weighted, errors), jax.tree.map(lambda _: weight @ errors, bias)
         sums = jax.tree.map(jnp.add, sums, parts)
         return sums, (losses, log_total**2, float32_einsum("cv,vd->cd", errors, narrow) * weight[:, None])
 

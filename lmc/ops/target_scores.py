@@ -13,7 +13,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from lmc.ops.loss import NEVER, Bias, Embeddings, PerToken, Targets, chunks, padded_head, unchunk
+from lmc.ops.logits import Bias, as_logits, padded_bias
+from lmc.ops.loss import Embeddings, PerToken, Targets, chunks, padded_head, unchunk
 from lmc.ops.precision import float32_einsum, full_precision
 from lmc.ops.shapes import Hidden
 from lmc.parallel.axes import constrain, free_axes, layout, per_device
@@ -70,10 +71,9 @@ def _on_mesh(run: Callable[..., Any], heads: Sequence[Head], targets: Array, wei
 def _with_rows(head: Head, rows: int) -> Head:
     """Models with one tokenizer may pad their tables differently. A row that this one lacks has no probability."""
     if (missing := rows - len(head.table)) <= 0:
-        return Head(head.hidden, head.table[:rows], None if head.bias is None else head.bias[:rows])
-    bias = jnp.zeros(len(head.table)) if head.bias is None else head.bias
+        return Head(head.hidden, head.table[:rows], jax.tree.map(lambda bias: bias[:rows], head.bias))
     table = jnp.pad(head.table, ((0, missing), (0, 0)))
-    return Head(head.hidden, table, jnp.pad(bias, (0, missing), constant_values=NEVER))
+    return Head(head.hidden, table, padded_bias(head.bias, len(head.table), missing))
 
 
 def _sweep(score: Score, hidden: Array, head: Any, fixed: Any, pull: Array) -> tuple[Array, Any, Array, Any]:
@@ -91,8 +91,7 @@ def _sweep(score: Score, hidden: Array, head: Any, fixed: Any, pull: Array) -> t
     def scored(x: Array, own: Any, others: list[Array], wanted: Array, weight: Array) -> tuple[Array, Any]:
         logits = []
         for vectors, (table, bias) in zip([x, *others], [own, *narrow[1:]], strict=True):
-            product = float32_einsum("cd,vd->cv", vectors, table)
-            logits.append(product if bias is None else product + bias)
+            logits.append(as_logits(float32_einsum("cd,vd->cv", vectors, table), bias))
         scores, further = score(wanted, *logits)
         return scores * weight, jax.tree.map(lambda values: values * (weight != 0), further)
 

@@ -4,9 +4,12 @@ import pytest
 
 from lmc.config import MeshConfig
 from lmc.ops.embedding import look_up
+from lmc.ops.logits import SoftCap
 from lmc.ops.loss import sharded_cross_entropy, sharded_token_losses
+from lmc.ops.target_scores import Head, cross_entropies, summed_scores
 from lmc.parallel.axes import param_sharding
 from lmc.parallel.mesh import build_mesh
+from tests.support import assert_close
 
 
 @pytest.mark.slow
@@ -41,3 +44,28 @@ def test_tied_embeddings_and_their_loss_with_any_vocabulary(vocabulary, mesh):
     assert total == pytest.approx(-np.log(chances[wanted]) @ weights.ravel(), rel=1e-5)
     for found, expected in zip(grads, (d_table, errors.sum((0, 1))), strict=True):
         assert np.linalg.norm(found - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "mesh", [{"data": 1}, pytest.param({"data": 2, "tensor": 4}, marks=pytest.mark.slow)], ids=["one", "eight"]
+)
+def test_every_loss_applies_a_cap_and_keeps_the_tables_padding_out_of_it(mesh):
+    rng, cap = np.random.default_rng(0), SoftCap(2.0)
+    hidden, table = rng.standard_normal((4, 8, 6), np.float32), rng.standard_normal((301, 6), np.float32)
+    targets, weights = jax.device_put((rng.integers(0, 301, (4, 8), np.int32), rng.random((4, 8), np.float32)))
+
+    def plain(hidden, table):
+        scores = jax.nn.log_softmax(2 * jax.numpy.tanh(hidden @ table.T / 2))
+        return -(jax.numpy.take_along_axis(scores, targets[..., None], -1)[..., 0] * weights).sum()
+
+    losses = (
+        lambda hidden, table: sharded_cross_entropy(hidden, table, cap, targets, weights),
+        lambda hidden, table: (sharded_token_losses(hidden, table, cap, targets) * weights).sum(),
+        lambda hidden, table: summed_scores(cross_entropies, [Head(hidden, table, cap)], targets, weights)[0],
+    )
+    expected = jax.device_get(jax.jit(jax.value_and_grad(plain, (0, 1)))(hidden, table))
+    with jax.set_mesh(build_mesh(MeshConfig(**mesh))):
+        for loss in losses:
+            total, grads = jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table)
+            assert total == pytest.approx(expected[0], rel=1e-5)
+            assert_close(grads, expected[1])

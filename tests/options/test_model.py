@@ -23,6 +23,7 @@ shown_by(
     "test_logits_are_those_that_transformers_gave",
     "model.qkv_limit",
     "model.glu_limit",
+    "model.logit_cap",
     "model.parallel_branches",
     "model.scale_embeddings",
 )

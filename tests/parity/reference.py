@@ -51,7 +51,7 @@ CASES = {
     "qwen3_moe-window": SIZES
     | ROUTED
     | {"moe_intermediate_size": 8, "mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 5},
-    "gemma3_text": GEMMA,
+    "gemma3_text": GEMMA | {"final_logit_softcapping": 3.0},
     "gemma3_text-local": SIZES
     | {"head_dim": 8, "sliding_window": 5, "attention_bias": True, "tie_word_embeddings": False}
     | {"attn_logit_softcapping": 0.1},

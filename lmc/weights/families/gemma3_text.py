@@ -25,14 +25,18 @@ NORMS = QK_NORMS | {
 class Gemma3Text(LlamaLike):
     architecture, rank = "Gemma3ForCausalLM", 11
     keys = {key: option for key, option in LlamaLike.keys.items() if option != "activation"}
-    keys |= {"hidden_activation": "activation", "attention_bias": "attention_bias"}
+    keys |= {
+        "hidden_activation": "activation",
+        "attention_bias": "attention_bias",
+        "final_logit_softcapping": "logit_cap",
+    }
     defaults = LlamaLike.defaults | dict(vocab_size=262208, max_position_embeddings=131072, num_hidden_layers=26)
     defaults |= dict(hidden_size=2304, intermediate_size=9216, num_attention_heads=8, num_key_value_heads=4)
     defaults |= dict(head_dim=256, query_pre_attn_scalar=256, hidden_activation="gelu_pytorch_tanh")
     defaults |= dict(sliding_window=4096, sliding_window_pattern=6, rope_theta=1e6, rope_local_base_freq=1e4)
-    defaults |= dict(tie_word_embeddings=True, attention_bias=False)
+    defaults |= dict(tie_word_embeddings=True, attention_bias=False, final_logit_softcapping=None)
     fixed = LlamaLike.fixed | {"qk_norm": True, "norm_placement": "both", "scale_embeddings": True}
-    supported = {"use_bidirectional_attention": (False,), "final_logit_softcapping": ()}
+    supported = {"use_bidirectional_attention": (False,)}
     names = LlamaLike.names | {ours: TensorLayout(str(theirs), transforms=LESS_ONE) for ours, theirs in NORMS.items()}
     whole_heads = windows = True
 
