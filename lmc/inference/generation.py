@@ -129,7 +129,7 @@ def _continue(
     for row, reply in enumerate(replies):
         keys[row] = np.random.SeedSequence([decoding.seed, reply.number, len(reply.tokens)]).generate_state(2)
 
-    width, vocab_size = batch.tokens.shape[1], replies[0].tokenizer.vocab_size
+    width, vocab_size = batch.tokens.shape[1], min(replies[0].tokenizer.vocab_size, model.config.vocab_size or 0)
     logits, cache = _prefill(model, params, batch, width + min(_round_up(steps, 32), FIRST_SLOTS))
     for step in range(steps):
         marks = decoding.penalties.marks(replies, rows, vocab_size)

@@ -94,8 +94,7 @@ def evaluate(
     `stop()` is true, which all hosts must find at the same call. `beside` has the weights of the objective's frozen
     models.
     """
-    if (ids := data.tokenizer.vocab_size) > (rows := model.config.vocab_size or 0):
-        raise UserError(f"The tokenizer has {ids:,} tokens, but the model has rows for only {rows:,}.")
+    ids, rows = data.tokenizer.vocab_size, model.config.vocab_size or 0
     every = data.eval_rows(split)
     counts = allot([-(-len(numbers) // batch_size) for numbers in every.values()], max_batches)
     chosen = {name: spread(every[name], count * batch_size) for name, count in zip(every, counts, strict=True)}
@@ -108,6 +107,9 @@ def evaluate(
                 if stop():
                     finished = False
                     return
+                # A tokenizer may end in markers that its model lacks, as a text model's may for pictures.
+                if ids > rows and (highest := max(batch.tokens.max(), batch.targets.max())) >= rows:
+                    raise UserError(f"The data has the token id {highest:,}, but the model has rows for only {rows:,}.")
                 with jax.set_mesh(mesh):
                     metrics = _batch_sums(model, teacher, objective, params, beside or {}, to_devices(batch, mesh))
                 yield source, metrics

@@ -9,8 +9,9 @@ from safetensors.numpy import load_file
 from lmc.errors import UserError
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import find_counterpart
+from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.loading import open_model
-from tests.exports import edit_json, edit_tensors, loaded
+from tests.exports import LETTERS, edit_json, edit_tensors, loaded
 from tests.parity.reference import assert_match, our_logits
 from tests.recorded_families import FAMILIES, KEPT, ROW, recorded, write_model
 from tests.support import assert_close
@@ -68,3 +69,18 @@ def test_an_adapter_trains_generates_and_leaves_for_peft(command, tmp_path, fami
     assert export(open_model(tmp_path / "run"), tmp_path / "out").format == "peft"
     status, out, err = command("generate", tmp_path / "out", "--prompt=the", "--max-new-tokens=8", "--mesh.data=1")
     assert status == 0 and out.strip(), err
+
+
+@pytest.mark.slow
+def test_a_tokenizer_may_end_in_a_marker_that_the_model_lacks(command, tmp_path):
+    write_model(RECORDED["gemma3_text"], base := tmp_path / "base")
+    for name, content in tokenizer_files(LETTERS.with_tokens(["<picture>"]), None).items():
+        (base / name).write_bytes(content)
+    options = ["--prompt=the", "--max-new-tokens=4", "--repetition-penalty=1.5", "--mesh.data=1"]
+    status, _, err = command("generate", base, *options)
+    assert status == 0, err
+    for text, expected in (("the tide came in", 0), ("the <picture> came in", 2)):
+        (tmp_path / "text.txt").write_text(text)
+        status, _, err = command("eval", base, f"--data-path={tmp_path}/text.txt", "--tgt_len=16", "--mesh.data=1")
+        assert status == expected, err
+    assert "token id 37, but the model has rows for only 37" in err
