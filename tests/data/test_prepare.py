@@ -279,6 +279,7 @@ def test_prepare_into_a_bucket_train_on_two_hosts_kill_and_resume(s3, children, 
     remote.filesystem("s3://bucket").put_file(str(tmp_path / "a.jsonl"), "s3://bucket/corpus/a.jsonl")
     s3.fault_every, folder = 41, "s3://bucket/shards"
     flags = ["prepare", "--dataset=text", "--data-path=s3://bucket/corpus/*.jsonl", f"--out={folder}", "--workers=2"]
+    flags.append("--valid-share=0.001")
     with subprocess.Popen([sys.executable, "-m", "lmc", *flags], stderr=subprocess.PIPE) as killed:
         while killed.poll() is None and not remote.filesystem(folder).exists(f"{folder}/.unfinished/done/0"):
             time.sleep(0.05)
