@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.batch import Batch
 from lmc.config import Config
+from lmc.config.schema import QUANTIZED
 from lmc.errors import UserError
 from lmc.model import mup, routing
 from lmc.model.accounting import forward_flops
@@ -19,7 +20,6 @@ from lmc.model.parameters import Params, bind, full, specs
 from lmc.objectives import FrozenWeights, Metrics, chosen_objective, run_frozen
 from lmc.ops.dropout import row_keys
 from lmc.ops.precision import full_precision
-from lmc.ops.quantized import is_quantized
 from lmc.parallel.axes import free_axes
 from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import row_multiple
@@ -49,10 +49,8 @@ class Trainer:
         buffers = routing.moving_biases(all_specs, names)
 
         params = abstract_params(model, mesh, frozen=set(all_specs) - names)
-        if not config.adapter.kind and any(map(is_quantized, params.values())):
-            raise UserError(
-                f"compute.frozen_dtype {model.compute.frozen_dtype} needs an adapter, or else nothing frozen."
-            )
+        if config.compute.frozen_dtype in QUANTIZED and not config.adapter.kind:
+            raise UserError(f"compute.frozen_dtype {config.compute.frozen_dtype} needs an adapter: use bfloat16.")
         beside = {}
         if "reference" in self.objective.frozen:
             beside["reference"] = {name: value for name, value in params.items() if name in names | buffers}

@@ -84,7 +84,7 @@ def test_gradients_on_a_mesh_are_those_of_the_dequantised_model_on_one_device(la
 
 def test_only_an_adapters_base_is_quantised():
     with pytest.raises(UserError, match="nf4 needs an adapter"):
-        trainer_on("", NARROW, {"optim.freeze": ["embed"]})
+        trainer_on("", NARROW)
 
 
 @pytest.mark.slow
