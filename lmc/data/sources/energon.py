@@ -232,7 +232,7 @@ def _names(place: Path, request: Request, file: str) -> tuple[list[str], list[st
     if splits is None:
         found = split_files(place, {}, (".tar", ".tgz"), skip_others=request.skip_others)
         by_part = {ENERGON_SPLITS[split]: files for split, files in found.items()}
-        return [str(shard.relative_to(place)) for shard in by_part.get(request.part, [])], []
+        return [os.path.relpath(str(shard), place) for shard in by_part.get(request.part, [])], []
     _note_other_splits(splits["split_parts"], request, path)
     _check_keys(splits, ["split_parts", "exclude"], path)
     excluded = set(_expanded(splits.get("exclude") or [], path))
