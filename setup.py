@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 JAX = ">=0.10.2,<0.12.2"  # with 0.12.2, Flax 0.12.12 fails on import
 INTEGRATIONS = {
-    "hf": ["transformers>=5,<6", "sentencepiece>=0.2"],
+    "hf": ["transformers>=5,<6", "tokenizers>=0.22,<1", "sentencepiece>=0.2"],
     "datasets": ["datasets>=4,!=5.0.0"],  # in which a stream, once resumed, no longer tells its place
     "tfds": ["tensorflow-datasets>=4.9.9", "importlib_resources"],
     "media": ["pillow>=11", "av>=14.1"],
