@@ -62,8 +62,9 @@ def run(argv: list[str]) -> int:
         "slurm": partial(executors.run_on_slurm, options=sbatch),
         "ray": executors.run_on_ray,
     }
+    workers = args.workers or config.data.workers
     with _progress(job.done, total):
-        manifest = job.run(missing, args.plugin, partial(execute[args.executor], workers=args.workers))
+        manifest = job.run(missing, args.plugin, partial(execute[args.executor], workers=workers))
     print(*map(spelt_out, _table(manifest)), sep="\n")
     log.info("To train on them: %s", shlex.join(["--dataset", "tokens", "--data-path", job.out]))
     return 0

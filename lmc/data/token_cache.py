@@ -54,7 +54,7 @@ class SplitTokens:
 
     @property
     def has_media(self) -> bool:
-        return bool(self.context.media_kinds) and self.split.kind == "chat"
+        return bool(self.context.media_kinds) and self.split.kind == "chat" and not self.split.stored
 
     def records(self, stored: Iterable[Record] | None = None) -> Iterator[Record]:
         field_map = {} if self.split.kind == "tasks" else self.field_map  # A task's template names its own fields.

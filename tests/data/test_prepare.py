@@ -11,6 +11,7 @@ import time
 import pytest
 
 from lmc.config.data import DataConfig
+from lmc.config.model import ModelConfig
 from lmc.data import remote
 from lmc.data.loader import open_data
 from lmc.data.preparing import plan
@@ -170,6 +171,56 @@ def test_what_cannot_be_prepared_is_refused_by_name(prepare, tmp_path, documents
     assert "line 1 has media" in prepare(media, "--dataset=chat", out=tmp_path / "other", status=2).err
 
 
+def test_nothing_of_the_users_is_replaced_or_deleted(prepare, tmp_path, documents):
+    write(tmp_path / "run/config.yaml", "seed: 1")
+    write(tmp_path / "run/tokenizer/tokenizer.json", "mine")
+    assert "is not empty" in prepare(documents, out=tmp_path / "run", status=2).err
+    assert files(tmp_path / "run") == {"config.yaml": b"seed: 1", "tokenizer/tokenizer.json": b"mine"}
+    prepare(write(tmp_path / "bad.jsonl", [{"body": "x"}, *DOCUMENTS]), "--tokenizer=char", status=2)
+    for name in ("train/a.jsonl", "tokenizer/notes.txt"):
+        own = write(tmp_path / "out" / name, DOCUMENTS)
+        assert f"did not make {name}" in prepare(documents, status=2).err
+        own.unlink()
+    write(tmp_path / "out/valid/000099.ds", b"of the attempt that failed")
+    prepare(documents)
+    prepare(documents, out=tmp_path / "new")
+    assert files(tmp_path / "out") == files(tmp_path / "new")
+
+
+def test_a_task_that_outlives_its_job_writes_nothing(prepare, tmp_path, monkeypatch):
+    path, late = write(tmp_path / "a.jsonl", [record | {"title": "t"} for record in DOCUMENTS]), []
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "run", lambda worker, number: late.append(worker))
+        prepare(path, "--data.text_field=title", status=75)
+    prepare(path)
+    before = files(tmp_path / "out")
+    with pytest.raises(UserError, match="Another lmc prepare has taken"):
+        late[0].run(0)
+    assert files(tmp_path / "out") == before
+
+
+def test_the_manifest_is_the_same_wherever_the_source_lies(prepare, tmp_path):
+    for place in ("here", "there"):
+        path = write(tmp_path / place / "a.jsonl", [{"body": "x"}, *DOCUMENTS[:50]])
+        assert "a.jsonl, line 1" in prepare(path, "--data.skip_bad=1", out=tmp_path / f"from-{place}").out
+    assert files(tmp_path / "from-here") == files(tmp_path / "from-there")
+
+
+def test_workers_default_to_those_of_the_data(command, tmp_path, documents, monkeypatch):
+    asked = []
+    monkeypatch.setattr("lmc.data.preparing.executors.run_locally", lambda *_, workers: asked.append(workers))
+    command("prepare", "--dataset=text", f"--data-path={documents}", f"--out={tmp_path}/out", "--data.workers=3")
+    assert asked == [3]
+
+
+def test_a_model_that_reads_images_trains_on_chats_in_blocks(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_rows, "SMALL", 0)
+    prepare(write(tmp_path / "a.jsonl", CHATS), "--dataset=chat")
+    config = DataConfig(dataset="tokens", path=str(tmp_path / "out"), batch_size=2)
+    seeing = open_data(config, 0, model=ModelConfig().replace({"image.encoder.kind": "siglip"}))
+    assert_same(steps(seeing, 3), steps(open_data(config, 0), 3))
+
+
 def test_shards_that_are_damaged_or_of_another_tokenizer_are_refused(prepare, tmp_path, documents):
     prepare(documents, "--tokenizer=char")
     out, shard = tmp_path / "out", tmp_path / "out/train/000001.ds"
@@ -180,6 +231,9 @@ def test_shards_that_are_damaged_or_of_another_tokenizer_are_refused(prepare, tm
         write(shard, content)
         with pytest.raises(UserError, match=rf"000001\.ds {message}"):
             opened(out, "tokens")
+    write(out / "manifest.json", b"")
+    with pytest.raises(UserError, match=r"manifest\.json is missing or damaged"):
+        opened(out, "tokens", tokenizer="byte")
 
 
 def test_a_bucket_holds_the_same_shards_as_a_disk(prepare, gs, tmp_path, documents):

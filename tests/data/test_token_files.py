@@ -14,7 +14,7 @@ from lmc.data.tokenizers import BYTES, END
 from lmc.data.tokens import shards, stored_rows
 from lmc.data.tokens.storage import File
 from lmc.errors import UserError
-from tests.data.samples import assert_same, everything, prose, steps, targets, write
+from tests.data.samples import assert_same, everything, prose, steps, subword_tokenizer, targets, write
 
 TOKENIZER = BYTES.with_tokens([END])
 TEXTS = [f"{number} {line}" * (1 + 9 * (number % 50 == 0)) for number, line in enumerate(prose(300).splitlines())]
@@ -110,6 +110,32 @@ def test_a_bare_file_can_be_wider_or_one_text_and_a_loss_mask_is_kept(tmp_path):
     masked = written(tmp_path / "masked", datatrove)
     write(masked / "x_val.ds.loss", (np.concatenate(DOCUMENTS[270:]) == 256).tobytes())
     assert targets(everything(opened(masked))) == [256] * 30
+    write(masked / "x_train_1.ds.loss", (np.concatenate(DOCUMENTS[:100]) == 256).tobytes())
+    with pytest.raises(UserError, match=r"x_train_2\.ds has no loss mask"):
+        opened(masked)
+    write(narrow / "x_train_3.bin", b"")
+    with pytest.raises(UserError, match=r"x_train_3\.bin is empty"):
+        opened(narrow)
+
+
+@pytest.mark.parametrize("end", [[], [1]])
+def test_a_start_token_opens_a_document(tmp_path, end):
+    tokenizer, documents = subword_tokenizer(tmp_path / "t", "sentencepiece"), [[0, 7, 8, *end], [0, 9, *end]] * 10
+    for split in ("train", "val"):
+        llmc(tmp_path / "ids" / split, documents, wide=True)
+    data = open_data(DataConfig(dataset="tokens", path=f"{tmp_path}/ids", tokenizer=tokenizer, length=16), 0)
+    batches = everything(data)
+    assert targets(batches) == [token for document in documents for token in document[1:]]
+    assert not any(batch.positions[batch.tokens == 0].any() for batch in batches)
+
+
+def test_packed_rows_follow_an_edit_that_the_fingerprint_misses(tmp_path):
+    documents = [[7] * 99 + [256] for _ in range(2000)]
+    megatron(tmp_path / "val", documents[:3])
+    for token in (7, 250):
+        documents[90][5] = token
+        megatron(tmp_path / "train", documents)
+        assert token in targets(steps(opened(tmp_path, packing_buffer=4, length=100, batch_size=2000), 1))
 
 
 def test_tokens_can_be_a_further_validation_set(tmp_path, source):

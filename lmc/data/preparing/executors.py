@@ -17,6 +17,7 @@ from typing import Any
 import multiprocess.util
 from datatrove.executor import LocalPipelineExecutor, RayPipelineExecutor, SlurmPipelineExecutor
 from loguru import logger
+from loky import cpu_count
 
 from lmc.data.preparing.worker import Orders, Worker
 from lmc.data.tokens.storage import listing, write
@@ -67,10 +68,9 @@ def _end_with_parent(*_: object) -> None:
 
 
 def run_locally(step: Step, tasks: int, workers: int | None) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     multiprocess.util.register_after_fork(step, _end_with_parent)
     with tempfile.TemporaryDirectory() as logs:
-        LocalPipelineExecutor([step], tasks, min(workers or cores, tasks), logs, start_method="spawn").run()
+        LocalPipelineExecutor([step], tasks, min(workers or cpu_count(), tasks), logs, start_method="spawn").run()
 
 
 class _WaitingSlurm(SlurmPipelineExecutor):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from lmc.config.addresses import is_address, refuse_secrets
@@ -37,6 +39,7 @@ from lmc.data.tokens.storage import WORK
 from lmc.errors import RunError, TransientError, UserError
 
 Receipt = dict[str, dict[str, Any]]  # for each split, the `facts` and the `shard`
+SHARD = re.compile(r"(train|valid|test)/\d{6,}\.ds(\.index|\.loss)?")
 
 
 class Job:
@@ -52,6 +55,7 @@ class Job:
         plan = plan_source(config, cache, valid_share)
         check_options(config, [plan.source], True, [])
         self.splits, self.threshold = plan.source.splits, plan.threshold
+        self.source_folder = os.path.dirname(plan.source.prefix)
         self.tokenizer = run_tokenizer(config, model, [plan.source], tokenizer, cache)
         self.tasks = tasks_of(plan, self.tokenizer)
         self.dtype: Any = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
@@ -71,21 +75,27 @@ class Job:
         self._check_folder()
 
     def _check_folder(self) -> None:
-        begun = storage.find(f"{self.out}/{JOB}")
-        if self.manifest is None and begun is None:
-            if storage.listing(self.out):
-                raise UserError(f"{self.out} is not empty, and lmc prepare did not make it: give another --out")
+        if self.manifest:
+            self._refuse_another(self.manifest.job)
             return
-        earlier = self.manifest.job if self.manifest else json.loads(begun.read() if begun else "")
-        changed = [name for name in self.identity | earlier if self.identity.get(name) != earlier.get(name)]
-        if changed and (self.manifest or self.done()):
+        note, held = storage.find(f"{self.out}/{JOB}"), _contents(self.out)
+        begun = json.loads(note.read()) if note else None
+        if begun and (begun["identity"] == self.identity or self.done()):
+            self._refuse_another(begun["identity"])
+            return
+        # An attempt that ended no task, as on a bad record that has been mended since, gives way to this one.
+        for name, size in held.items():
+            if not (begun and (SHARD.fullmatch(name) or begun["files"].get(name) == size)):
+                raise UserError(f"{self.out} is not empty, and lmc prepare did not make {name}: give another --out")
+        for name in held:
+            storage.remove(f"{self.out}/{name}")
+
+    def _refuse_another(self, earlier: dict[str, Any]) -> None:
+        if changed := [name for name in self.identity | earlier if self.identity.get(name) != earlier.get(name)]:
             raise UserError(
                 f"{self.out} holds shards of another job, which differs in {' and '.join(changed[:3])}. Give another "
                 "--out, or delete that folder"
             )
-        if changed:  # It failed before it had made anything, as on a bad record that has been mended since.
-            for folder in ("tokenizer", "train", "valid", "test"):
-                storage.remove(f"{self.out}/{folder}")
 
     def done(self) -> int:
         """The tasks that have left a receipt."""
@@ -114,14 +124,16 @@ class Job:
         """Have `execute(step, tasks)` do these tasks, and end the job."""
         from lmc.data.preparing.executors import Step
 
-        if not self.manifest:
-            storage.write(self.out, JOB, json.dumps(self.identity).encode())
-        for name, content in self.tokenizer.files().items():
-            if (stored := storage.find(f"{self.out}/tokenizer/{name}")) is None or stored.read() != content:
-                storage.write(self.out, f"tokenizer/{name}", content)
+        files = {f"tokenizer/{name}": content for name, content in self.tokenizer.files().items()}
+        note = json.dumps({"identity": self.identity, "files": {name: len(own) for name, own in files.items()}})
+        if numbers:
+            storage.write(self.out, JOB, note.encode())
+        for name, content in files.items():
+            if (stored := storage.find(f"{self.out}/{name}")) is None or stored.read() != content:
+                storage.write(self.out, name, content)
         if numbers:
             options, faults = self.config.flat(given=True), f"{WORK}/faults-{secrets.token_hex(4)}"
-            orders = Orders(self.out, options, plugins, self.tokenizer.fingerprint, self.threshold, self.tasks)
+            orders = Orders(self.out, note, options, plugins, self.tokenizer.fingerprint, self.threshold, self.tasks)
             execute(Step(orders, numbers, faults), len(numbers))
             for file in storage.listing(f"{self.out}/{faults}"):
                 status, message = json.loads(file.read())
@@ -142,8 +154,9 @@ class Job:
         for name, split in self.splits.items():
             own = [receipt[name] for receipt in receipts if name in receipt]
             shards, facts = [part["shard"] for part in own if part["shard"]], _summed([part["facts"] for part in own])
+            facts["places"] = {what: list(map(self._relative, own)) for what, own in facts["places"].items()}
             splits[name] = SplitEntry(
-                name=split.name, kind=split.kind, held_out=split.held_out, facts=facts, shards=shards
+                name=self._relative(split.name), kind=split.kind, held_out=split.held_out, facts=facts, shards=shards
             )
             if (skipped := facts["counts"].get(SKIPPED, 0)) > self.config.skip_bad:
                 raise UserError(
@@ -164,6 +177,22 @@ class Job:
         )
         storage.write(self.out, MANIFEST, manifest.model_dump_json(indent=1).encode())
         return manifest
+
+    def _relative(self, text: str) -> str:
+        """Shards get published, so they do not tell where on this machine their source lay."""
+        is_local = self.source_folder.startswith("/") and self.source_folder != "/"
+        return text.replace(f"{self.source_folder}/", "") if is_local else text
+
+
+def _contents(out: str) -> dict[str, int]:
+    """The sizes of the files in a folder, hidden ones aside. Unlike `listing`, it does not pass over a run's."""
+    if is_address(out):
+        sizes = {file.address.removeprefix(f"{out}/"): file.size for file in storage.listing(out)}
+    else:
+        paths = [Path(out)] if os.path.isfile(out) else Path(out).rglob("*")
+        files = (path for path in paths if path.is_symlink() or path.is_file())
+        sizes = {str(path).removeprefix(f"{out}/"): path.lstat().st_size for path in files}
+    return {name: size for name, size in sizes.items() if not name.startswith(".")}
 
 
 def report(name: str, split: SplitEntry) -> Report:

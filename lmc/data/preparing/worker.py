@@ -28,8 +28,8 @@ from lmc.data.preparing.plan import Sieve, Task, open_whole
 from lmc.data.records import Record
 from lmc.data.sources.splits import DataSource, Split
 from lmc.data.token_cache import Pieces, SplitTokens
-from lmc.data.tokens.manifest import ENDINGS, stored_tokenizer
-from lmc.data.tokens.storage import WORK, publish, staging, write
+from lmc.data.tokens.manifest import ENDINGS, JOB, stored_tokenizer
+from lmc.data.tokens.storage import WORK, find, publish, staging, write
 from lmc.errors import UserError
 
 RECEIPTS = f"{WORK}/done"
@@ -39,6 +39,7 @@ class Orders(NamedTuple):
     """All that a worker is sent. The tokenizer lies in the folder `out`."""
 
     out: str
+    note: str  # what the folder's file `JOB` says for as long as the folder is this job's
     options: Mapping[str, Any]  # of `data`
     plugins: Sequence[str]
     tokenizer: str  # its fingerprint
@@ -101,6 +102,10 @@ class Worker:
                     "for this model. Shorten or remove it, or choose the length of a row with --tgt_len N. A longer "
                     "record then loses its end."
                 )
+            # A cluster's tasks outlive the command, which may have been given again with other arguments.
+            note = find(f"{self.orders.out}/{JOB}")
+            if note is None or note.read().decode() != self.orders.note:
+                raise UserError(f"Another lmc prepare has taken {self.orders.out} over")
             for array in checksums if sizes["tokens"] else ():
                 publish(staged / array, f"{self.orders.out}/{name}{ENDINGS[array]}")
         facts["longest"] = min(facts["longest"], length)

@@ -27,6 +27,10 @@ class TokenFile:
     def index(self) -> File | None:
         return self.companions.get(".idx") or self.companions.get(".ds.index")
 
+    @property
+    def mask(self) -> File | None:
+        return self.companions.get(".ds.loss")
+
 
 @dataclass(slots=True)
 class MegatronIndex(Index):
@@ -57,6 +61,8 @@ def open_shard(found: TokenFile, named_type: str | None, vocabulary: int) -> tup
         shard = _megatron(file, found.index, index_head)
     elif int.from_bytes(head[:4], "little") in (magic for magic, _ in LLMC_TYPES):
         shard = _llmc(file, head)
+    elif not head:
+        raise UserError(f"{file.address} is empty: copy or make it again, or remove it")
     else:
         shard = _bare(file, head, named_type, vocabulary)
     stored = np.dtype(shard.dtype)
@@ -124,7 +130,7 @@ def _megatron(file: File, index: File, head: bytes) -> Shard:
 
 
 def _datatrove(found: TokenFile, head: bytes, named_type: str | None, vocabulary: int) -> Shard:
-    file, index, mask = found.file, found.index, found.companions.get(".ds.loss")
+    file, index, mask = found.file, found.index, found.mask
     metadata = found.companions.get(".ds.metadata")
     stated = metadata and re.match(rb".*\|([24])\r?\n(\d+)", metadata.read(0, HEAD))
     if stated:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from lmc.config.addresses import is_pattern
@@ -24,7 +25,7 @@ from lmc.data.tokens.manifest import (
     checked_shards,
     read_manifest,
 )
-from lmc.data.tokens.shards import TokenRun
+from lmc.data.tokens.shards import Marks, TokenRun
 from lmc.data.tokens.storage import File, find, listing, side_by_side
 from lmc.errors import UserError
 
@@ -92,7 +93,7 @@ def _prepared_splits(folder: str, manifest: Manifest) -> dict[str, Split]:
     layout = {f"data.{name}": value for name, value in manifest.options.items() if name in LAYOUT}
 
     def opened(entry: SplitEntry, tokenizer: Tokenizer) -> Opened:
-        run = TokenRun(checked_shards(folder, entry, manifest.dtype), tokenizer.vocab_size, None)
+        run = TokenRun(checked_shards(folder, entry, manifest.dtype), tokenizer.vocab_size, Marks())
         _sample(run)
         facts = entry.facts | {"layout": layout, "prompt_format": manifest.prompt_format}
         return Opened(run, hash_of([entry.kind, [shard.sha256 for shard in entry.shards]]), facts)
@@ -112,6 +113,11 @@ def _token_files(path: str) -> list[TokenFile]:
     if is_folder and find(f"{path}/{JOB}"):
         raise UserError(f"lmc prepare has not finished {path}. Run the same command again, and it goes on")
     known = {file.address: file for file in files}
+    if f"{path}/train/000000.ds" in known and any(address.startswith(f"{path}/tokenizer/") for address in known):
+        raise UserError(
+            f"{path}/{MANIFEST} is missing or damaged, so its shards may be too. Copy the folder again, or read those "
+            f"that are there by a pattern: '{path}/*/*.ds'"
+        )
 
     def with_companions(file: File) -> TokenFile:
         stem, ending = os.path.splitext(file.address)
@@ -159,19 +165,22 @@ def _foreign_splits(path: str, config: DataConfig, whole_file: bool) -> dict[str
 
     def opened(split: str, part: str | None, tokenizer: Tokenizer) -> Opened:
         shards, heads = zip(*whole(split, tokenizer.vocab_size), strict=True)
-        end_id = None if shards[0].index or config.join_documents else tokenizer.eos_id
-        run = TokenRun(shards, tokenizer.vocab_size, end_id)
+        # llm.c's files for Llama 3 have only the start token between documents.
+        start_id = next((own for own in tokenizer.start_ids[:1] if own != tokenizer.eos_id), None)
+        marks = Marks() if shards[0].index or config.join_documents else Marks(start_id, tokenizer.eos_id)
+        run = TokenRun(shards, tokenizer.vocab_size, marks)
         if part:
             cut = len(run) * 9 // 10
             cut = int(run.boundaries(cut, min(cut + 1, len(run)))[:1].sum()) or cut  # so that no document is in both
-            run = TokenRun(shards, tokenizer.vocab_size, end_id, *((0, cut) if part == "train" else (cut,)))
+            run = TokenRun(shards, tokenizer.vocab_size, marks, *((0, cut) if part == "train" else (cut,)))
         return Opened(run, hash_of([heads, len(run), _sample(run)]), NO_FACTS)
 
     def split_of(split: str, part: str | None = None, label: str = "") -> Split:
         first, *others = by_split[split]
-        for other in (other for other in others if bool(other.index) != bool(first.index)):
-            lacking, having = (other, first) if first.index else (first, other)
-            raise UserError(f"{lacking.file.address} has no index, though {having.file.address} has one: restore it")
+        for what, companion in {"index": attrgetter("index"), "loss mask": attrgetter("mask")}.items():
+            for other in (other for other in others if bool(companion(other)) != bool(companion(first))):
+                lacking, having = (own.file.address for own in ((other, first) if companion(first) else (first, other)))
+                raise UserError(f"{lacking} has no {what}, though {having} has one: restore it")
         name = label + first.file.address + f" and {len(others):,} more" * bool(others)
         stored = Stored(partial(opened, split, part))
         kind: SplitKind = "documents" if first.index else "text"

@@ -96,13 +96,20 @@ class Stretch(NamedTuple):
     trained: np.ndarray | None
 
 
+class Marks(NamedTuple):
+    """The ids that open and close a document, where there is no index."""
+
+    start: int | None = None
+    end: int | None = None
+
+
 class TokenRun:
-    """Tokens `start` to `stop` of the joined shards. Without an index, each `end_id` closes a document."""
+    """Tokens `start` to `stop` of the joined shards."""
 
     def __init__(
-        self, shards: Sequence[Shard], vocabulary: int, end_id: int | None, start: int = 0, stop: int | None = None
+        self, shards: Sequence[Shard], vocabulary: int, marks: Marks, start: int = 0, stop: int | None = None
     ) -> None:
-        self.shards, self.vocabulary, self.end_id = shards, vocabulary, end_id
+        self.shards, self.vocabulary, self.marks = shards, vocabulary, marks
         self._firsts = list(accumulate((shard.tokens for shard in shards), initial=-start))
         self._length = self._firsts[-1] if stop is None else stop - start
         self._masked = any(shard.mask for shard in shards)
@@ -132,6 +139,8 @@ class TokenRun:
             masks = [shard.mask.array("u1", a, b) if shard.mask else np.ones(b - a, "u1") for shard, _, a, b in parts]
             trained = np.concatenate(masks) > 0
         ends = self.boundaries(start, stop)[1:] - start
-        if self.end_id is not None:
-            ends = np.flatnonzero(tokens == self.end_id) + 1
+        if self.marks.end is not None:
+            ends = np.flatnonzero(tokens == self.marks.end) + 1
+        if self.marks.start is not None:
+            ends = np.union1d(ends, np.flatnonzero(tokens[1:] == self.marks.start) + 1)
         return Stretch(start, tokens, ends[ends <= len(tokens)], trained)

@@ -121,12 +121,16 @@ def publish(staged: Path, address: str) -> None:
         staged.replace(address)
 
 
-def remove(folder: str) -> None:
-    if not is_address(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-    elif addresses := [file.address for file in listing(folder)]:
+def remove(address: str) -> None:
+    """A file or a folder."""
+    if os.path.isfile(address):
+        with _on_disk("remove", address):
+            os.unlink(address)
+    elif not is_address(address):
+        shutil.rmtree(address, ignore_errors=True)
+    elif addresses := [file.address for file in listing(address)]:
         with suppress(remote.NotFound):
-            remote.retried(folder, lambda: remote.filesystem(folder).rm(addresses), "remove")
+            remote.retried(address, lambda: remote.filesystem(address).rm(addresses), "remove")
 
 
 @cache

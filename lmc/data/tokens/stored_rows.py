@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lmc.data.cache import Arrays
+from lmc.data.cache import Arrays, in_memory
 from lmc.data.encode import Encoded
 from lmc.data.fingerprint import hash_of
 from lmc.data.report import Report
@@ -100,6 +100,8 @@ class StoredRows(SplitRows):
 
     @cached_property
     def packs(self) -> Any:
+        if not self.in_blocks and self.split.kind in WINDOWED:  # Another tool's file may change under the same digest.
+            return self._packs(in_memory(lambda _: self._records()), {}, None)
         if not self.in_blocks:
             key = ["stored records", self._opened.digest, self.tokens.length]
             records = self.cache.arrays(key, lambda _: self._records())
