@@ -13,6 +13,7 @@ import pytest
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data import remote
+from lmc.data.cache import DiskCache
 from lmc.data.loader import open_data
 from lmc.data.preparing import plan
 from lmc.data.preparing.worker import Worker
@@ -155,6 +156,9 @@ def test_a_stopped_job_does_only_what_is_missing(prepare, tmp_path, documents, m
     ran.clear()
     prepare(documents)
     assert ran == [1] and files(tmp_path / "out") == files(tmp_path / "whole")
+    write(tmp_path / "out/config.yaml", "seed: 1")  # Beside tokenizer/, it makes the folder look like a run's.
+    prepare(documents)
+    assert ran == [1]
 
 
 def test_what_cannot_be_prepared_is_refused_by_name(prepare, tmp_path, documents):
@@ -165,6 +169,8 @@ def test_what_cannot_be_prepared_is_refused_by_name(prepare, tmp_path, documents
     assert "differs in the source's contents" in prepare(documents, status=2).err
     assert "is not empty" in prepare(documents, out=tmp_path, status=2).err
     assert "in the data's own folder" in prepare(tmp_path, status=2).err
+    assert "pattern would match" in prepare(f"{tmp_path}/**", status=2).err
+    assert "token_dtype does not apply" in prepare(documents, "--data.token_dtype=uint32", status=2).err
     assert "data.mixture" in prepare("", f"--data.mixture={documents}=1", status=2).err
     assert "needs --executor slurm" in prepare(documents, "--sbatch=--time=5", status=2).err
     media = write(tmp_path / "media.jsonl", [record | {"image": "a.png"} for record in CHATS])
@@ -204,6 +210,13 @@ def test_the_manifest_is_the_same_wherever_the_source_lies(prepare, tmp_path):
         path = write(tmp_path / place / "a.jsonl", [{"body": "x"}, *DOCUMENTS[:50]])
         assert "a.jsonl, line 1" in prepare(path, "--data.skip_bad=1", out=tmp_path / f"from-{place}").out
     assert files(tmp_path / "from-here") == files(tmp_path / "from-there")
+
+
+def test_the_cache_is_kept_within_its_limit(prepare, tmp_path, documents):
+    DiskCache(str(tmp_path / "cache")).value("old", lambda: 1)
+    [entry] = tmp_path.glob("cache/*/index")
+    prepare(documents, f"--data.cache_dir={tmp_path}/cache", "--data.cache_gb=1e-9")
+    assert not entry.exists()
 
 
 def test_workers_default_to_those_of_the_data(command, tmp_path, documents, monkeypatch):

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lmc.config.addresses import is_address, refuse_secrets
+from fsspec.utils import glob_translate
+
+from lmc.config.addresses import is_address, is_pattern, refuse_secrets
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.cache import DiskCache
@@ -24,6 +26,7 @@ from lmc.data.sources.splits import WINDOWED
 from lmc.data.templates import template_name
 from lmc.data.tokenizers import Tokenizer
 from lmc.data.tokens import storage
+from lmc.data.tokens.agreement import without_applied
 from lmc.data.tokens.manifest import (
     JOB,
     MANIFEST,
@@ -52,8 +55,9 @@ class Job:
         config, cache = config.anchored(), DiskCache(config.cache_dir)
         _check_can_prepare(config, model, self.out)
         config = config.replace({"revisions": pinned_revisions(config, None, tokenizer is not None)})
+        self._cache = cache  # While it lives, no other command evicts what the workers read.
         plan = plan_source(config, cache, valid_share)
-        check_options(config, [plan.source], True, [])
+        check_options(without_applied(config, [plan.source]), [plan.source], True, [])
         self.splits, self.threshold = plan.source.splits, plan.threshold
         self.source_folder = os.path.dirname(plan.source.prefix)
         self.tokenizer = run_tokenizer(config, model, [plan.source], tokenizer, cache)
@@ -73,6 +77,7 @@ class Job:
             self.identity["data.length"] = [length, self.config.eval_row_length]
         self.manifest = read_manifest(self.out)
         self._check_folder()
+        cache.trim(config.cache_gb)
 
     def _check_folder(self) -> None:
         if self.manifest:
@@ -108,7 +113,7 @@ class Job:
 
     def missing(self) -> list[int]:
         """The tasks that never ended, or one of whose files has since gone or been cut."""
-        sizes = {file.address: file.size for file in storage.listing(self.out)}
+        sizes = {f"{self.out}/{name}": size for name, size in _contents(self.out).items()}
         if self.manifest:
             numbers, entries = set[int](), [shard for own in self.manifest.splits.values() for shard in own.shards]
         else:
@@ -236,6 +241,9 @@ def _check_can_prepare(config: DataConfig, model: ModelConfig, out: str) -> None
             config.valid
         ),
         f"--out {out}, which lies in the data's own folder": f"{out}/".startswith(f"{path.rstrip('/')}/") and path,
+        f"--out {out}, whose shards the data's pattern would match": (
+            is_pattern(path) and re.match(glob_translate(path), f"{out}/train/000000.ds")
+        ),
     }
     for what in (what for what, applies in refused.items() if applies):
         raise UserError(f"lmc prepare does not take {what}")

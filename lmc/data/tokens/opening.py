@@ -131,7 +131,10 @@ def _token_files(path: str) -> list[TokenFile]:
     found = side_by_side(with_companions, [file for file in files if file.address.endswith(tuple(COMPANIONS))])
     if not found:
         fault = f"{path} has no {MANIFEST} and no .bin or .ds files" if files else f"There is nothing at {path}"
-        raise UserError(f"{fault}. To make shards of text or records, use lmc prepare")
+        raise UserError(
+            f"{fault}. To make shards of text or records, use lmc prepare. In data.valid or data.mixture, an item of "
+            "another kind names it, as in text:PATH"
+        )
     return found
 
 
