@@ -37,6 +37,6 @@ def run(argv: list[str]) -> int:
         show(f"Its base is {source.base.name}{', which PEFT needs as an export too' if needs_export else ''}.")
         if source.kept:
             show(f"The run keeps a copy of it: {source.kept}")
-    if advice := stop_advice(exported):
+    if advice := stop_advice(exported, source):
         show(advice)
     return 0

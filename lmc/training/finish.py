@@ -87,7 +87,7 @@ def _export(source: Source, output: str) -> None:
     if listing(folder) and Folder(str(folder)).json(NOTES).get("checkpoint") != source.fingerprint():
         with writing(folder):
             log.info("Moved the earlier export to %s.", folder.rename(free_name(folder, "old")))
-    if advice := stop_advice(export(source, output, overwrite=True)):
+    if advice := stop_advice(export(source, output, overwrite=True), source):
         log.info("%s", advice)
 
 

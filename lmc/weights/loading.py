@@ -150,7 +150,7 @@ def _joined(adapter: Source, base: Source) -> Source:
 
     assert adapter.base is not None
     under = adapter.base._replace(name=base.name)
-    adapter = dataclasses.replace(adapter, base_model=base.model)
+    adapter = dataclasses.replace(adapter, base_model=base.model, base_stop_ids=() if base.config else base.stop_ids)
     inherited = adapter.inherited.over(base.inherited)
     return dataclasses.replace(adapter, read=read, base=under, inherited=inherited, files=base.files, kept=base.kept)
 

@@ -42,6 +42,7 @@ class Source:
     config: Config | None = None  # of the run, if it is one
     base: BaseRef | None = None  # if the source is an adapter
     base_model: ModelConfig | None = None  # the architecture of an adapter's base, from which its own may differ
+    base_stop_ids: tuple[int, ...] = ()  # where transformers stops an adapter's base, if that is a folder of its own
     names: frozenset[str] | None = None  # the parameters that an adapter's own files hold; the rest are the base's
     prompting: Mapping[str, Any] = field(default_factory=dict)  # of an export: the data options that lay out prompts
     inherited: Inherited = field(default_factory=Inherited)

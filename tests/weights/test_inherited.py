@@ -1,8 +1,10 @@
 """A base's generation and tokenizer settings are used, and pass through runs into exports."""
 
+import dataclasses
 import json
 import shutil
 
+import jax
 import pytest
 
 from lmc.config import Config
@@ -10,13 +12,15 @@ from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
 from lmc.inference.generation_config import Request
 from lmc.inference.sampling import Sampling
+from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_settings import first_inherited
 from lmc.weights.loading import load_model, open_model
 from lmc.weights.run_folder import write_run
+from lmc.weights.source import BaseRef
 from tests.exports import GPT2, edit_json, in_memory
 from tests.runs import write_text
-from tests.support import TINY, tiny_config
+from tests.support import TINY, build, randomized, tiny_config
 
 GENERATION = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.2, "max_new_tokens": 5}
 GENERATION |= {"eos_token_id": [256, 257], "pad_token_id": 256, "num_beams": 2, "stop_strings": "###"}
@@ -62,9 +66,24 @@ def test_they_outlast_the_base_a_restored_run_and_a_merge(base, tmp_path, comman
     params = {name: value for name, value in load_model(run)[1].items() if not run.names or name in run.names}
     write_run(tmp_path / "merged", run.config, run.tokenizer, params, run)
     status, out, _ = command("export", str(tmp_path / "merged"), str(tmp_path / "out"))
-    assert status == 0 and ("eos_token_id=[256, 257]" in out) == (flags == ["--adapter=lora"])
+    assert status == 0 and "eos_token_id" not in out
     assert_inherited(tmp_path / "out")
     assert open_model(tmp_path / "out").stop_ids == (256, 257)
+
+
+@pytest.mark.parametrize(("ends", "advised"), [([257, 256], None), (256, None), (257, "[256, 257]"), (None, "[256]")])
+def test_peft_is_told_where_to_stop_only_if_the_base_stops_elsewhere(base, tmp_path, command, ends, advised):
+    folder = shutil.copytree(base, tmp_path / "base")
+    edit_json(folder / "generation_config.json", eos_token_id=ends)
+    source = open_model(folder)
+    config = Config().replace({"init.base": str(folder), "adapter.kind": "lora"})
+    config = config.model_copy(update={"model": source.model})
+    own = {name: value for name, value in randomized(build(config)).items() if is_adapter(name)}
+    like = dataclasses.replace(source, base=BaseRef(source.name, None, source.fingerprint()))
+    write_run(tmp_path / "run", config, source.tokenizer, jax.device_put(own), like)
+    status, out, err = command("export", tmp_path / "run", tmp_path / "out")
+    assert status == 0 and "PeftModel" in out, err
+    assert f"eos_token_id={advised}" in out if advised else "eos_token_id" not in out
 
 
 @pytest.mark.slow

@@ -85,8 +85,8 @@ def export(
     return Exported(str(folder), kind, lacking)
 
 
-def stop_advice(exported: Exported) -> str | None:
-    if exported.format != "peft" or not exported.stop_ids:
+def stop_advice(exported: Exported, source: Source) -> str | None:
+    if exported.format != "peft" or set(exported.stop_ids) == set(source.base_stop_ids):
         return None
     return f"PEFT stops only where the base does. To stop as lmc does, give generate eos_token_id={exported.stop_ids}."
 
