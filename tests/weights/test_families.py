@@ -67,8 +67,12 @@ def test_an_adapter_trains_generates_and_leaves_for_peft(command, tmp_path, fami
     losses = [line["loss"] for line in lines if "loss" in line]
     assert losses[-1] < losses[0]
     assert export(open_model(tmp_path / "run"), tmp_path / "out").format == "peft"
-    status, out, err = command("generate", tmp_path / "out", "--prompt=the", "--max-new-tokens=8", "--mesh.data=1")
-    assert status == 0 and out.strip(), err
+    flags = ["--prompt=the tide came", "--max-new-tokens=8", "--ignore-eos", "--temperature=0", "--json"]
+    status, out, err = command("generate", tmp_path / "out", *flags, "--mesh.data=1")
+    assert status == 0, err
+    reply = json.loads(out)["tokens"]
+    row = np.array([[*LETTERS.encode("the tide came"), *reply]])
+    assert our_logits(tmp_path / "run", row)[0, -9:-1].argmax(-1).tolist() == reply  # the run's own, with no cache
 
 
 @pytest.mark.slow
