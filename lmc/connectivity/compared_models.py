@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 
 from lmc.batch import Batch
 from lmc.config.model import TRAINING_ONLY
+from lmc.config.schema import QUANTIZED
 from lmc.data.loader import open_data
 from lmc.data.sampling import sample
 from lmc.data.tokenizers import Tokenizer
@@ -60,8 +60,10 @@ class ComparedModels:
             self._training_rows = first.config.microbatch_rows()
 
     def weights(self, index: int) -> Weights:
-        """One model's, read afresh."""
-        weights = jax.device_get(load_model(self.sources[index])[1])
+        """One model's, read afresh. A quantised base has the values that the first model's run gives it."""
+        held = self.config.compute.frozen_dtype
+        params = load_model(self.sources[index], dtype=held if held in QUANTIZED else None)[1]
+        weights = {name: np.asarray(value[...], np.float32) for name, value in params.items()}
         for name, array in weights.items():
             if not np.isfinite(array).all():
                 raise UserError(f"{name} of {self.refs[index]} is not finite. Choose a checkpoint before it diverged.")

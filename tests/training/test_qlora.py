@@ -107,6 +107,11 @@ def test_a_run_resumes_exactly_scores_generates_and_exports(train_tiny, command,
     model.params[name] = model.params[name][...] * 2
     assert len(lmc.generate(model, "the", max_new_tokens=3)[0].text) == 3
 
+    status, out, err = command("merge", f"{whole}@last", f"{cut}@last", f"--out={tmp_path}/mean", "--json")
+    assert status == 0, err
+    assert json.loads(out)["loss"] == pytest.approx(metrics(whole)[-1]["eval_loss"], rel=1e-5)
+    assert open_model(tmp_path / "mean").names == open_model(whole).names
+
     assert command("export", whole, tmp_path / "peft").status == 0
     assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["peft_type"] == "LORA"
     assert command("export", whole, tmp_path / "merged", "--merge").status == 0
