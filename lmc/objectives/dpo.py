@@ -10,6 +10,7 @@ from lmc.batch import Batch
 from lmc.config.section import Section, option
 from lmc.model.decoder import Decoder
 from lmc.objectives import Frozen, Metrics, Objective, pair_sums, whole_pairs
+from lmc.ops.target_scores import target_scores
 from lmc.plugins import register
 
 
@@ -33,7 +34,7 @@ class Dpo(Objective):
         self, model: Decoder, hidden: Float[Array, "B T D"], batch: Batch, **frozen: Frozen
     ) -> tuple[Float[Array, ""], Metrics]:
         beta, real, reference = self.options.beta, whole_pairs(batch), frozen["reference"]
-        ours = -model.target_losses(hidden, batch)
+        ours, likeliest = target_scores(_score, [model.head_of(hidden)], batch.targets, batch.weights)
         theirs = -reference.model.target_losses(reference.hidden, batch)
         # Subtracting token by token keeps the digits that two long sums would lose.
         logps, ratios = pair_sums(ours, batch), pair_sums(ours - theirs, batch)
@@ -52,7 +53,15 @@ class Dpo(Objective):
             "logps/chosen": logps[..., 0],
             "logps/rejected": logps[..., 1],
         }
-        return (losses * real).sum(), {name: ((values * real).sum(), real.sum()) for name, values in metrics.items()}
+        sums = {name: ((values * real).sum(), real.sum()) for name, values in metrics.items()}
+        chosen = batch.chosen().weights
+        return (losses * real).sum(), sums | {"mean_token_accuracy": ((likeliest * chosen).sum(), chosen.sum())}
+
+
+def _score(targets: Array, logits: Float[Array, "C V"]) -> tuple[Array, Array]:
+    """Each target's log-probability, and whether no token has a higher one."""
+    at_target = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
+    return at_target - jax.nn.logsumexp(logits, 1), at_target == logits.max(1)
 
 
 def _lead(sides: Float[Array, "B P 2"]) -> Float[Array, "B P"]:

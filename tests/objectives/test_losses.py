@@ -15,7 +15,8 @@ from tests.support import LLAMA, MOE, as_batch, assert_close, build, randomized,
 
 SMALL = {"model.layers": 1, "data.length": 12}
 DPO = {"objective.name": "dpo", "objective.beta": 0.7}
-IPO = DPO | {"objective.loss_type": "ipo"}
+CAPPED = {"model.logit_cap": 1.5}
+IPO = DPO | CAPPED | {"objective.loss_type": "ipo"}
 DISTILL = {"objective.name": "distill", "objective.teacher": "unused", "model.dropout": 0}
 DISTILL |= {"objective.alpha": 0.3, "objective.temperature": 2}
 TEACHER = LLAMA | {"model.layers": 1, "model.width": 24, "model.head_bias": True}
@@ -36,13 +37,14 @@ def pairs():
         segments[row, : sum(sizes)] = [number for number, size in enumerate(sizes, 1) for _ in range(size)]
         positions[row, : sum(sizes)] = [place for size in sizes for place in range(size)]
     batch = as_batch(np.random.default_rng(0).integers(0, 37, (8, 12)), segments, positions)
-    return batch._replace(weights=batch.weights * (positions > 0))
+    targets = np.where(positions == 2, batch.tokens, batch.targets)  # which a tied head tends to find likeliest
+    return batch._replace(targets=targets, weights=batch.weights * (positions > 0))
 
 
-def trainer_of(layout, *changes, teacher_rows=37):
+def trainer_of(layout, *changes, teacher_rows=37, teacher=TEACHER):
     config = tiny_config(SMALL, *changes, options(layout))
     compute = {"compute.dtype": config.compute.dtype}
-    teacher = build(tiny_config(TEACHER, compute, vocab_size=teacher_rows)) if config.objective.teacher else None
+    teacher = build(tiny_config(teacher, compute, vocab_size=teacher_rows)) if config.objective.teacher else None
     return Trainer(config, build(config), build_mesh(config.mesh), teacher)
 
 
@@ -77,6 +79,7 @@ def assert_is_formula(trainer, formula):
     grads, metrics = gradients(trainer)
     assert_close(grads, expected[0])
     assert metrics == pytest.approx({name: float(value) for name, value in expected[1].items()}, rel=2e-5)
+    return metrics
 
 
 @pytest.mark.parametrize("chosen", [DPO, pytest.param(IPO, marks=pytest.mark.slow)], ids=["sigmoid", "ipo"])
@@ -96,9 +99,11 @@ def test_dpo_is_its_formula(chosen):
         values = {"loss": losses, "rewards/chosen": good, "rewards/rejected": bad, "rewards/margins": good - bad}
         values |= {"rewards/accuracies": good > bad, "preference_accuracy": ours[0] > ours[1]}
         values |= {"logps/chosen": ours[0], "logps/rejected": ours[1]}
+        right = logits_of(trainer.model, params).argmax(2) == batch.targets
+        values["mean_token_accuracy"] = (masks[:, 0] * right).sum() / masks[:, 0].sum()
         return losses.mean(), {name: value.mean() for name, value in values.items()}
 
-    assert_is_formula(trainer, formula)
+    assert 0 < assert_is_formula(trainer, formula)["mean_token_accuracy"] < 1
 
 
 @pytest.mark.slow
@@ -106,10 +111,18 @@ def test_dpo_trains_without_dropout_unless_asked():
     assert outcome("dpo", "")[1]["loss"] != outcome("dpo with dropout", "")[1]["loss"]
 
 
-@pytest.mark.parametrize("rows", [40, pytest.param(37, marks=pytest.mark.slow)], ids=["teacher", "student"])
-def test_distillation_is_its_formula(rows):
+@pytest.mark.parametrize(
+    ("rows", "both"),
+    [
+        (40, {}),
+        pytest.param(37, {}, marks=pytest.mark.slow),
+        pytest.param(37, CAPPED | {"model.head_bias": False}, marks=pytest.mark.slow),
+    ],
+    ids=["teacher", "student", "capped"],
+)
+def test_distillation_is_its_formula(rows, both):
     """One of the two has a padded table."""
-    trainer = trainer_of("", DISTILL, {"model.vocab_size": 77 - rows}, teacher_rows=rows)
+    trainer = trainer_of("", DISTILL, both, {"model.vocab_size": 77 - rows}, teacher_rows=rows, teacher=TEACHER | both)
     weights = pairs().weights / pairs().weights.sum()
 
     def formula(params):
