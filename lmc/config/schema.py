@@ -292,11 +292,12 @@ class Config(Section):
         objective = self.objective.name != "next_token" and f"the objective {self.objective.name}"
         redrawn = bool(self.init.base and self.init.layers) and "init.layers"
         latent = optim.name == "muon" and bool(model.mla_layers) and "both muon and latent attention"
+        scaled = bool(model.attention_scale) and "model.attention_scale, since muP sets the scale of the scores"
         for name, value, obstacle in (
             ("model.mtp_depth", model.mtp_depth, adapter or media or objective or redrawn),
             ("optim.z_loss", optim.z_loss, objective),
             ("optim.qk_clip", optim.qk_clip, adapter),
-            ("optim.mup_base_width", optim.mup_base_width, adapter or media or latent),
+            ("optim.mup_base_width", optim.mup_base_width, adapter or media or latent or scaled),
         ):
             if value and obstacle:
                 raise ValueError(f"{name} cannot be used with {obstacle}")

@@ -36,9 +36,11 @@ def test_the_router_z_loss_is_the_mean_over_a_rows_real_tokens():
 
 
 @pytest.mark.slow
-def test_the_auxiliary_losses_have_the_gradients_of_their_definitions_and_stay_out_of_the_logged_loss():
+@pytest.mark.parametrize("cap", [None, pytest.param(1.5, marks=pytest.mark.full)])
+def test_the_auxiliary_losses_have_the_gradients_of_their_definitions_and_stay_out_of_the_logged_loss(cap):
     weights = {"optim.z_loss": 0.3, "model.moe.z_loss": 0.2, "model.mtp_depth": 2, "model.mtp_weight": 0.6}
-    trainer, batch = trainer_on("", ONE_LAYER, {"model.moe.experts": 2}, weights), random_batch()
+    shape = {"model.moe.experts": 2, "model.logit_cap": cap}
+    trainer, batch = trainer_on("", ONE_LAYER, shape, weights), random_batch()
 
     def defined(params):
         model = bind(trainer.model, params)
@@ -195,6 +197,7 @@ ADAPTER = {"init.base": "base", "adapter.kind": "lora"}
         (ADAPTER | {"optim.qk_clip": 1}, "qk_clip cannot be used with an adapter"),
         (ADAPTER | {"optim.mup_base_width": 8}, "mup_base_width cannot be used with an adapter"),
         (MLA | {"optim.mup_base_width": 8, "optim.name": "muon"}, "both muon and latent"),
+        ({"optim.mup_base_width": 8, "model.attention_scale": 0.1}, "cannot be used with model.attention_scale"),
         ({"optim.qk_clip": 1, "model.qk_norm": True}, "qk_clip cannot shrink"),
         ({"optim.qk_clip": 1, "optim.freeze": ["key"]}, "key.kernel, which is frozen"),
         ({"model.mtp_weight": 1}, "needs model.mtp_depth"),
