@@ -91,8 +91,11 @@ def test_a_mistake_is_named(command, tiny_run, suffix, flags, message):
     assert (status, out) == (2, "") and message in err
 
 
-def test_ids_beyond_the_models_rows_are_refused(command, tiny_run, monkeypatch):
+def test_ids_beyond_the_models_rows_are_refused(command, tiny_run, monkeypatch, tmp_path):
     tokenizer = open_model(str(tiny_run)).tokenizer.with_tokens(["<one>", "<two>"])
     monkeypatch.setattr("lmc.weights.run_source.load_tokenizer", lambda folder: tokenizer)
-    status, _, err = command("eval", tiny_run, "--split=valid")
-    assert status == 2 and "258 tokens" in err and "only 256" in err
+    for text, expected in (("the cat sat", 0), ("the <two> sat", 2)):
+        (tmp_path / "a.txt").write_text(text)
+        status, _, err = command("eval", tiny_run, f"--data-path={tmp_path / 'a.txt'}")
+        assert status == expected
+    assert "token id 257" in err and "only 256" in err

@@ -22,10 +22,11 @@ DIFFERENT = {
     "optim.decay_fraction": "--optim.schedule=wsd --optim.decay_fraction=0.5",
     "compute.dtype": "--dtype=bfloat16",
 }
-# The rest change only rounding, or reach the run through the fingerprint of its data or its base.
+# The rest change only rounding, or reach the run through the fingerprint of its data, base or teacher.
 ALIKE = (
     *("optim.accumulate", "optim.rows_per_device", "optim.max_bad_steps", "adapter.output", "init.base"),
     *("init.allow_missing_projector", "compute.", "mesh.", "hosts.", "run.", "answers.", "wandb.", "data."),
+    "objective.teacher",
 )
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
@@ -29,16 +29,10 @@ class CallStyle(NamedTuple):
 class Renderer:
     def __init__(self, source: str, tokens: Mapping[str, str], *, as_trained: bool, media: bool) -> None:
         """Without `as_trained`, it need only serve for prompts. With `media`, the turns may hold marks."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # Plain text need not wait for it.
-
         self.source, self._as_trained = source, as_trained
-        self._jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        self._jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         # The date is fixed, or the same records would give other tokens tomorrow.
         self._globals = {**tokens, "raise_exception": _refuse, "strftime_now": datetime(2025, 1, 1).strftime}
-        self._own = self._compile(source)
+        self._own = _compiled(source)
         # A multimodal template takes a list of parts, and writes <image> for an image. Other kinds stay marks.
         self.takes_parts = False
         if re.search(r"""['"]image['"]""", source):
@@ -117,13 +111,7 @@ class Renderer:
 
     @cached_property
     def _extended(self) -> Any:
-        return self._compile(extended(self.source, self.lacks))
-
-    def _compile(self, source: str) -> Any:
-        source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
-        template = self._jinja.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
-        template.globals = dict(template.globals)  # Jinja copies them for each rendering, and a ChainMap slowly.
-        return template
+        return _compiled(extended(self.source, self.lacks))
 
     def _shows(self, turns: list[Turn], pattern: str, style: CallStyle | None = None, tools: Any = ()) -> bool:
         turns = _with_ids(turns) if style and style.needs_ids else turns
@@ -159,6 +147,18 @@ def _with_ids(turns: Sequence[Turn]) -> list[Turn]:
         elif turn.role == "tool" and waiting:
             turns[index] = turn._replace(extra={"tool_call_id": waiting.pop(0), **turn.extra})
     return turns
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # Plain text need not wait for it.
+
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    template = jinja.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+    template.globals = dict(template.globals)  # Jinja copies them for each rendering, and a ChainMap slowly.
+    return template
 
 
 def _messages(chat: Chat, style: CallStyle, content: Callable[[str], Any]) -> list[dict[str, Any]]:

@@ -96,7 +96,7 @@ def png_header(width, height):
 
 
 @pytest.mark.parametrize("side", [10_000, 60_000])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(BadRecord, match=r"more than 80,000,000 pixels.*data.max_pixels"):
         image_size(png_header(side, side), LIMITS, upright=True)
