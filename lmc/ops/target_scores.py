@@ -104,7 +104,9 @@ def _sweep(score: Score, hidden: Array, head: Any, fixed: Any, pull: Array) -> t
 
     def step(sums: Any, chunk: list[Array]) -> tuple[Any, Any]:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, sums, chunk)[1])
-        return lax.cond(chunk[0].any(), work, lambda sums, _: (sums, blank), sums, chunk)
+        # A branch is cheap here: it is never differentiated, and the blank chunk is far smaller than its logits.
+        with jax.named_scope("skip_chunks"):
+            return lax.cond(chunk[0].any(), work, lambda sums, _: (sums, blank), sums, chunk)
 
     per_token = (gathered(x, order) for x in (weights, targets, pull, hidden, *other_hiddens))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), head)

@@ -99,8 +99,14 @@ def assert_no_copies_of_experts(step):
 
 
 def assert_idle_rounds_cost_nothing(step):
-    """Overflow lies in loops that usually make no trip, and not in branches, which would have to fill their results."""
-    assert " conditional(" not in step.text
+    """Overflow lies in loops that usually make no trip, and not in branches, which would have to fill their results.
+
+    The one branch allowed is that by which DPO and distillation spare the head a chunk with no targets.
+    """
+    branches = [line for line in step.text.splitlines() if " conditional(" in line]
+    if step.trainer.config.objective.name in ("dpo", "distill"):
+        branches = [line for line in branches if "/skip_chunks/cond" not in line]
+    assert not branches
     for scope in step.program.computations.values():
         for loop in (part for part in scope.values() if part.opcode == "while"):
             if "known_trip_count" not in loop.attributes:
