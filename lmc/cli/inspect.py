@@ -15,7 +15,7 @@ from lmc.errors import UserError
 
 if TYPE_CHECKING:
     from lmc.data.example import Span
-    from lmc.data.loader import Data
+    from lmc.data.opened import Data
 
 log = logging.getLogger(__name__)
 

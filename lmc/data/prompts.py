@@ -48,8 +48,9 @@ class Prompter:
         """Any record without its last answer, or one with a `prompt` or text field. Its paths start from `root`."""
         try:
             fields = record.fields
-            text_fields = [self._context.text_field] if detect(fields) else ["prompt", self._context.text_field]
-            kind = "chat" if self._chats and detect(fields) else kind_of(fields, *text_fields)
+            fitting = detect(fields)
+            text_fields = [self._context.text_field] if fitting else ["prompt", self._context.text_field]
+            kind = "chat" if self._chats and fitting else kind_of(fields, *text_fields)
             if kind == "documents" and (listed_media(fields) or self._is_request(fields)):
                 kind = "chat"
             return self.encode(self.example(fields, kind), root, record.where)

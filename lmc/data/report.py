@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,6 +45,15 @@ class Tally:
             advice = too_many if self.skip_bad else "Fix it, or allow N bad records with --data.skip_bad N"
             raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
 
+    def add(self, later: Mapping[str, Any]) -> None:
+        """Take in the counts, places, formats and longest record of a later part of the same split."""
+        self.counts.update(later["counts"])
+        for event, places in later["places"].items():
+            self.places[event] = [*self.places.get(event, ()), *places][:SHOWN]
+        formats = self.facts["formats"]
+        formats |= {name: chats or formats.get(name, False) for name, chats in later["formats"].items()}
+        self.facts["longest"] = max(self.facts["longest"], later["longest"])
+
     def converted(self, records: Iterable[Record], convert: Callable[[Record], T]) -> Iterator[T]:
         """What `convert` makes of each record that is not bad."""
         for record in records:
@@ -76,6 +85,13 @@ class Report(NamedTuple):
     real_share: float | None = None  # how much of those rows is not padding
     mixture_share: float | None = None
     unused_fields: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, split: str, source: str, facts: Mapping[str, Any], tokens: int, trained: int | None) -> "Report":
+        """From the `facts` that tokenising left."""
+        counts = {what: count for what, count in facts["counts"].items() if count}
+        formats, unused = list(facts["formats"]), list(facts["unused"])
+        return cls(split, source, formats, tokens, trained, counts, facts["places"], unused_fields=unused)
 
     def check_targets(self) -> None:
         if self.tokens < 2:

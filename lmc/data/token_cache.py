@@ -24,7 +24,7 @@ from lmc.data.formats import FormatContext
 from lmc.data.media.files import MediaRoot
 from lmc.data.media.slots import slots_used
 from lmc.data.records import BadRecord, Record, map_sources, mapped
-from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SHOWN, SKIPPED, TOO_LONG, TRUNCATED, Tally
+from lmc.data.report import IN_WINDOWS, NO_TARGETS, REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Tally
 from lmc.data.sources.splits import WINDOWED, DataSource, Split
 from lmc.data.workers import shared
 from lmc.errors import UserError
@@ -322,13 +322,10 @@ def _absorbed(tally: Tally, later: Mapping[str, Any]) -> bool:
     if tally.counts[SKIPPED] + later["counts"][SKIPPED] > tally.skip_bad:
         return False
     facts = tally.facts
-    tally.counts.update(later["counts"])
-    for event, places in later["places"].items():
-        tally.places[event] = [*tally.places.get(event, ()), *places][:SHOWN]
-    facts["formats"] |= {name: chats or facts["formats"].get(name, False) for name, chats in later["formats"].items()}
+    tally.add(later)
     if len(facts["unused"]) < MOST_UNUSED:
         facts["unused"] |= later["unused"]
-    facts.update(longest=max(facts["longest"], later["longest"]), overlong=facts["overlong"] + later["overlong"])
+    facts["overlong"] += later["overlong"]
     if "first_overlong" in later:
         facts.setdefault("first_overlong", later["first_overlong"])
     return True

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from lmc.config import Config
 from lmc.data.fingerprint import hash_of
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.data.prompts import Prompter
 from lmc.data.questions import Question, prepare, read_questions, shuffle_media
 from lmc.data.sampling import consecutive, sample

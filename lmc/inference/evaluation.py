@@ -12,7 +12,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from lmc.config import Config
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.errors import UserError
 from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.perplexity import eval_batch_size, evaluate

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from lmc.batch import Batch
 from lmc.config import Config
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.data.sampling import allot, spread
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder

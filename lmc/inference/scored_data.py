@@ -8,7 +8,8 @@ from functools import cache, partial
 from lmc.config import Config
 from lmc.config.data import DataConfig
 from lmc.data.listing import is_one_file
-from lmc.data.loader import Data, open_data
+from lmc.data.loader import open_data
+from lmc.data.opened import Data
 from lmc.data.sources.holdout import REPEATED
 from lmc.errors import UserError
 from lmc.weights.source import Source

@@ -10,7 +10,7 @@ from lmc.batch import Batch
 from lmc.config.section import Section, option
 from lmc.model.decoder import Decoder
 from lmc.objectives import Frozen, Metrics, Objective, pair_sums, whole_pairs
-from lmc.ops.target_scores import target_scores
+from lmc.ops.target_scores import target_logits, target_scores
 from lmc.plugins import register
 
 
@@ -60,7 +60,7 @@ class Dpo(Objective):
 
 def _score(targets: Array, logits: Float[Array, "C V"]) -> tuple[Array, Array]:
     """Each target's log-probability, and whether no token has a higher one."""
-    at_target = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
+    at_target = target_logits(targets, logits)
     return at_target - jax.nn.logsumexp(logits, 1), at_target == logits.max(1)
 
 

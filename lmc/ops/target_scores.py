@@ -32,8 +32,12 @@ class Head(NamedTuple):
     bias: Bias
 
 
+def target_logits(targets: Array, logits: Float[Array, "C V"]) -> Array:
+    return jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
+
+
 def cross_entropies(targets: Array, logits: Float[Array, "C V"]) -> tuple[Array, None]:
-    at_target = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
+    at_target = target_logits(targets, logits)
     return jax.nn.logsumexp(logits, 1) - at_target, None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lmc.config import Config, migration
 from lmc.config.identity import SCHEDULE, differences, is_fixed, listed, run_name, schedule
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.training.saved_run import SavedRun, fingerprint_now, place_of

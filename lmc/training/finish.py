@@ -4,7 +4,7 @@ import logging
 import math
 
 from lmc.config import Config
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError

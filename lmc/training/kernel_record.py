@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from lmc.config import ComputeConfig, Config
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.model import kernels
 from lmc.parallel import hosts
 from lmc.weights.run_folder import RunFolder

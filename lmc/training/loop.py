@@ -14,7 +14,7 @@ from etils import epath
 
 from lmc.batch import Batch
 from lmc.config import migration
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.data.rows.lanes import joined_state
 from lmc.errors import RunError, TransientError, UserError
 from lmc.inference.answers import AnswerEvaluator

@@ -13,7 +13,8 @@ from lmc import plugins
 from lmc.config import Config, migration
 from lmc.config.identity import identity
 from lmc.config.resolve import resolve
-from lmc.data.loader import Data, open_data
+from lmc.data.loader import open_data
+from lmc.data.opened import Data
 from lmc.data.revisions import check_stream_unmoved, pinned_revisions
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.errors import UserError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 
 from lmc.config import Config
-from lmc.data.loader import Data
+from lmc.data.opened import Data
 from lmc.errors import TransientError, UserError
 from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.perplexity import Score

@@ -81,10 +81,10 @@ class FormatContext:
     ) -> Example:
         """The turns in the run's chat template. `media` lists each kind's files, which stand at tags like <image>."""
         answered = bool(turns) and turns[-1].role == "assistant"
-        unused = self._check(turns[:-1] if answered and self.asking else turns, variables or {})
-        if system and (not turns or turns[0][:2] != ("system", system)):
-            turns = [Turn("system", text_of({"system": system}, "system")), *turns]
         shown = list(turns[:-1] if answered and self.asking else turns)
+        unused = self._check(shown, variables or {})
+        if system and (not shown or shown[0][:2] != ("system", system)):
+            shown.insert(0, Turn("system", text_of({"system": system}, "system")))
         if not shown:
             raise BadRecord("nothing comes before the answer")
         shown, placed = mark_media(shown, media or {}, self.media_kinds)

@@ -9,9 +9,9 @@ from lmc.data.example import Example
 from lmc.data.formats import FormatContext
 from lmc.data.formats._media import listed_media
 from lmc.data.formats._tools import listed_tools, lists_tools
-from lmc.data.formats._turns import REASONING_FIELDS, as_turns, part_text, read_turns
+from lmc.data.formats._turns import as_turns, part_text, read_turns
 from lmc.data.records import BadRecord, Fields, first_given, given_name, has, is_given, structured, texts_of
-from lmc.data.templates import alternating
+from lmc.data.templates.turns import REASONING_FIELDS, alternating
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 CHAT_FIELDS = (*SYSTEM_FIELDS, *REASONING_FIELDS, "tools", "history")  # which only a chat has a place for

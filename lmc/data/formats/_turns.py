@@ -10,7 +10,7 @@ from lmc.data.formats._media import part_kind
 from lmc.data.formats._tools import TAGGED_CALL, calls_of
 from lmc.data.media.files import KINDS
 from lmc.data.records import BadRecord, Fields, first_given, given_name, is_given, structured, text_of
-from lmc.data.templates import Turn
+from lmc.data.templates.turns import REASONING_FIELDS, Turn
 
 OTHER_ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -20,7 +20,6 @@ OTHER_ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "call"),
 }
 ROLE_FIELDS, TEXT_FIELDS = ("from", "role", "speaker"), ("value", "content", "text", "refusal")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALL_FIELDS = ("tool_calls", "function_call")
 FLAGS = (
     *("weight", "train", "training", "trainable", "masked"),

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import secrets
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from lmc.data.loader import longest_row, run_tokenizer
 from lmc.data.options import check_options
 from lmc.data.preparing.plan import plan_source, tasks_of
 from lmc.data.preparing.worker import RECEIPTS, Orders
-from lmc.data.report import SHOWN, SKIPPED, Report
+from lmc.data.report import SKIPPED, Report, Tally
 from lmc.data.revisions import pinned_revisions
 from lmc.data.sources.splits import WINDOWED
 from lmc.data.templates import template_name
@@ -201,26 +200,23 @@ def _contents(out: str) -> dict[str, int]:
 
 
 def report(name: str, split: SplitEntry) -> Report:
-    facts, tokens = split.facts, sum(shard.tokens for shard in split.shards)
-    own = Report(name, split.name, list(facts["formats"]), tokens, facts["trained"], facts["counts"], facts["places"])
-    return own._replace(unused_fields=list(facts["unused"]))
+    tokens = sum(shard.tokens for shard in split.shards)
+    return Report.of(name, split.name, split.facts, tokens, split.facts["trained"])
 
 
 def _summed(each: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The facts of a split, from those of its tasks."""
-    counts, places, formats = Counter[str](), dict[str, list[str]](), dict[str, bool]()
+    tally = Tally({"formats": {}, "longest": 0}, 0)
     for facts in each:
-        counts += Counter(facts["counts"])
-        places |= {what: (places.get(what, []) + own)[:SHOWN] for what, own in facts["places"].items()}
-        formats |= {name: formats.get(name, False) or chats for name, chats in facts["formats"].items()}
+        tally.add(facts)
     trained = [facts["trained"] for facts in each if facts["trained"] is not None]
     return {
-        "counts": dict(counts),
-        "places": places,
-        "formats": formats,
+        "counts": dict(+tally.counts),
+        "places": tally.places,
+        "formats": tally.facts["formats"],
         "unused": {name: None for facts in each for name in facts["unused"]},
         "trained": sum(trained) if trained else None,
-        "longest": max(facts["longest"] for facts in each),
+        "longest": tally.facts["longest"],
         "overlong": 0,
     }
 

@@ -65,10 +65,7 @@ class SplitRows:
     def report(self, split: str) -> Report:
         arrays, facts, _ = self.arrays
         trained = int(np.count_nonzero(arrays["trained"])) if "trained" in arrays else None
-        counts = {what: count for what, count in facts["counts"].items() if count}
-        formats, tokens = list(facts["formats"]), len(arrays["tokens"])
-        report = Report(split, self.split.name, formats, tokens, trained, counts, facts["places"])
-        return report._replace(unused_fields=list(facts["unused"]))
+        return Report.of(split, self.split.name, facts, len(arrays["tokens"]), trained)
 
     def draws(self, slots: Mapping[str, int], bookmark: Any, lane: int = 0, lanes: int = 1) -> Draws:
         """Training rows. Those of a stream start at its `bookmark`, and are made to fit the run's `slots`."""

@@ -15,11 +15,11 @@ from lmc.data.templates.extension import extended, taking_parts
 from lmc.data.templates.named import LAYOUTS, named_source, quoted
 from lmc.data.templates.rendering import ANSWER, PROBE, QUESTION, Renderer
 from lmc.data.templates.tracing import TAGS, Piece, Traced, Tracer
-from lmc.data.templates.turns import MARKS, ROLES, Chat, ToolCall, Turn, alternating
+from lmc.data.templates.turns import MARKS, ROLES, Chat, ToolCall, Turn
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
-__all__ = ["MARKS", "ROLES", "Chat", "ChatTemplate", "ToolCall", "Turn", "alternating", "stop_ids", "template_name"]
+__all__ = ["MARKS", "ROLES", "Chat", "ChatTemplate", "ToolCall", "Turn", "stop_ids", "template_name"]
 
 EXTENDED = "records with tools or a system message that lmc laid out, as the template does not"
 SHORTENED = "records with reasoning or text in an answer that the template leaves out"

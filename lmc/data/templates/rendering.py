@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from lmc.data.records import BadRecord
 from lmc.data.templates.extension import extended
-from lmc.data.templates.turns import MARKS, Chat, ToolCall, Turn
+from lmc.data.templates.turns import MARKS, REASONING_FIELDS, Chat, ToolCall, Turn
 
 PROBE = "lmc_probe"
 QUESTION, ANSWER = Turn("user", "a"), Turn("assistant", "b")
-THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 HIDDEN_TAG = "\ufdd7"  # stands for </think>, before a template that would cut the reasoning away
 
 
@@ -167,7 +166,7 @@ def _messages(chat: Chat, style: CallStyle, content: Callable[[str], Any]) -> li
     for turn in chat.turns:
         message = {**turn.extra, "role": turn.role, "content": content(turn.content)}
         if turn.reasoning:
-            message |= dict.fromkeys(THOUGHT_FIELDS, turn.reasoning)
+            message |= dict.fromkeys(REASONING_FIELDS, turn.reasoning)
         if turn.calls:
             message["tool_calls"] = [_call(call, style) for call in turn.calls]
             if not turn.content and style.empty is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as records and templates name it
 # What stands for a medium in a turn's text: Unicode noncharacters, which no real text has.
 MARKS = {"image": "\ufdd3", "video": "\ufdd4", "audio": "\ufdd5"}
 
