@@ -44,7 +44,7 @@ def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Al
     for options in alignments:
         plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
         ends, change, seconds = align(plan, runs, models.training, models.batches[0])
-        curves = {"aligned": _curve(plan.model, ends[0], ends[1], models.batches, points)}
+        curves = {"aligned": _curve(plan.path_model, ends[0], ends[1], models.batches, points, plan.mix)}
         del ends
         for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
             if norms not in naive:
@@ -59,9 +59,11 @@ def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Al
     return reports
 
 
-def _curve(model: Decoder, a: Weights, b: Weights, batches: Sequence[Batch], points: int) -> list[float]:
+def _curve(
+    model: Decoder, a: Weights, b: Weights, batches: Sequence[Batch], points: int, mix: Any = average
+) -> list[float]:
     """The loss at evenly spaced points from A to B. All share one compiled function."""
-    return [mean_loss(model, average([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
+    return [mean_loss(model, mix([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
 
 
 def barrier(curve: Sequence[float]) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lmc.errors import UserError, suggestion
 
 METHODS = ("weights", "activations", "learned")
+PARAMETERIZATIONS = ("factors", "products")
 MERGES = ("average", "slerp", "task", "ties")
 EXPERT_COSTS = ("gate", "expert", "units")
 FEW_EXPERTS = 8  # the units cost solves an assignment for every pair of experts
@@ -33,6 +34,7 @@ class Alignment:
     expert_cost: str | None = None  # "units" for up to FEW_EXPERTS, else "gate"
     steps: int = 200  # of learned refinement
     seed: int = 0  # of its training batches and its places on the path
+    parameterization: str = "factors"  # what is interpolated in each head
 
     def __post_init__(self) -> None:
         for kind in (*(self.symmetries or ()), *self.without):

@@ -34,6 +34,13 @@ class LayerArgs(NamedTuple):
     options: Any = None  # a plug-in's own
 
 
+class Doubled(NamedTuple):
+    """How a kind of attention computes the same with heads of twice the size, half of it zero."""
+
+    options: dict[str, Any]  # of the model
+    gains: dict[str, float]  # on the weights of these modules
+
+
 class Sublayer(nnx.Module):
     def output_bias(self) -> Array | None:
         """A bias that is left out of the output, for the block to add after any Houlsby adapter."""
@@ -98,6 +105,10 @@ class Attention(Sublayer):
     def score_factors(self, shrink: Float[Array, " H"]) -> dict[str, Array]:
         """For QK-clip: a factor on each of some projections that multiplies the heads' scores by `shrink`."""
         return {}
+
+    def doubled(self, config: ModelConfig) -> Doubled | None:
+        """For interpolating the heads' products. None if that cannot be done."""
+        return None
 
     def rotate(self, x: Float[Array, "B T H K"], context: Context) -> Float[Array, "B T H K"]:
         """Apply this layer's RoPE, if it has one."""

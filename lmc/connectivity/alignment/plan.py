@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 
 from lmc.config import ModelConfig
 from lmc.connectivity.alignment.catalogue import DECODER, symmetries
+from lmc.connectivity.alignment.products import Products, products_of
+from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
@@ -38,7 +41,24 @@ class AlignmentPlan:
 
     @property
     def parameterization(self) -> str:
-        return "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
+        form = "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
+        return f"{form}, products" if self.products else form
+
+    @cached_property
+    def products(self) -> Products | None:
+        return products_of(self.model) if self.options.parameterization == "products" else None
+
+    @property
+    def path_model(self) -> Decoder:
+        """What runs a point on the aligned path."""
+        return self.products.model if self.products else self.model
+
+    def mix(self, models: Sequence[Weights], shares: Sequence[float]) -> Weights:
+        """That point, between aligned `models`."""
+        mean = average(models, shares)
+        if not self.products:
+            return mean
+        return self.products.widen(mean, models, [float(share / sum(shares)) for share in shares])
 
     @property
     def left_alone(self) -> list[str]:
@@ -104,6 +124,8 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         wanted = "residual-rotation" if rotates else "residual-order"
         chosen = [s for s in stream if s.kind == wanted] + [s for s in chosen if s.layer is not None]
 
+    if options.parameterization == "products":
+        products_of(loose)  # refuses before any fitting
     return AlignmentPlan(model, loose, chosen, list(dict.fromkeys(unaligned)), options)
 
 

@@ -14,6 +14,7 @@ import optax
 from lmc.batch import Batch
 from lmc.connectivity.alignment.matching import fit
 from lmc.connectivity.alignment.plan import AlignmentPlan
+from lmc.connectivity.alignment.products import Products
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.ops.loss import cross_entropy
@@ -46,7 +47,7 @@ def refine(plan: AlignmentPlan, a: Weights, b: Weights, batches: Iterator[Batch]
         t = np.clip(share + rng.uniform(-SPREAD, SPREAD), 0.05, 0.95)
         decay = (1 + math.cos(math.pi * step / plan.options.steps)) / 2
         decayed = jax.tree.map(functools.partial(operator.mul, np.float32(decay)), rates)
-        free, state = _step(plan.model, smooth, free, state, decayed, ends, np.float32(t), batch)
+        free, state = _step(plan.path_model, plan.products, smooth, free, state, decayed, ends, np.float32(t), batch)
         if orders and ((step + 1) % REMATCH_EVERY == 0 or step + 1 == plan.options.steps):
             wanted = jax.device_get(free[1])
             for symmetry in orders:
@@ -61,15 +62,24 @@ def _moved(smooth: Smooth, generators: Sequence[Array], weights: Weights) -> Wei
     return weights
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _step(
-    model: Decoder, smooth: Smooth, free: Any, state: Any, rates: Any, ends: Sequence[Weights], t: Array, batch: Batch
+    model: Decoder,
+    products: Products | None,
+    smooth: Smooth,
+    free: Any,
+    state: Any,
+    rates: Any,
+    ends: Sequence[Weights],
+    t: Array,
+    batch: Batch,
 ) -> tuple[Any, Any]:
     a, b = ends
 
     def loss(generators: list[Array], units: Weights) -> Array:
         moved = _moved(smooth, generators, b | units)
-        bound = bind(model, {name: (1 - t) * a[name] + t * moved[name] for name in a})
+        point = {name: (1 - t) * a[name] + t * moved[name] for name in a}
+        bound = bind(model, products.widen(point, (a, moved), (1 - t, t)) if products else point)
         weights = batch.weights / jnp.maximum(batch.weights.sum(), 1)
         return cross_entropy(bound(batch)[0], *bound.head_weights(), batch.targets, weights)
 

@@ -8,9 +8,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from lmc.config import ModelConfig
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, Norm, input_init
-from lmc.model.sublayers import Attention, LayerArgs, LayerCache, output_projection
+from lmc.model.sublayers import Attention, Doubled, LayerArgs, LayerCache, output_projection
 from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Orthogonal, Rotary
@@ -78,6 +79,11 @@ class LatentAttention(Attention):
         """The rotary key is shared, so the query's rotary part takes the whole factor."""
         root, plain = shrink[:, None] ** 0.5, jnp.arange(self.kernel_shape.key_size) < self.mla.nope_size
         return {"query": jnp.where(plain, root, shrink[:, None]), "key": root}
+
+    def doubled(self, config: ModelConfig) -> Doubled:
+        mla, size = self.mla, self.kernel_shape.key_size
+        scores = 1 if config.attention_scale else (1 + mla.nope_size / size) ** 0.5
+        return Doubled({"mla.nope_size": 2 * mla.nope_size, "mla.value_size": 2 * mla.value_size}, {"query": scores})
 
     def describe(self) -> str:
         mla = self.mla

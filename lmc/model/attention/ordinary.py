@@ -8,10 +8,11 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from lmc.config import ModelConfig
 from lmc.model.context import Context
 from lmc.model.layers import Norm
 from lmc.model.parameters import ONES, parameter
-from lmc.model.sublayers import Attention, LayerArgs, LayerCache, head_projection, output_projection
+from lmc.model.sublayers import Attention, Doubled, LayerArgs, LayerCache, head_projection, output_projection
 from lmc.ops.norms import rms_norm
 from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
@@ -75,6 +76,16 @@ class OrdinaryAttention(Attention):
         if self.kernel_shape.kv_heads < self.kernel_shape.heads:  # a shared key would shrink other heads too
             return {"query": shrink[:, None]}
         return dict.fromkeys(("query", "key"), shrink[:, None] ** 0.5)
+
+    def doubled(self, config: ModelConfig) -> Doubled | None:
+        if self.limit:
+            return None
+        size, root = self.kernel_shape.key_size, 2**0.5
+        options = {"head_size": 2 * size} | ({"rope.dim": config.rope.dim or size} if self.rope else {})
+        scores = 1 if config.attention_scale else root
+        if self.query_norm is None:
+            return Doubled(options, {"query": scores})
+        return Doubled(options, {"query": root, "key": root, "query_norm": scores / root, "key_norm": 1 / root})
 
     def describe(self) -> str:
         shape = self.kernel_shape
