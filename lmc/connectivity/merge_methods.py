@@ -25,7 +25,13 @@ def _sum(arrays: Sequence[Array], factors: Sequence[float]) -> Array:
 
 def average(models: Sequence[Weights], shares: Sequence[float]) -> Weights:
     """Weighted by `shares`, which need not sum to 1."""
-    return _each(models, lambda arrays: _sum(arrays, [share / sum(shares) for share in shares]))
+    first = models[0]
+    merged = dict(first)
+    for index in range(1, len(models)):
+        for name, array in models[index].items():
+            if shares[index] and not np.array_equal(array, first[name]):
+                merged[name] = merged[name] + float(shares[index] / sum(shares)) * (array - first[name])
+    return merged
 
 
 def slerp(a: Weights, b: Weights, t: float) -> Weights:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -17,35 +17,44 @@ from lmc.symmetry.slots import Weights
 log = logging.getLogger(__name__)
 
 Training = Callable[[int], AbstractContextManager[Iterator[Batch]]]  # opens training batches, given a seed
+Store = Callable[[Iterable[Weights]], MutableSequence[Weights]]
 CAPTURED_TOKENS = 4096
 ROUNDS = 2  # in which each of three or more models is matched to the mean of the others
 
 
 class Aligned(NamedTuple):
-    weights: list[Weights]  # for `plan.model`
+    weights: Sequence[Weights]  # for `plan.model`
     change: float  # in any model's outputs, in nats
     seconds: float  # spent on folding and fitting
 
 
 def align(
-    plan: AlignmentPlan, runs: Sequence[Weights], training: Training, check: Batch, shares: Sequence[float] = ()
+    plan: AlignmentPlan,
+    runs: Sequence[Weights],
+    training: Training,
+    check: Batch,
+    shares: Sequence[float] = (),
+    store: Store = list,
 ) -> Aligned:
-    """Fit each model to the first, and then, if they are to be averaged with `shares`, to the mean of the others."""
+    """Fit each model to the first, and then, if they are to be averaged with `shares`, to the mean of the others.
+
+    Models are taken from `runs` and from the `store` one at a time, so both may lie on a disk.
+    """
     for part in plan.unaligned:
         log.warning("Not aligned: %s.", part)
     for limit in plan.left_alone:
         log.info("Left alone: %s.", limit)
     if not plan.symmetries:
         log.info("There is nothing to align: no part that differs has a symmetry among those chosen.")
-        return Aligned(list(runs), 0.0, 0.0)
+        return Aligned(runs, 0.0, 0.0)
     options, start = plan.options, time.monotonic()
-    models = [plan.fold(run) for run in runs]
+    models = store(map(plan.fold, runs))
 
     def others(index: int) -> tuple[Weights, float]:
         if not shares:
             return models[0], 0.5
-        rest = [number for number in range(len(models)) if number != index]
-        return average([models[i] for i in rest], [shares[i] for i in rest]), shares[index] / sum(shares)
+        rest = [0 if number == index else share for number, share in enumerate(shares)]
+        return average(models, rest), shares[index] / sum(shares)
 
     with nullcontext(iter(())) if options.method == "weights" else training(options.seed) as batches:
         sample = _sample(batches) if options.method == "activations" else []

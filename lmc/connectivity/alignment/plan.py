@@ -1,5 +1,6 @@
 """Which symmetries apply to a set of models, and the form in which they do."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -93,9 +94,11 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
     for layer in options.layers or ():
         if not 0 <= layer < config.layers:
             raise UserError(f"--layers names layer {layer}, but the layers are numbered 0 to {config.layers - 1}.")
-    differing = {name for name in first if not all(np.array_equal(first[name], run[name]) for run in runs[1:])}
-    gains = [name for name, spec in specs(model).items() if spec.role == "gain"]
-    even_gains = frozenset(name for name in gains if all(np.ptp(run[name]) == 0 for run in runs))
+    differing: set[str] = set()
+    even_gains = frozenset(name for name, spec in specs(model).items() if spec.role == "gain")
+    for run in itertools.chain([first], (runs[index] for index in range(1, len(runs)))):  # each may be read afresh
+        differing |= {name for name in first if not np.array_equal(first[name], run[name])}
+        even_gains = frozenset(name for name in even_gains if np.ptp(run[name]) == 0)
     outside = sorted({name.partition(".")[0] for name in first if not name.startswith(DECODER)})
     unaligned = [f"{part}: not a part of the language model" for part in outside if _touches(differing, part)]
 
