@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lmc.config import Config, ModelConfig
-from lmc.config.loading import flatten, merge, read_options
+from lmc.config.loading import flatten
 from lmc.errors import UserError
+from lmc.training.layering import layered, options_in
 
 if TYPE_CHECKING:
     from lmc.data.tokenizers import Tokenizer
@@ -32,8 +33,8 @@ def _flat(options: Options | None) -> dict[str, Any]:
 
 
 def load_config(*layers: Location | Options) -> Config:
-    """The defaults, then each recipe, YAML file or mapping of options in turn."""
-    return merge([_flat(layer) if isinstance(layer, Mapping) else read_options(os.fspath(layer)) for layer in layers])
+    """The defaults, then each recipe, YAML file, run or mapping of options in turn."""
+    return layered([_flat(layer) if isinstance(layer, Mapping) else options_in(os.fspath(layer)) for layer in layers])
 
 
 def train(config: Config) -> "Result":

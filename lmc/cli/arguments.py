@@ -7,10 +7,11 @@ from typing import Any
 
 from lmc import plugins
 from lmc.config import Config
-from lmc.config.files import parse_saved_config, recipes
-from lmc.config.loading import FIELDS, WORKED_OUT, merge, parse_flags, read_options
+from lmc.config.files import recipes
+from lmc.config.loading import FIELDS, parse_flags
 from lmc.config.megatron import FLAGS
 from lmc.errors import UserError
+from lmc.training.layering import layered, options_in
 
 
 def parse_run(
@@ -28,19 +29,7 @@ def parse_run(
     args, flags = parse_with_options(parser, argv, [*Config.model_fields, *FLAGS])
     if flags.get("run.dir") and flags.get("run.save_dir"):
         raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
-    return merge([*map(_options_in, args.files), flags]), args
-
-
-def _options_in(name: str) -> dict[str, Any]:
-    """A recipe, a file, or a run, which may lie in a bucket."""
-    if "://" not in name:
-        return read_options(name)
-    from lmc.weights.storage import locate, reading
-
-    file = locate(name.removesuffix("config.yaml")) / "config.yaml"
-    with reading(file):
-        saved = parse_saved_config(file.read_bytes(), str(file)).flat(given=True)
-    return {option: saved[option] for option in saved.keys() - WORKED_OUT} | {"run.dir": str(file.parent)}
+    return layered([*map(options_in, args.files), flags]), args
 
 
 def model_parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ COMMON = {
     "tensorboard": "run.tensorboard",
     "wandb": "wandb.enabled",
     "init-from": "init.base",
+    "fork-from": "init.fork",
     "tokenizer": "data.tokenizer",
     "dropout": "model.dropout",
     "adapter": "adapter.kind",

@@ -17,6 +17,7 @@ MAX_STEPS = 2**31 - 1
 
 class InitConfig(Section):
     base: str | None = setting(None, "Start from this model: a run folder, a Hugging Face folder or a hub name")
+    fork: str | None = setting(None, "RUN@STEP: go on from that run's whole state, under its options and those given")
     layers: tuple[int, ...] = option((), "Layers of init.base that are drawn afresh, and that alone train")
     redraw: Literal["attention", "ffn", "both"] | None = option(
         None, "Part of those layers to draw afresh; default the part that MLA or MoE options change, else both"
@@ -243,6 +244,10 @@ class Config(Section):
         if not (self.init.base or self.init.image or self.init.audio or self.init.projector):
             self.check_against_model()
         return self
+
+    @property
+    def initial_seed(self) -> int:
+        return self.seed if self.init.seed is None else self.init.seed
 
     def implied(self) -> dict[str, Any]:
         """Values that follow from the options that were given or left out, as a file of all options must state them."""

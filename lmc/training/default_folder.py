@@ -47,6 +47,8 @@ def find_run(command: Config, resolve: Callable[[Config, SavedRun], Start]) -> t
     for run in _neighbours(command):
         if not _agrees(command, run.config, fixed) or (remark and not _agrees(command, run.config, SCHEDULE)):
             continue
+        if not run.forked_like(command) or (command.init.fork and not run.checkpoint):
+            continue
         options = migration.continuing(command, run.config)
         try:
             start = resolve(options, run)
@@ -76,7 +78,8 @@ def new_folder(command: Config, start: Start) -> str:
 def _name(start: Start, dtype: str | None, restore: str | None) -> str:
     """The type counts as it was given, so that a run can move to a device that has another default."""
     plan = json.dumps([schedule(start.config), dtype, restore and str(locate(restore))])
-    return run_name(start.config, *start.fingerprints, plan)
+    fork = start.inputs.get("fork")
+    return run_name(start.config, *start.fingerprints, plan, fork and f"{fork['fingerprint']}@{fork['step']}")
 
 
 def _is_named(run: SavedRun, command: Config, start: Start, as_given: bool) -> bool:

@@ -49,12 +49,12 @@ def store(folder: RunFolder, record: KernelRecord) -> None:
 
 
 def _stored(config: Config, setting: dict[str, Any], teacher: bool) -> KernelRecord | None:
-    """The run's own record, or that of the run which it restores. One that does not parse is made anew.
+    """The run's own record, or that of the run which it restores or forks. One that does not parse is made anew.
 
     A folder with no checkpoint may now be given to another model or other data, so its record does not count.
     """
     folders = [] if config.run.fresh else [RunFolder(str(config.run.dir))]
-    folders += [parse_ref(config.run.restore)[0]] if config.run.restore else []
+    folders += [parse_ref(ref)[0] for ref in (config.run.restore, config.init.fork) if ref]
     for folder in filter(RunFolder.steps, folders):
         with reading(folder.kernels), suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             record = json.loads(folder.kernels.read_bytes())

@@ -27,6 +27,7 @@ from lmc.ops.cpu import wait_for_scratch
 from lmc.parallel import hosts
 from lmc.parallel.mesh import local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
+from lmc.training.fork import tokens_trained
 from lmc.training.interrupts import Interrupts
 from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile
@@ -175,10 +176,10 @@ class Loop:
         self.trackers.send("advance", progress)
         diverged = meter.bad_steps >= self.config.optim.max_bad_steps
         if step % self.config.run.log_every == 0 or step == self._steps or diverged:
-            line = meter.take()
+            line, tokens = meter.take(), tokens_trained(self.config, self.inputs, step)
             if self.config.objective.name == "next_token":
                 line |= loss_units(progress.loss, self.data.tokenizer.unit)
-            line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": step * data.batch_size * data.length}
+            line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": tokens}
             line |= {name: getattr(progress, name) for name in ("epoch", "tokens_per_second", "data_wait", "mfu")}
             self.record(step, line)
             if line["skipped"]:

@@ -37,10 +37,12 @@ class MetricsFile:
     Flush before saving a checkpoint: then every step appears once, wherever the process is killed.
     """
 
-    def __init__(self, folder: RunFolder, start: int, history: epath.Path) -> None:
+    def __init__(self, folder: RunFolder, start: int, history: epath.Path, forked: bool = False) -> None:
         self._folder = folder
         with writing(folder.metrics):
             lines = [line for line in read_metrics(history) if line["step"] <= start]
+            if forked:  # the final scores are those of the parent's best checkpoint
+                lines = [{k: v for k, v in line.items() if not k.startswith(("best_", "test_"))} for line in lines]
             self._encoded = [_encode(line) for line in lines]
             write_file(folder.metrics, b"".join(self._encoded))
         self._last = lines[-1] if lines else {}

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax.sharding import Mesh
 from lmc import plugins
 from lmc.config import Config, migration
 from lmc.config.identity import identity
+from lmc.config.loading import WORKED_OUT
 from lmc.config.resolve import resolve
 from lmc.data.loader import open_data
 from lmc.data.opened import Data
@@ -24,8 +24,9 @@ from lmc.objectives import chosen_objective
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
 from lmc.training.default_folder import Start, find_run, new_folder
+from lmc.training.fork import forked, open_parent
 from lmc.training.history import MODELS, TEACHER
-from lmc.training.resume import restorable
+from lmc.training.resume import NEW_RUN, restorable
 from lmc.training.saved_run import SavedRun, open_teacher
 from lmc.training.state import trainable_names
 from lmc.weights.frozen_models import check_teacher
@@ -50,6 +51,11 @@ def prepare(command: Config, mesh: Mesh) -> Start:
     run = own
     if command.run.restore and not (own and own.checkpoint):
         run = hosts.together(lambda: SavedRun.open(restorable(str(command.run.restore))[0]))
+    if run and not run.forked_like(command):
+        was, now = (each.init.fork or "no run" for each in (run.config, command))
+        raise UserError(f"{run.folder.path} was forked from {was}, and this command forks {now}. {NEW_RUN}")
+    if command.init.fork and not (run and run.checkpoint):
+        return _in_folder(command, _forking(command, resolver), own, remark)
 
     if run is None and command.init.layers and not command.init.base:
         raise UserError("--lmc-layer-indices chooses layers of a base to redraw: give --init-from, or leave it out.")
@@ -62,6 +68,18 @@ def prepare(command: Config, mesh: Mesh) -> Start:
             start = _on_own_base(start, run)
         if change := hosts.on_leader(partial(run.outdated_by, command)):
             log.warning("%s, and this run keeps what it began with. A new run needs another --run-dir.", change)
+    return _in_folder(command, start, own, remark)
+
+
+def _forking(command: Config, resolver: "_Resolver") -> Start:
+    parent = hosts.together(lambda: open_parent(str(command.init.fork)))
+    start = resolver(migration.continuing(command, parent.config), parent)
+    if parent.checkpoint and start.config.adapter.kind and start.base is None:
+        start = _on_own_base(start, parent)
+    return hosts.together(lambda: forked(start, parent))
+
+
+def _in_folder(command: Config, start: Start, own: SavedRun | None, remark: str | None) -> Start:
     if start.config.run.profile and start.config.run.profile[0] > (start.config.optim.steps or 0):
         raise UserError(f"run.profile starts after the run's last step, {start.config.optim.steps}.")
 
@@ -80,13 +98,17 @@ class _Resolver:
         self._mesh, self._open_models = mesh, cache(_open_models)
         self._data: dict[Any, Data] = {}
 
-    def __call__(self, command: Config, run: SavedRun | None) -> Start:
-        run = run if run and run.checkpoint else None
+    def __call__(self, command: Config, saved: SavedRun | None) -> Start:
+        run = saved if saved and saved.checkpoint else None
         objective = chosen_objective(command.objective)
         config, base, inputs = self._with_models(command, run)
         config = config.replace({"optim.learning_rate": config.optim.learning_rate or objective.learning_rate})
+        if saved and command.init.fork:  # the fork itself, or its parent
+            seed = saved.config.initial_seed if config.init.seed is None else config.init.seed
+            config = config.replace({"init.seed": seed, "init.fork": saved.config.init.fork or command.init.fork})
+            inputs = inputs | {"fork": saved.fork}
         check_mesh(config, self._mesh)
-        tokenizer = base.tokenizer if base else _own_tokenizer(config, run)
+        tokenizer = base.tokenizer if base else _own_tokenizer(config, saved if command.init.fork else run)
         if teacher := open_teacher(command, run):
             tokenizer = tokenizer or (None if config.data.tokenizer else teacher.tokenizer)
             if tokenizer:  # before the data is tokenised, where that can be done
@@ -94,7 +116,7 @@ class _Resolver:
             known = BaseRef(teacher.name, teacher.step, hosts.leader_first(teacher.fingerprint))
             config, inputs = config.replace({TEACHER: teacher.name}), inputs | {"teacher": known._asdict()}
         if base and not (config.data.path or config.data.mixture) and config.data.dataset != "mock":
-            raise UserError(_no_data(base))
+            raise UserError(f"No data is given, and {base.name} names none. Give --dataset and --data-path.")
         earlier = run.config.data if run and run.keeps_revisions(command) else None
         commits = hosts.on_leader(partial(pinned_revisions, config.data, earlier, tokenizer is not None))
         config = config.replace({"data.revisions": commits, "run.plugin_code": _plugin_code(config, run)})
@@ -118,6 +140,8 @@ class _Resolver:
         notes = {name: value for name, value in run.checkpoint.notes.items() if name in ("base", "stands_on")}
         if run.began_like(command):
             return apply_saved(command, run.config), None, notes
+        if command.init.fork and run.has_models_of(command):  # the parent's options are all spelt out in it
+            return command.replace(own | {name: run.config.flat()[name] for name in WORKED_OUT}), None, notes
         try:
             config, base, inputs = self._open_models(command.replace(run.openable_models(command)))
         except UserError as error:
@@ -169,7 +193,8 @@ def _stream_lanes(config: Config, run: SavedRun | None) -> dict[str, int]:
 def _own_tokenizer(config: Config, run: SavedRun | None) -> Tokenizer | None:
     """A run's copy of a tokenizer that came from elsewhere. The others are made anew from the data, and so check it."""
     name = config.data.tokenizer
-    if run and (config.init.base or (name not in (None, "char", "byte") and name == run.config.data.tokenizer)):
+    inherited = config.init.base or config.init.fork
+    if run and (inherited or (name not in (None, "char", "byte") and name == run.config.data.tokenizer)):
         return hosts.together(lambda: load_tokenizer(run.folder.tokenizer))
     return None
 
@@ -184,14 +209,6 @@ def _on_own_base(start: Start, run: SavedRun) -> Start:
     if source.base and "stands_on" not in start.inputs:  # a hub name gains its commit
         start = start._replace(config=start.config.replace({"init.base": source.base.name}))
     return start._replace(base=source)
-
-
-def _no_data(base: Source) -> str:
-    problem = "No data is given, and --init-from takes only a model."
-    if not (base.config and base.config.data.path):
-        return f"{problem} Give --dataset and --data-path."
-    flags = shlex.join(["--dataset", base.config.data.dataset, "--data-path", base.config.data.path])
-    return f"{problem} To train on its data again, add: {flags}"
 
 
 def _resolved(config: Config, data: Data, mesh: Mesh) -> Config:
@@ -212,6 +229,7 @@ def _anchor_paths(config: Config) -> Config:
     changes |= {f"data.{name}": path for name in ("media_root", "caption_prompts") if (path := getattr(data, name))}
     own = RunFolder(config.run.dir) if config.run.dir else None
     refs = {"init.base": config.init.base, "run.restore": config.run.restore, TEACHER: config.objective.teacher}
+    refs["init.fork"] = config.init.fork
     for name, ref in refs.items():
         inside = own and ref and parse_ref(ref)[0].path in (own.path, own.kept_base, own.kept_teacher)
         if inside and (config.run.fresh or name != "run.restore"):

@@ -1,6 +1,7 @@
 """Between a train state and a checkpoint: what is saved, which one a run continues from, and whether it may."""
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -30,10 +31,14 @@ class Origin(NamedTuple):
     arrays: dict[str, jax.Array]
     damaged: list[int]  # newer steps that had to be passed over
     changes: Differences  # of the options that may change
+    forked: bool = False  # whether it is another run's, whose scores and history stay behind
 
     def make_last(self, checkpoints: CheckpointWriter) -> None:
         """Leave the run's folder with this checkpoint as its last."""
         step = self.checkpoint.step
+        if self.forked:
+            checkpoints.adopt([self.checkpoint])
+            return
         if self.folder.checkpoints != checkpoints.folder:
             steps = [each for each in hosts.on_leader(self.folder.steps) if each <= step]
             best = best_of(open_all(self.folder.checkpoints, steps))
@@ -66,7 +71,7 @@ def state_from(arrays: dict[str, jax.Array], abstract: TrainState) -> TrainState
 
 
 def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:
-    """Load the newest sound checkpoint of the run's own, or else of `run.restore`. None means that the run is new.
+    """Load the newest sound checkpoint of the run's own, or else `run.restore`'s or its parent's. None means step 0.
 
     `inputs` holds the fingerprints of the data and the base. Nothing on disk is changed.
     """
@@ -75,6 +80,8 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
         log.info("Ignoring run.restore, since the run has a checkpoint of its own.")
     elif config.run.restore:
         folder, steps = restorable(config.run.restore)
+    if not steps and config.init.fork:
+        return _fork_origin(config, inputs, abstract)
     if not steps:
         if not config.run.fresh and hosts.on_leader(folder.has_begun):
             log.warning("%s has no checkpoint, so the run starts at step 0.", folder.path)
@@ -93,7 +100,7 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
     for step in reversed(steps):
         try:
             checkpoint = Checkpoint.open(folder.checkpoints / str(step))
-            _check_inputs(checkpoint, inputs, config)
+            check_inputs(checkpoint, inputs, config)
             _check_schedule(checkpoint, saved, config, changes)
             arrays = checkpoint.read(saved_arrays(abstract, config))
         except Damaged as error:
@@ -111,6 +118,22 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
     raise Damaged(f"{folder.path} has no sound checkpoint. Nothing was deleted; --fresh moves the run aside.")
 
 
+def _fork_origin(config: Config, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:
+    """Its score is dropped. Forks are there to be compared, so the step that they share must be the best of none."""
+    fork = inputs["fork"]
+    log.info("Forking %s. Changed: %s.", fork["name"], fork["changed"] or "nothing")
+    if not fork["step"]:
+        return None
+    parent, step = parse_ref(fork["name"])
+    checkpoint = choose_checkpoint(parent, step)
+    arrays = checkpoint.read(saved_arrays(abstract, config))
+    notes = checkpoint.notes | inputs | {"keep": False, "eval_owed": False}
+    changes = differences(parent.config(), config)[0]
+    if inputs["data"] != checkpoint.notes["data"] or any(name.startswith("data.") for name in changes):
+        notes["stream"] = None  # a place among other rows
+    return Origin(parent, replace(checkpoint, notes=notes, score=None, measure=None), arrays, [], changes, forked=True)
+
+
 def restorable(ref: str) -> tuple[RunFolder, list[int]]:
     """The run that `run.restore` names, and the steps to try: all of them, unless it chooses one."""
     folder, choice = parse_ref(ref)
@@ -119,7 +142,7 @@ def restorable(ref: str) -> tuple[RunFolder, list[int]]:
     return folder, [choose_checkpoint(folder, choice).step] if choice else saved_steps(folder.checkpoints)
 
 
-def _check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config) -> None:
+def check_inputs(checkpoint: Checkpoint, inputs: dict[str, Any], config: Config) -> None:
     notes, run = checkpoint.notes, checkpoint.path.parent.parent
     if "data" not in notes:
         raise UserError(f"{run} holds only weights, so there is nothing to resume. {NEW_RUN}")

@@ -18,6 +18,7 @@ from lmc.model.decoder import Decoder
 from lmc.parallel import hosts
 from lmc.parallel.mesh import build_mesh, describe_mesh
 from lmc.training import finish, kernel_record, memory
+from lmc.training.fork import keep_parent
 from lmc.training.history import add_to_history
 from lmc.training.interrupts import Interrupts
 from lmc.training.loop import Loop
@@ -98,6 +99,7 @@ def train(
         inherited = origin.folder.inherited if origin else partial(first_inherited, config, base, data.tokenizer)
         folder.begin(config, data.tokenizer, base_files, hosts.together(inherited))
         hosts.on_leader(lambda: kernel_record.store(folder, kernels))
+        hosts.on_leader(lambda: keep_parent(folder, config, base))
         if state.beside and not hosts.on_leader(folder.steps):  # so a run that has a checkpoint has these whole
             if teacher:
                 keep_teacher(folder, teacher, mesh)
@@ -108,10 +110,10 @@ def train(
             origin.make_last(checkpoints)
         if checkpoints.kept and (last := checkpoints.kept[-1].step) > start:
             raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
-        old, changes = (origin.folder, origin.changes) if origin else (None, {})
-        hosts.on_leader(lambda: add_to_history(folder, old, start, command, changes))
+        old, changes, forked = (origin.folder, origin.changes, origin.forked) if origin else (None, {}, False)
+        hosts.on_leader(lambda: add_to_history(folder, None if forked else old, start, command, changes))
         metrics = hosts.together(
-            lambda: MetricsFile(folder, start, (old or folder).metrics) if hosts.is_leader() else None
+            lambda: MetricsFile(folder, start, (old or folder).metrics, forked) if hosts.is_leader() else None
         )
         log.info("Run folder: %s", folder.path)
         tracking.send("start", config, folder, start)

@@ -57,6 +57,20 @@ class SavedRun(NamedTuple):
         noted = self.checkpoint.notes.get("teacher") if self.checkpoint else None
         return BaseRef(**noted | {"name": self.config.objective.teacher}) if noted else None
 
+    @property
+    def fork(self) -> dict[str, Any] | None:
+        """The `name`, `step` and `fingerprint` of the checkpoint that it was forked from."""
+        return self.checkpoint.notes.get("fork") if self.checkpoint else None
+
+    def forked_like(self, command: Config) -> bool:
+        """Whether a command forks where the run did, or neither forks. A moved parent is known by its weights."""
+        ref, own = command.init.fork, self.config.init.fork
+        if not (ref and own):
+            return ref == own
+        if ref in [own, *(line["options"].get("init.fork") for line in self.history)]:
+            return True
+        return bool(self.fork and self.fork["step"] and fingerprint_now(ref) == self.fork["fingerprint"])
+
     def outdated_by(self, command: Config) -> str | None:
         """Which of a command's local models, or its tokenizer, is no longer what the run began from.
 
@@ -66,6 +80,9 @@ class SavedRun(NamedTuple):
         base, tokenizer = command.init.base, command.data.tokenizer
         if base and fingerprint_now(base) not in (None, self.base_fingerprint):
             return f"{base} now means other weights"
+        parent, began = command.init.fork, self.fork and self.fork["fingerprint"]
+        if parent and began and fingerprint_now(parent) not in (None, began):
+            return f"{parent} now means other weights"
         teacher = command.objective.teacher
         if teacher and self.teacher and fingerprint_now(teacher) not in (None, self.teacher.fingerprint):
             return f"{teacher} now means other weights"
@@ -105,6 +122,10 @@ class SavedRun(NamedTuple):
             return True
         return given in [_listed(line["options"].get("data.revisions")) for line in self.history]
 
+    def has_models_of(self, command: Config) -> bool:
+        given, saved = command.flat(), self.config.flat()
+        return {name for name in MODELS if given[name] or saved[name]} == self.own_models(command).keys()
+
     def began_like(self, command: Config) -> bool:
         """Whether a command says of the models and the architecture what the run has been told before."""
 
@@ -112,7 +133,7 @@ class SavedRun(NamedTuple):
             return {name: value for name, value in options.items() if decided_by_bases(name) and name not in others}
 
         others, given, saved = {*MODELS, *WORKED_OUT}, command.flat(), self.config.flat()
-        if {name for name in MODELS if given[name] or saved[name]} != self.own_models(command).keys():
+        if not self.has_models_of(command):
             return False
         return part(given) == part(saved) or part(as_given(command)) in [part(line["options"]) for line in self.history]
 

@@ -164,6 +164,8 @@ class CheckpointWriter:
                 for other, path in zip(others, paths, strict=True):
                     self._reserve(path)
                     copy_tree(other.path, path)
+                    if Checkpoint.open(other.path) != other:  # a fork gives it notes of its own
+                        replace(other, path=path).write_manifest()
                 for path in reversed(paths):
                     _marker(path).unlink()
 

@@ -34,7 +34,7 @@ def apply_base(config: Config) -> tuple[Config, Source | None]:
 
 def decided_by_bases(name: str) -> bool:
     """Whether `apply_base` may change an option."""
-    free = ("adapter.output", "init.allow_missing_projector")
+    free = ("adapter.output", "init.allow_missing_projector", "init.fork")
     return name.startswith(("model.", "adapter.", "init.", "optim.train")) and name not in free
 
 
@@ -222,8 +222,7 @@ def initial_params(config: Config, model: Decoder, source: Source | None, abstra
             params |= source.read({name: abstract[name] for name in names})
     fresh = initial_specs(model, config.optim)
     missing = {name: spec for name, spec in fresh.items() if name in abstract and name not in params}
-    seed = config.seed if config.init.seed is None else config.init.seed
-    drawn = initialize(missing, seed, {name: abstract[name].sharding for name in missing})
+    drawn = initialize(missing, config.initial_seed, {name: abstract[name].sharding for name in missing})
     params |= {name: value.astype(abstract[name].dtype) for name, value in drawn.items()}
     magnitudes = [name for name in drawn if matches("lora_magnitude", name)]
     return params | first_magnitudes(model, params, magnitudes) if magnitudes else params

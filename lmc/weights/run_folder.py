@@ -32,6 +32,7 @@ CONTENTS = (
     "kept-reference",
     "kept-teacher",
     "inherited.json",
+    "parent.yaml",
     "history.jsonl",
     "metrics.jsonl",
     "curves.png",
@@ -229,7 +230,7 @@ def write_run(
     are the adapter's alone.
     """
     base, base_files = (like.base, like.files) if like and like.base else (None, None)
-    config = config.replace({"init.base": base.name} if base else {})
+    config = config.replace({"init.fork": None} | ({"init.base": base.name} if base else {}))
     with RunFolder(folder) as run:
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")

@@ -29,6 +29,7 @@ shown_by("test_a_missing_projector_is_drawn_only_when_asked_for", "init.allow_mi
 shown_by("test_a_run_learns_and_leaves_a_whole_folder", "run.dir", "run.log_every", "run.eval_every")
 shown_by("test_another_schedule_trains_beside_the_run_and_names_it", "run.save_dir")
 shown_by("test_another_folder_continues_from_a_restore_path_on_another_mesh", "run.restore")
+shown_by("test_a_fork_with_nothing_changed_is_its_parent_and_leaves_it_alone", "init.fork")
 shown_by("test_fresh_moves_the_old_run_aside_and_leaves_other_files", "run.fresh")
 shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "run.save_every")
 shown_by(

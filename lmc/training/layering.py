@@ -1,0 +1,102 @@
+"""The layers of a config that come from runs: one that is named as a file is, and the one that a new run starts from.
+
+Nothing here imports JAX, since it runs before the flags are checked.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lmc.config import Config
+from lmc.config.files import parse_saved_config
+from lmc.config.loading import WORKED_OUT, merge, read_options
+from lmc.errors import UserError
+
+Options = Mapping[str, Any]
+
+PARENT_FILE = "parent.yaml"
+# Where a run reads and writes. A fork that took these over would write into its parent.
+NOT_INHERITED = ("run.dir", "run.save_dir", "run.restore", "run.fresh", "run.profile", "adapter.output", "answers.dir")
+NOT_INHERITED += ("init.fork", "wandb.name", "hosts.")
+# A base brings its tokenizer whole, and a new run's lanes follow its own hosts.
+NOT_DATA = ("data.tokenizer", "data.special_tokens", "data.stream_lanes")
+
+
+def options_in(name: str) -> Options:
+    """Those of a recipe, a file, or a run, which may lie in a bucket."""
+    if "://" not in name:
+        return read_options(name)
+    folder = name.removesuffix("config.yaml").rstrip("/")
+    saved = _saved_options(f"{folder}/config.yaml")
+    if saved is None:
+        raise UserError(f"{folder} is not a run folder: it has no config.yaml.")
+    return {**saved, "run.dir": folder}
+
+
+def layered(layers: Sequence[Options]) -> Config:
+    """As `merge`, over the options of the run to fork, or over the data of a base that is a run if none is given."""
+    given = {name: value for layer in layers for name, value in layer.items()}
+    if fork := given.get("init.fork"):
+        folder, at, choice = _split(str(fork))
+        parent = _parent_options(folder, given)
+        if parent is None:
+            raise UserError(f"--fork-from takes RUN@STEP, and {folder} is not a run folder: it has no config.yaml.")
+        inherited = {name: value for name, value in parent.items() if not name.startswith(NOT_INHERITED)}
+        return merge([inherited, *layers, {"init.fork": folder + at + choice}])
+    if given.get("init.base") and not (given.get("data.path") or given.get("data.mixture")):
+        return merge([_base_data(given), *layers])
+    return merge(layers)
+
+
+def _base_data(given: Options) -> Options:
+    folder = _split(str(given["init.base"]))[0]
+    if os.path.exists(f"{folder}/config.json"):  # other trainers leave a config.yaml beside a Hugging Face model
+        return {}
+    base = _parent_options(folder, given)
+    if base is None or given.get("data.dataset") not in (None, base["data.dataset"]):
+        return {}
+    return {name: value for name, value in base.items() if name.startswith("data.") and name not in NOT_DATA}
+
+
+def _split(ref: str) -> tuple[str, str, str]:
+    """A run's absolute folder, and "@" and the checkpoint if one is chosen. A folder's own name may hold an @."""
+    path = ref.rstrip("/") if "://" in ref else os.path.abspath(os.path.expanduser(ref))
+    match = re.fullmatch(r"(.+?)/?(?:@([^/@]+)|/checkpoints/(\d+)|/checkpoints)", path)
+    if not match or os.path.exists(f"{path}/config.yaml"):
+        return path, "", ""
+    choice = match[2] or match[3] or ""
+    return match[1], "@" * bool(choice), choice
+
+
+def _parent_options(parent: str, given: Options) -> Options | None:
+    """A run that has begun keeps a copy of them, so its command means the same whatever becomes of the parent."""
+    from lmc.weights.storage import listing, locate, reading
+
+    def kept_in(run: object) -> Options | None:
+        options = _saved_options(f"{run}/{PARENT_FILE}")
+        return options if options and options["run.dir"] == parent else None
+
+    fresh = Config().run.replace({"fresh": given.get("run.fresh", False)}).fresh
+    named = [] if fresh else [given.get("run.dir"), given.get("run.restore")]
+    for run in filter(None, named):
+        if options := kept_in(_split(str(run))[0]):
+            return options
+    if options := _saved_options(f"{parent}/config.yaml"):
+        return options
+    if any(named) or fresh:
+        return None
+    save_dir = locate(given.get("run.save_dir") or Config().run.save_dir)
+    with reading(save_dir):
+        return next(filter(None, (kept_in(save_dir / name) for name in listing(save_dir))), None)
+
+
+def _saved_options(name: str) -> Options | None:
+    from lmc.weights.storage import exists, locate, reading
+
+    file = locate(name)
+    with reading(file):
+        if not exists(file):
+            return None
+        saved = parse_saved_config(file.read_bytes(), str(file)).flat(given=True)
+    return {option: value for option, value in saved.items() if option not in WORKED_OUT}
