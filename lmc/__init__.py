@@ -8,7 +8,18 @@ from lmc.errors import RunError, UserError
 from lmc.escapes import LogCleaner
 
 if TYPE_CHECKING:
-    from lmc.api import Model, evaluate, export, forward, generate, harness_model, load_config, load_model, train
+    from lmc.api import (
+        Model,
+        connect,
+        evaluate,
+        export,
+        forward,
+        generate,
+        harness_model,
+        load_config,
+        load_model,
+        train,
+    )
     from lmc.config import Config
 
 __all__ = [
@@ -16,6 +27,7 @@ __all__ = [
     "Model",
     "RunError",
     "UserError",
+    "connect",
     "evaluate",
     "export",
     "forward",

@@ -162,6 +162,62 @@ def export(
     return write(source, out, merge, dtype, overwrite)
 
 
+def connect(
+    models: Iterable[Location | Model],
+    options: Options | None = None,
+    *,
+    align: str | Iterable[str] = "weights",
+    parameterization: str | Iterable[str] = "factors",
+    split: str | Iterable[str] = "valid",
+    steps: int | str | Iterable[int] | None = None,
+    points: int = 25,
+    batches: int | str = 8,
+    symmetries: str | Iterable[str] | None = None,
+    without: str | Iterable[str] | None = None,
+    layers: int | Iterable[int] | None = None,
+    expert_cost: str | None = None,
+    refine_steps: int | None = None,
+    seed: int | None = None,
+    out: Location | None = None,
+) -> dict[str, Any]:
+    """What `lmc connect --json` prints. `options` choose the data. Its files are written only into a given `out`."""
+    from lmc.connectivity.request import Request, alignments
+
+    given = _listed(models)
+    if len(given) < 2:
+        raise UserError("Give a list of at least two models to connect.")
+    flags: dict[str, Any] = {"symmetries": symmetries, "without": without, "layers": layers}
+    flags = {name: _listed(value) for name, value in flags.items() if value is not None}
+    flags |= {"expert_cost": expert_cost, "refine_steps": refine_steps, "seed": seed}
+    chosen = alignments(_listed(align), _listed(parameterization), flags)
+    count: Any = None if batches == "all" else batches
+    request = Request(chosen, _listed(split), [] if steps is None else _listed(steps), points, count)
+    refs, overrides = _compared(given, options)
+
+    from lmc.connectivity import connection
+
+    folder = None if out is None else os.fspath(out)
+    report = connection.measure(refs, overrides, request, folder)
+    if folder is not None:
+        connection.write(report, folder)
+    return report
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _compared(models: list[Location | Model], options: Options | None) -> tuple[list["str | Source"], dict[str, Any]]:
+    """The models with their edits, and the options of their data: the first model's own, then `options`."""
+    flat = _flat(options)
+    for name in flat:
+        if not name.startswith("data."):
+            raise UserError(f"{name} does not apply where models are compared: only the options of the data do.")
+    own = models[0]._options if isinstance(models[0], Model) else {}
+    own = {name: value for name, value in own.items() if name.startswith(("data.", "compute.frozen_dtype"))}
+    return [model._source if isinstance(model, Model) else os.fspath(model) for model in models], own | flat
+
+
 def harness_model(model: Model, batch_size: int = 8) -> Any:
     """The model as an `lm_eval.api.model.LM`, for `lm_eval.simple_evaluate`."""
     from lmc.inference.harness import HarnessModel

@@ -138,7 +138,7 @@ def measure(name: str, configs: Sequence[Config], args: argparse.Namespace) -> d
 
 def table(results: dict[str, dict[str, "Report"]]) -> str:
     """Markdown: barriers in nats over all pairs, and in brackets their share of the naive one."""
-    from lmc.connectivity.barriers import spread
+    from lmc.connectivity.tables import spread
 
     methods = list(next(iter(results.values())))
     rows = [["Study", "Loss", "Parameterisation", "Naive", "Naive, folded", *map(str.capitalize, methods)]]
@@ -146,10 +146,12 @@ def table(results: dict[str, dict[str, "Report"]]) -> str:
     for title, reports in results.items():
         first = reports[methods[0]]
         loss, form = (first["naive_curve"][0] + first["naive_curve"][-1]) / 2, first["pairs"][0]["parameterization"]
-        row = [title, f"{loss:.2f}", form, spread(first, "naive")]
-        row.append("" if form == "stored" else spread(first, "naive_folded"))
+        row = [title, f"{loss:.2f}", form, spread(first, "naive_barrier")]
+        row.append("" if form == "stored" else spread(first, "naive_folded_barrier"))
         for report in reports.values():
-            row.append(spread(report, "aligned") + ("" if report["ratio"] is None else f" ({report['ratio']:.1%})"))
+            row.append(
+                spread(report, "aligned_barrier") + ("" if report["ratio"] is None else f" ({report['ratio']:.1%})")
+            )
         rows.append(row)
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -183,7 +185,7 @@ def experiment(argv: Sequence[str]) -> None:
         results[STUDIES[name].title] = measure(name, configs, args)
     with writing(out):
         write_file(out / "table.md", table(results))
-        write_file(out / "figure.png", draw_paths(results))
+        write_file(out / "figure.png", draw_paths({title: [*each.values()] for title, each in results.items()})["png"])
     print(f"{table(results)}\nWrote {out / 'table.md'} and {out / 'figure.png'}")
 
 

@@ -1,47 +1,68 @@
-"""lmc connect: the loss barriers between models, before and after alignment."""
+"""lmc connect: the barriers between models, before and after alignment."""
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Collection, Sequence
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.main import say, show
-from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, Alignment
-from lmc.errors import UserError
+from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, PARAMETERIZATIONS, Alignment
+from lmc.connectivity.request import FITTING_FLAGS, MAX_POINTS, SPLITS, Request, alignments
+from lmc.errors import UserError, suggestion
 
-if TYPE_CHECKING:
-    from lmc.connectivity.barriers import Report
-
-MAX_POINTS = 1001
+LISTS = {"--align": METHODS, "--parameterization": PARAMETERIZATIONS, "--split": SPLITS, "--steps": ("all",)}
 
 
 def run(argv: list[str]) -> int:
     parser = new_parser("connect", "Align each pair of models, and score the straight line between them.")
-    parser.add_argument("--align", choices=METHODS, default="weights", help="how to fit the symmetries [weights]")
-    parser.add_argument("--points", type=points, default=25, metavar="N", help="on each path; odd, to hold 0.5 [25]")
-    parser.add_argument("--out", default=".", metavar="DIR", help="for connectivity.json and connectivity.png [.]")
-    args, overrides = parse_with_options(parser, argv, ("data",))
+    add = parser.add_argument
+    add("--align", nargs="+", choices=METHODS, default=["weights"], help="how to fit the symmetries [weights]")
+    add("--parameterization", nargs="+", choices=PARAMETERIZATIONS, default=["factors"], help="of each head [factors]")
+    add("--steps", nargs="+", type=_step, default=[], metavar="N|all", help="the runs' checkpoints to connect [best]")
+    add("--points", type=points, default=25, metavar="N", help="on each path; odd, to hold 0.5 [25]")
+    add("--out", default=".", metavar="DIR", help="for connectivity.json, .csv, .png and .pdf [.]")
+    args, overrides = parse_with_options(parser, _with_lists_closed(argv), ("data",))
     if len(args.models) < 2:
         raise UserError("Give at least two models to connect.")
-    options = alignment(args)
-    assert options
+    options = alignments(args.align, args.parameterization, vars(args))
+    request = Request(options, args.split, args.steps, args.points, args.batches)
 
-    from lmc.connectivity.barriers import connect
-    from lmc.connectivity.compared_models import ComparedModels
-    from lmc.connectivity.figure import draw_paths
-    from lmc.weights.storage import locate, write_new, writing
+    from lmc.connectivity import connection, tables
 
-    models, out = ComparedModels(args.models, overrides, args.split, args.batches), locate(args.out)
-    with writing(out, UserError):
-        out.mkdir(parents=True, exist_ok=True)
-    (report,) = connect(models, [options], args.points)
-    show(json.dumps(report) if args.json else _table(report))
-    title = f"Loss barriers on {report['tokens']:,} {args.split} targets"
-    numbers, picture = json.dumps(report, indent=1).encode(), draw_paths({title: {f"aligned by {args.align}": report}})
-    with writing(out, UserError):
-        files = write_new({out / "connectivity.json": numbers, out / "connectivity.png": picture})
-    (say if args.json else show)(f"Curves: {files[0]}, {files[1]}")
+    report = connection.measure(args.models, overrides, request, args.out)
+    show(json.dumps(report) if args.json else tables.as_text(report["results"]))
+    (say if args.json else show)(f"Curves: {', '.join(map(str, connection.write(report, args.out)))}")
     return 0
+
+
+def _with_lists_closed(argv: Sequence[str]) -> list[str]:
+    """Models may follow the values of LISTS, and argparse would take them for more values.
+
+    So each list leaves `--flag=FIRST` in its place, which takes one word only, and comes again whole at the end.
+    """
+    words, lists, rest = [], {}, list(argv)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        flag, joined, first = word.partition("=")
+        if flag not in LISTS or not (joined or rest):
+            words.append(word)
+            continue
+        values = [first if joined else rest.pop(0)]
+        while rest and _is_value(rest[0], flag, LISTS[flag]):
+            values.append(rest.pop(0))
+        words.append(f"{flag}={values[0]}")
+        lists[flag] = values
+    return words + [word for flag, values in lists.items() for word in (flag, *values)] + rest
+
+
+def _is_value(word: str, flag: str, known: Collection[str]) -> bool:
+    if any(os.path.isfile(os.path.join(word, name)) for name in ("config.yaml", "config.json", "adapter_config.json")):
+        if word in known:
+            say(f"warning: {word} is taken for the model in that folder. As a value, it must come first after {flag}.")
+        return False
+    misspelt = word.isalpha() and bool(suggestion(word, known))
+    return word in known or misspelt or (flag == "--steps" and word.isdecimal())
 
 
 def new_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -61,7 +82,10 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     add("--expert-cost", choices=EXPERT_COSTS, help=f"what pairs the experts [units; gate above {FEW_EXPERTS}]")
     add("--refine-steps", type=count, metavar="N", help=f"steps of --align learned [{Alignment.steps}]")
     add("--seed", type=seed, metavar="N", help="of the training batches on which an alignment is fitted [0]")
-    add("--split", choices=["valid", "test"], default="valid", help="the data to score [valid]")
+    if command == "connect":
+        add("--split", nargs="+", choices=SPLITS, default=["valid"], help="the data to score [valid]")
+    else:
+        add("--split", choices=["valid", "test"], default="valid", help="the data to score [valid]")
     add("--batches", type=batches, default=8, metavar="N|all", help="how many of its batches [8]")
     add("--json", action="store_true", help="print the result as JSON")
     return parser
@@ -69,16 +93,12 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def alignment(args: argparse.Namespace) -> Alignment | None:
     """What the flags ask for. One that would change nothing is refused."""
-    methods = {"refine_steps": ("learned",), "seed": ("activations", "learned")}
-    given: dict[str, Any] = {}
-    for flag in ("symmetries", "without", "layers", "expert_cost", "refine_steps", "seed"):
-        value, needed = getattr(args, flag), methods.get(flag, METHODS)
-        if value is None:
-            continue
-        if args.align not in needed:
+    if args.align != "none":
+        return alignments([args.align], ["factors"], vars(args))[0]
+    for flag, needed in FITTING_FLAGS.items():
+        if getattr(args, flag) is not None:
             raise UserError(f"--{flag.replace('_', '-')} needs --align {' or '.join(needed)}.")
-        given[flag.removeprefix("refine_")] = tuple(value) if isinstance(value, list) else value
-    return None if args.align == "none" else Alignment(args.align, **given)
+    return None
 
 
 def count(text: str) -> int:
@@ -101,17 +121,5 @@ def points(text: str) -> int:
     return int(text)
 
 
-def _table(report: "Report") -> str:
-    from lmc.connectivity.barriers import spread
-
-    pairs = report["pairs"]
-    forms = list(dict.fromkeys(pair["parameterization"] for pair in pairs))
-    paths = ["naive", *["naive_folded"] * (forms != ["stored"]), "aligned"]
-    rows = [[*(path.replace("_", ", ") for path in paths), "ratio", "models"]]
-    for line in pairs + [report] * (len(pairs) > 1):
-        ratio = "-" if line["ratio"] is None else f"{line['ratio']:.1%}"
-        name = f"{line['a']}  {line['b']}" if "a" in line else "mean ± standard deviation"
-        rows.append([*(spread(line, path) for path in paths), ratio, name])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([f"Barriers in nats. Parameterisation of the aligned path: {', '.join(forms)}.", *lines])
+def _step(text: str) -> int | str:
+    return text if text == "all" else seed(text)

@@ -1,18 +1,18 @@
-"""What `lmc connect` reports: the losses along the naive and the aligned path of each pair, and their barriers."""
+"""What `lmc connect` reports: loss and accuracy along the naive and the aligned path of each pair, and the barriers."""
 
 import itertools
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from lmc.batch import Batch
 from lmc.connectivity.alignment.align import align
-from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.alignment.plan import AlignmentPlan, make_plan
 from lmc.connectivity.compared_models import ComparedModels
-from lmc.connectivity.measurement import mean_loss
+from lmc.connectivity.measurement import Scores, mean_scores
 from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.errors import RunError
@@ -22,48 +22,74 @@ from lmc.symmetry.slots import Weights
 log = logging.getLogger(__name__)
 
 Report = dict[str, Any]
+Curves = dict[str, list[Scores]]  # along one path, by split
+Mix = Callable[[Sequence[Weights], Sequence[float]], Weights]
 PATHS = ("naive", "naive_folded", "aligned")
+SERIES = (*PATHS, *(f"{path}_accuracy" for path in PATHS))  # each has a curve and a barrier
 FLAT = 1e-4  # nats; a ratio to a smaller barrier would be one of rounding errors
 
 
 def connect(models: ComparedModels, alignments: Sequence[Alignment], points: int) -> list[Report]:
-    """A report for each alignment. At its top are means over the pairs, and their standard deviations."""
+    """A report for each split, and within it each alignment. At its top are means over the pairs, and their spread."""
     by_pair = [_pair(models, pair, alignments, points) for pair in itertools.combinations(range(len(models.refs)), 2)]
-    facts = {"t": np.linspace(0, 1, points).tolist(), "split": models.split, "tokens": models.tokens}
-    return [
-        _summary(pairs) | facts | {"align": options.method, "pairs": list(pairs)}
-        for options, pairs in zip(alignments, zip(*by_pair, strict=True), strict=True)
-    ]
-
-
-def _pair(models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Alignment], points: int) -> list[Report]:
-    names = [models.refs[index] for index in pair]
-    log.info("Connecting %s and %s.", *names)
-    runs, reports = [models.weights(index) for index in pair], []
-    naive: dict[tuple[str, ...], list[float]] = {}  # by the norms that are folded
-    for options in alignments:
-        plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
-        ends, change, seconds = align(plan, runs, models.training, models.batches[0])
-        curves = {"aligned": _curve(plan.path_model, ends[0], ends[1], models.batches, points, plan.mix)}
-        del ends
-        for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
-            if norms not in naive:
-                naive[norms] = _curve(plan.model, form(runs[0]), form(runs[1]), models.batches, points)
-            curves[path] = naive[norms]
-        if not all(math.isfinite(loss) for curve in curves.values() for loss in curve):
-            raise RunError(f"The loss is not finite somewhere between {names[0]} and {names[1]}.")
-        report: Report = {"a": names[0], "b": names[1]} | {f"{path}_barrier": barrier(curves[path]) for path in PATHS}
-        report["ratio"] = _ratio(report)
-        report |= {f"{path}_curve": curves[path] for path in PATHS}
-        reports.append(report | plan.report() | {"output_change": change, "align_seconds": seconds})
+    steps = {source.step for source in models.sources}
+    step = steps.pop() if len(steps) == 1 else None
+    reports = []
+    for (split, scored), options in itertools.product(models.scored.items(), alignments):
+        pairs = [found[split, options] for found in by_pair]
+        done = {"step": step, "split": split, "held_out": split != "train", "tokens": scored.tokens}
+        done |= {"align": options.method, "parameterization": options.parameterization}
+        reports.append(done | _summary(pairs) | {"t": np.linspace(0, 1, points).tolist(), "pairs": pairs})
     return reports
 
 
-def _curve(
-    model: Decoder, a: Weights, b: Weights, batches: Sequence[Batch], points: int, mix: Any = average
-) -> list[float]:
-    """The loss at evenly spaced points from A to B. All share one compiled function."""
-    return [mean_loss(model, mix([a, b], [1 - t, t]), batches) for t in np.linspace(0, 1, points)]
+def _pair(
+    models: ComparedModels, pair: tuple[int, int], alignments: Sequence[Alignment], points: int
+) -> dict[tuple[str, Alignment], Report]:
+    names = [models.refs[index] for index in pair]
+    log.info("Connecting %s and %s.", *names)
+    runs = [models.weights(index) for index in pair]
+
+    def walk(model: Decoder, ends: Sequence[Weights], mix: Mix = average) -> Curves:
+        """Evenly spaced points from A to B. All share one compiled function."""
+        curves: Curves = {split: [] for split in models.scored}
+        for t in np.linspace(0, 1, points):
+            weights = jax.device_put(mix(ends, [1 - t, t]))
+            for split, scored in models.scored.items():
+                curves[split].append(mean_scores(model, weights, scored.batches))
+        if not np.isfinite(list(curves.values())).all():
+            raise RunError(f"The loss is not finite somewhere between {names[0]} and {names[1]}.")
+        return curves
+
+    naive: dict[tuple[str, ...], Curves] = {}  # by the norms that are folded
+    reports = {}
+    for plans in _plans_by_fit(models, runs, alignments):
+        ends, change, seconds = align(plans[0], runs, models.training, models.batches[0])
+        aligned = [walk(plan.path_model, ends, plan.mix) for plan in plans]
+        del ends
+        for plan, curves in zip(plans, aligned, strict=True):
+            paths = {"aligned": curves}
+            for path, norms, form in (("naive", (), plan.loosen), ("naive_folded", tuple(plan.norms), plan.fold)):
+                if norms not in naive:
+                    naive[norms] = walk(plan.model, [form(run) for run in runs])
+                paths[path] = naive[norms]
+            fit = plan.report() | {"output_change": change, "align_seconds": seconds}
+            for split in models.scored:
+                numbers = _numbers({path: paths[path][split] for path in PATHS})
+                reports[split, plan.options] = {"a": names[0], "b": names[1]} | numbers | fit
+    return reports
+
+
+def _plans_by_fit(
+    models: ComparedModels, runs: Sequence[Weights], alignments: Sequence[Alignment]
+) -> list[list[AlignmentPlan]]:
+    """Plans that end in the same weights, together. Only `learned` depends on the path's parameterisation."""
+    groups: dict[Alignment, list[AlignmentPlan]] = {}
+    for options in alignments:
+        fit = options if options.method == "learned" else replace(options, parameterization="factors")
+        plan = make_plan(models.model, runs, options, models.config.data.eval_row_length)
+        groups.setdefault(fit, []).append(plan)
+    return list(groups.values())
 
 
 def barrier(curve: Sequence[float]) -> float:
@@ -71,21 +97,32 @@ def barrier(curve: Sequence[float]) -> float:
     return float(np.max(curve - np.linspace(curve[0], curve[-1], len(curve))))
 
 
+def _numbers(paths: dict[str, list[Scores]]) -> Report:
+    numbers: Report = {}
+    for path, curve in paths.items():
+        numbers[f"{path}_barrier"] = barrier([point.loss for point in curve])
+        numbers[f"{path}_accuracy_barrier"] = barrier([1 - point.accuracy for point in curve])
+    numbers["ratio"] = _ratio(numbers)
+    for path, curve in paths.items():
+        numbers[f"{path}_curve"] = [point.loss for point in curve]
+        numbers[f"{path}_accuracy_curve"] = [point.accuracy for point in curve]
+    return numbers
+
+
 def _summary(pairs: Sequence[Report]) -> Report:
     summary: Report = {}
-    for path in PATHS:
-        barriers = [pair[f"{path}_barrier"] for pair in pairs]
-        summary[f"{path}_barrier"] = float(np.mean(barriers))
-        summary[f"{path}_barrier_std"] = float(np.std(barriers, ddof=1)) if len(pairs) > 1 else None
-    summary["ratio"] = _ratio(summary)
-    return summary | {f"{path}_curve": np.mean([pair[f"{path}_curve"] for pair in pairs], 0).tolist() for path in PATHS}
+    for name in SERIES:
+        barriers = [pair[f"{name}_barrier"] for pair in pairs]
+        summary |= {f"{name}_barrier": float(np.mean(barriers)), f"{name}_barrier_std": _deviation(barriers)}
+    summary |= {"ratio": _ratio(summary), "ratio_std": _deviation([pair["ratio"] for pair in pairs])}
+    for name in SERIES:
+        summary[f"{name}_curve"] = np.mean([pair[f"{name}_curve"] for pair in pairs], 0).tolist()
+    return summary
+
+
+def _deviation(values: Sequence[Any]) -> float | None:
+    return None if len(values) < 2 or None in values else float(np.std(values, ddof=1))
 
 
 def _ratio(report: Report) -> float | None:
     return report["aligned_barrier"] / report["naive_barrier"] if report["naive_barrier"] > FLAT else None
-
-
-def spread(report: Report, path: str) -> str:
-    """A barrier as text, with its deviation if it is a mean."""
-    deviation = report.get(f"{path}_barrier_std")
-    return f"{report[f'{path}_barrier']:.3f}" + ("" if deviation is None else f" ± {deviation:.3f}")

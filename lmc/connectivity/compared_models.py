@@ -1,9 +1,10 @@
 """Saved models of one architecture and vocabulary, with the data on which they are compared."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,33 +32,64 @@ SHAPING |= {"model.attention_out_bias", "model.moe.expert_width", "model.moe.lay
 SHAPING |= {"adapter.layers", "adapter.targets", "adapter.rank"}
 
 
-class ComparedModels:
-    """All are scored on the same `batches`, sampled from all of a split of the first one's data, under `overrides`."""
+class Scored(NamedTuple):
+    batches: list[Batch]
+    tokens: int  # that are targets
 
-    def __init__(self, refs: Sequence[str], overrides: Mapping[str, Any], split: str, batches: int | None) -> None:
-        self.refs, self.split = list(refs), split
-        self.sources = [open_model(ref) for ref in refs]
+
+class ComparedModels:
+    """All are scored on the same batches, sampled from all of each split of the first one's data, under `overrides`.
+
+    `scored` has those of every split. `split`, `batches` and `tokens` are the first split's.
+    """
+
+    def __init__(
+        self,
+        refs: Sequence[str | Source],
+        overrides: Mapping[str, Any],
+        split: str | Sequence[str],
+        batches: int | None,
+    ) -> None:
+        self._open(refs)
         first = self.sources[0]
-        for ref, source in zip(refs[1:], self.sources[1:], strict=True):
-            if found := differences(first, source):
-                raise UserError(f"{refs[0]} and {ref} cannot be compared weight by weight: {'; '.join(found)}.")
         self.model = shared_decoder(first.model, first.adapter)
         self.config = scoring_config(first, overrides)
 
-        rows = self.config.data.eval_batch_size or self.config.data.batch_size
-        data = open_data(self.config.data, 0, first.tokenizer, [split], model=first.model)
-        every = list(data.eval_rows(split).values())
-        chosen = sample(every, batches and batches * rows)
-        self.batches = list(data.eval_batches(split, rows, range(rows), chosen))
-        self.tokens = int(sum((batch.weights > 0).sum() for batch in self.batches))
-        if not self.tokens:
-            raise UserError(f"The batches sampled from the {split} split have no targets. Raise --batches.")
-        amount = "all" if len(chosen) == every[-1].stop else "a sample of"
-        log.info("Scoring %s %s targets of the %s split.", amount, f"{self.tokens:,}", split)
+        splits = [split] if isinstance(split, str) else split
+        self.scored = {name: self._sample(name, batches) for name in splits}
+        self.split = splits[0]
+        self.batches, self.tokens = self.scored[self.split]
 
         self._training_rows = self.config.data.batch_size
         if first.config and "data.batch_size" not in overrides:
             self._training_rows = first.config.microbatch_rows()
+
+    def on_same_data(self, refs: Sequence[str | Source]) -> "ComparedModels":
+        """Other checkpoints of the same runs."""
+        others = copy.copy(self)
+        others._open(refs)
+        return others
+
+    def _open(self, refs: Sequence[str | Source]) -> None:
+        self.refs = [_name(ref) for ref in refs]
+        self.sources = [ref if isinstance(ref, Source) else open_model(ref) for ref in refs]
+        for ref, source in zip(self.refs[1:], self.sources[1:], strict=True):
+            if found := differences(self.sources[0], source):
+                raise UserError(f"{self.refs[0]} and {ref} cannot be compared weight by weight: {'; '.join(found)}.")
+
+    def _sample(self, split: str, count: int | None) -> Scored:
+        first, rows = self.sources[0], self.config.data.eval_batch_size or self.config.data.batch_size
+        data = open_data(self.config.data, 0, first.tokenizer, [split], model=first.model)
+        every = list(data.eval_rows(split).values())
+        chosen = sample(every, count and count * rows)
+        batches = list(data.eval_batches(split, rows, range(rows), chosen))
+        tokens = int(sum((batch.weights > 0).sum() for batch in batches))
+        if not tokens:
+            raise UserError(f"The batches sampled from the {split} split have no targets. Raise --batches.")
+        amount = "all" if len(chosen) == every[-1].stop else "a sample of"
+        start = "" if all(part.whole for part in data.parts(split)) else "the start of "
+        log.info("Scoring %s %s targets of %sthe %s split.", amount, f"{tokens:,}", start, split)
+        return Scored(batches, tokens)
 
     def weights(self, index: int) -> Weights:
         """One model's, read afresh. A quantised base has the values that the first model's run gives it."""
@@ -76,6 +108,12 @@ class ComparedModels:
         data = open_data(config, seed, first.tokenizer, ["train"], model=first.model)
         with closing(data.train_batches(0, range(config.batch_size))) as batches:
             yield batches
+
+
+def _name(ref: str | Source) -> str:
+    if not isinstance(ref, Source):
+        return ref
+    return f"{ref.name}, edited" if ref.checkpoint == "edited" else ref.name
 
 
 def differences(a: Source, b: Source) -> list[str]:

@@ -1,36 +1,59 @@
-"""Running weights on fixed batches: their loss, whether they still compute the same, and their activations."""
+"""Running weights on fixed batches: their scores, whether they still compute the same, and their activations."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lmc.batch import Batch
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
+from lmc.ops.loss import chunks, unchunk
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 TOLERANCE = 5e-3  # nats, for one token
 
 
+class Scores(NamedTuple):
+    loss: float  # nats per target
+    accuracy: float  # the share of targets that are likelier than every other token
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _token_losses(model: Decoder, weights: Weights, batch: Batch) -> jax.Array:
+def _token_scores(model: Decoder, weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Each target's loss, and whether it is the likeliest token. The logits exist a chunk of tokens at a time."""
+    bound = bind(model, weights)
+
+    def score(chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        hidden, targets = chunk
+        logits = bound.logits(hidden)
+        is_target = jnp.arange(logits.shape[1]) == targets[:, None]
+        own, rival = jnp.where(is_target, logits, 0).sum(1), jnp.where(is_target, -jnp.inf, logits).max(1)
+        return jax.nn.logsumexp(logits, 1) - own, own > rival
+
     # Accelerators round float32 products by default, by more than the differences that are measured here.
     with jax.default_matmul_precision("highest"):
-        bound = bind(model, weights)
-        return bound.token_losses(bound(batch)[0], batch.targets)
+        losses, hits = jax.lax.map(score, chunks(len(bound.head_weights()[0]), bound(batch)[0], batch.targets))
+    return unchunk(losses, batch.targets.shape), unchunk(hits, batch.targets.shape)
+
+
+def mean_scores(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> Scores:
+    """With no dropout and no router losses."""
+    weights = jax.device_put(weights)
+    scored = jax.device_get([_token_scores(model, weights, batch) for batch in batches])
+    totals = np.zeros(2)
+    for scores, batch in zip(scored, batches, strict=True):
+        totals += [np.sum(values * batch.weights, dtype=np.float64) for values in scores]
+    loss, accuracy = totals / sum(batch.weights.sum(dtype=np.float64) for batch in batches)
+    return Scores(float(loss), float(accuracy))
 
 
 def mean_loss(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> float:
-    """Nats per target, with no dropout and no router losses."""
-    weights = jax.device_put(weights)
-    losses = [_token_losses(model, weights, batch) for batch in batches]
-    pairs = zip(jax.device_get(losses), batches, strict=True)
-    total = sum(np.sum(loss * batch.weights, dtype=np.float64) for loss, batch in pairs)
-    return float(total / sum(batch.weights.sum(dtype=np.float64) for batch in batches))
+    return mean_scores(model, weights, batches).loss
 
 
 def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
@@ -38,7 +61,7 @@ def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weigh
 
     Rounding can tip a router's choice between two experts, so a tenth of an MoE model's tokens are excused.
     """
-    old, new = (np.asarray(_token_losses(*pair, batch))[batch.segments > 0] for pair in (before, after))
+    old, new = (np.asarray(_token_scores(*pair, batch)[0])[batch.segments > 0] for pair in (before, after))
     routed = any(block.ffn.kernel_shape for block in before[0].layers)
     change = float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
     if not change <= TOLERANCE:

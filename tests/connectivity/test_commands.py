@@ -1,5 +1,6 @@
 """lmc connect, lmc merge and the experiment, on runs that were really trained."""
 
+import csv
 import json
 import shutil
 import signal
@@ -12,11 +13,14 @@ import jax
 import numpy as np
 import pytest
 
+import lmc
 from lmc.cli.arguments import parse_run
 from lmc.cli.main import main
-from lmc.connectivity import measurement
+from lmc.connectivity import barriers, figure, measurement
+from lmc.connectivity.compared_models import ComparedModels
 from lmc.data.tokenizers import Vocabulary
 from lmc.model.decoder import Decoder
+from lmc.model.parameters import bind
 from lmc.weights.loading import load_model, open_model
 from lmc.weights.run_folder import write_run
 from lmc.weights.source import BaseRef
@@ -26,6 +30,7 @@ from tools import connectivity_experiment
 
 FLAGS = [*TINY, "--mesh.data=1", "--position-embeddings=sinusoidal", "--dropout=0", "--max_step=40"]
 FLAGS += ["--eval-frequency=40", "--save-frequency=40", "--logging-frequency=40", "--tokenizer=char"]
+FLAGS += ["--run.keep_every=20"]
 STUDY = ["--studies", "dense", "attention-layer", "--seeds=2", "--finetune-steps=10", "--align=weights", "--points=3"]
 
 
@@ -65,6 +70,15 @@ def result(command):
     return run
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(figure, "_figure", lambda *_: {})
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def weights(run):
     return jax.device_get(load_model(open_model(str(run)))[1])
 
@@ -98,7 +112,7 @@ def test_the_experiment_resumes_and_repeats_only_what_is_missing(experiment, tmp
     (out / "dense/weights.json").write_text("{")
     kept = (out / "dense/seed0/checkpoints/40/checkpoint.json", out / "attention-layer/weights.json")
     before = [path.stat().st_mtime_ns for path in kept]
-    monkeypatch.setattr("lmc.connectivity.figure.draw_paths", lambda panels: b"")
+    monkeypatch.setattr("lmc.connectivity.figure.draw_paths", lambda panels: {"png": b""})
     assert connectivity_experiment.main([*experiment[1], f"--out={out}"]) == 0
     assert [path.stat().st_mtime_ns for path in kept] == before
     assert checksums(out / "dense/seed1", 40) == checksums(experiment[0] / "dense/seed1", 40)
@@ -141,6 +155,11 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
     report = result("connect", *runs[:2], "--points=5", "--batches=all")
     assert report == json.loads((tmp_path / "connectivity.json").read_text())
     assert (tmp_path / "connectivity.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "connectivity.pdf").read_bytes().startswith(b"%PDF")
+    curves = rows_of(tmp_path / "connectivity.csv")
+    assert [float(row["aligned_loss"]) for row in curves] == report["aligned_curve"]
+    assert [float(row["naive_accuracy"]) for row in curves] == report["naive_accuracy_curve"]
+    assert [float(row["ratio"]) for row in rows_of(tmp_path / "connectivity-barriers.csv")] == [report["ratio"]]
     assert report["align"] == "weights" and 0 <= report["aligned_barrier"] < 0.5 * report["naive_barrier"]
     assert report["t"] == [0, 0.25, 0.5, 0.75, 1] and report["pairs"][0]["parameterization"] == "folded"
     for run, end in zip(runs[:2], (0, -1), strict=True):
@@ -150,18 +169,81 @@ def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, r
             assert report[f"{path}_curve"][end] == pytest.approx(scored["loss"], abs=1e-5)
 
 
-def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_path, monkeypatch):
+def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_path, monkeypatch, no_figures):
     traces, real = [], measurement.bind
     monkeypatch.setattr(measurement, "bind", lambda *arrays: traces.append(1) or real(*arrays))
     status, out, _ = command("connect", runs[0], *runs[2:], "--points=3", "--data.eval_batch_size=3")
     assert status == 0 and len(traces) == 1
     report = json.loads((tmp_path / "connectivity.json").read_text())
-    barriers = [pair["naive_barrier"] for pair in report["pairs"]]
-    assert len(set(barriers)) == 3 and all(pair["symmetries"] == ["heads", "head-maps"] for pair in report["pairs"])
-    assert f"{np.mean(barriers):.3f} ± {np.std(barriers, ddof=1):.3f}" in out
+    naive, ratios = ([pair[key] for pair in report["pairs"]] for key in ("naive_barrier", "ratio"))
+    assert report["ratio_std"] == np.std(ratios, ddof=1) and f"± {report['ratio_std']:.1%}" in out
+    assert len(set(naive)) == 3 and all(pair["symmetries"] == ["heads", "head-maps"] for pair in report["pairs"])
+    assert f"{np.mean(naive):.3f} ± {np.std(naive, ddof=1):.3f}" in out
 
 
-def test_a_run_has_no_barrier_to_itself_and_so_no_ratio(runs, result):
+def test_one_call_gives_what_a_call_for_each_combination_does(runs, command, tmp_path, monkeypatch, no_figures):
+    fits, scored, align, score = [], [], barriers.align, barriers.mean_scores
+    monkeypatch.setattr(barriers, "align", lambda plan, *rest: fits.append(plan.options.method) or align(plan, *rest))
+    monkeypatch.setattr(barriers, "mean_scores", lambda *given: scored.append(1) or score(*given))
+    words = ["--align", "weights", "activations", runs[2], "--split", "valid", "train", runs[3], "--points=3"]
+    status, out, _ = command("connect", *words, "--parameterization", "factors", "products")
+    assert status == 0 and fits == ["weights", "activations"] and len(scored) == (1 + 4) * 2 * 3
+    assert "train targets, which the alignment may have seen" in out and out.count("may have seen") == 1
+
+    report = json.loads((tmp_path / "connectivity.json").read_text())
+    results = report.pop("results")
+    assert report == results[0] and [each["held_out"] for each in results] == [True] * 4 + [False] * 4
+    assert len({each["aligned_curve"][1] for each in results}) == 8
+    alone = lmc.connect(runs[2:], align="activations", parameterization="products", split="train", points=3)
+    for each in (alone, results[-1]):
+        each["pairs"][0].pop("align_seconds")
+    assert alone.pop("results") and alone == results[-1]
+
+
+def test_steps_connect_the_checkpoints_that_the_runs_share(runs, result, command):
+    results = result("connect", "--steps", "all", *runs[:2], "--points=3")["results"]
+    assert [each["step"] for each in results] == [20, 40]
+    for each in results:
+        alone = lmc.connect([f"{run}@{each['step']}" for run in runs[:2]], points=3)
+        assert each["aligned_curve"] == alone["aligned_curve"]
+    status, _, err = command("connect", *runs[:2], "--steps", 20, 30)
+    assert status == 2 and "no checkpoint of step 30" in err and "has 20, 40" in err
+    status, _, err = command("connect", runs[0], f"{runs[1]}@20", "--steps", 20)
+    assert status == 2 and "@20 is not one" in err
+
+
+def test_accuracy_is_that_of_all_the_logits_however_they_are_cut(runs, monkeypatch):
+    monkeypatch.setattr("lmc.ops.loss.CHUNK_LOGITS", 1), monkeypatch.setattr("lmc.ops.loss.MIN_CHUNK", 25)
+    models = ComparedModels([str(runs[0])], {"data.eval_batch_size": 7}, "valid", None)
+    (batch,), trained = models.batches, models.weights(0)
+    logits = jax.jit(lambda params: (bound := bind(models.model, params)).logits(bound(batch)[0]))(trained)
+    expected = np.average(np.argmax(logits, -1) == batch.targets, weights=batch.weights)
+    assert 0.2 < expected == pytest.approx(measurement.mean_scores(models.model, trained, [batch]).accuracy)
+    blank = jax.tree.map(np.zeros_like, trained)  # a tie is no prediction
+    assert measurement.mean_scores(models.model, blank, [batch]).accuracy == 0
+
+
+def test_python_connects_edited_models_and_writes_only_when_asked(runs, tmp_path, capsys, no_figures):
+    model = lmc.load_model(runs[0], {"mesh.data": 1})
+    model.params["layers.0.ffn.down.kernel"] *= 0
+    report = lmc.connect([runs[0], model], points=3, batches="all")
+    assert report["naive_curve"][0] < report["naive_curve"][2] == pytest.approx(lmc.evaluate(model)["loss"], abs=1e-5)
+    assert report["pairs"][0]["b"].endswith("edited") and not capsys.readouterr().out and not list(tmp_path.iterdir())
+    assert lmc.connect(runs[:2], points=3, out="asked") == json.loads(
+        (tmp_path / "asked/connectivity.json").read_text()
+    )
+    for wrong in ({"points": 4}, {"align": "learnt"}, {"seed": 1}, {"batches": 0}, {"split": []}, {"steps": 20}):
+        with pytest.raises(lmc.UserError, match=f"--{min(wrong)}"):
+            lmc.connect([runs[0], model], **wrong)
+
+
+def test_a_model_that_is_named_like_a_method_stays_a_model(runs, result, no_figures):
+    shutil.copytree(runs[1], "learned")
+    report = result("connect", "--align", "weights", "learned", runs[0], "--points=3")
+    assert len(report["results"]) == 1 and report["pairs"][0]["a"] == "learned"
+
+
+def test_a_run_has_no_barrier_to_itself_and_so_no_ratio(runs, result, no_figures):
     report = result("connect", runs[0], runs[0], "--points=3")
     assert (report["naive_barrier"], report["aligned_barrier"], report["ratio"]) == (0, 0, None)
 
@@ -243,6 +325,9 @@ def test_merge_leaves_an_existing_run_alone(runs, command):
         ("connect a b --batches 0", "above 0"),
         ("connect a b --refine-steps 5", "needs --align learned"),
         ("connect a b --symmetries head", "Did you mean heads"),
+        ("connect a b --align weights lerned", "invalid choice: 'lerned'"),
+        ("connect a b --split valid valid", "names valid twice"),
+        ("connect a b --steps all 4", "all alone"),
         ("connect a b --mesh.data 2", "does not apply"),
         ("merge a --out c", "at least two"),
         ("merge a b --out c --weights 1", "one number for each"),

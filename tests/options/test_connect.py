@@ -21,6 +21,8 @@ shown_by(
     "test_each_method_writes_its_formula",
     *(f"lmc merge --{flag}" for flag in ("out", "method", "weights", "base", "scale", "density")),
 )
+shown_by("test_one_call_gives_what_a_call_for_each_combination_does", "lmc connect --parameterization")
+shown_by("test_steps_connect_the_checkpoints_that_the_runs_share", "lmc connect --steps")
 
 ROUTER, EXPERTS = "layers.0.ffn.router.", "layers.0.ffn.experts."
 
@@ -57,7 +59,7 @@ def compared(tmp_path_factory):
             patch.setattr(barriers, "align", aligning), patch.setattr(merge, "align", aligning)
             patch.setattr(ComparedModels, "training", drawing)
             patch.setattr(merge, "write_run", lambda *_: None)
-            patch.setattr("lmc.connectivity.figure.draw_paths", lambda panels: b"")
+            patch.setattr("lmc.connectivity.figure.draw_paths", lambda panels, accuracy: {"png": b""})
             text = output(command, *["--points=3"] * (command == "connect"), *words)
             facts |= json.loads(text) if "--json" in words else {}
             facts["files"] = sorted(path.name for path in Path("report").glob("*"))
@@ -67,6 +69,7 @@ def compared(tmp_path_factory):
 
 
 BOTH, PAIR = ["connect", "merge"], "a b --out result --batches 1"
+FILES = ["connectivity-barriers.csv", "connectivity.csv", "connectivity.json", "connectivity.png"]
 UNITS = "--symmetries units --layers 1"
 
 
@@ -101,7 +104,7 @@ def test_the_seed_decides_the_batches_of_a_fit(case, compared):
 @cases(
     {
         "--json --points 5": {"t": [0, 0.25, 0.5, 0.75, 1]},
-        "--out report": {"text": Has("report/connectivity.png"), "files": ["connectivity.json", "connectivity.png"]},
+        "--out report": {"text": Has("report/connectivity.png"), "files": FILES},
     },
     f"{PAIR} {UNITS}",
     ["connect"],

@@ -105,10 +105,13 @@ def test_under_nohup_a_closed_terminal_changes_nothing(train_tiny, tmp_path, mon
         signal.signal(signal.SIGHUP, previous)
 
 
+CONNECT_FILES = [f"connectivity{ending}" for ending in (".json", ".png", ".pdf", ".csv", "-barriers.csv")]
+
+
 @pytest.mark.parametrize(
     ("words", "variant", "first"),
     [
-        (["connect", "run", "run", "--points=3"], "--points=5", ["connectivity.json", "connectivity.png"]),
+        (["connect", "run", "run", "--points=3"], "--points=5", CONNECT_FILES),
         (["plot", "run"], "./run/../other", ["curves.png"]),
         (["inspect", "--model-provider=mock", "--rows=1"], "--step=2", ["lmc-batch.png"]),
     ],

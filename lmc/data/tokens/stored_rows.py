@@ -12,7 +12,7 @@ from lmc.data.encode import Encoded
 from lmc.data.fingerprint import hash_of
 from lmc.data.report import Report
 from lmc.data.rows.lanes import Strided
-from lmc.data.rows.order import Draws
+from lmc.data.rows.order import Draws, Rows
 from lmc.data.rows.split_rows import SplitRows
 from lmc.data.sampling import spread
 from lmc.data.sources.splits import WINDOWED
@@ -97,6 +97,13 @@ class StoredRows(SplitRows):
         order = BlockOrder(blocks, per_group, options.batch_size, self.seed, key, bookmark)
         order.per_epoch = len(self.packs) if self.packed else blocks.rows
         return order
+
+    def scored(self) -> Rows:
+        if self.in_blocks and self.split.kind not in WINDOWED:
+            raise UserError(
+                f"{self.split.name} is packed only as it trains, so it cannot be scored. Choose another split"
+            )
+        return super().scored()
 
     @cached_property
     def packs(self) -> Any:
