@@ -3,10 +3,12 @@
 import argparse
 import json
 import logging
+import shlex
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lmc.batch import Batch
 from lmc.cli.arguments import parse_run
@@ -39,13 +41,18 @@ def run(argv: list[str]) -> int:
     from lmc.data.loader import open_data
     from lmc.data.report import read_row
     from lmc.data.sources.splits import VALID_SET
+    from lmc.training.provenance import read_starts
+    from lmc.weights.storage import locate, write_new
 
+    starts = read_starts(locate(config.run.dir)) if config.run.dir and args.files else []
+    if starts and not args.json:  # before the data is opened, which may no longer be there
+        print("\n".join(map(_visible, _record(config, starts))))
     tokenizer, pairs = None, False
     if config.objective != Config().objective:  # This imports JAX, which plain data has no need of.
         from lmc.objectives import chosen_objective
 
         pairs = chosen_objective(config.objective).pairs
-    if config.init.base or config.objective.teacher:
+    if config.init.base or config.init.fork or config.objective.teacher:
         from lmc.training.saved_run import with_models
 
         config, tokenizer = with_models(config)
@@ -56,7 +63,6 @@ def run(argv: list[str]) -> int:
     rows = [list(read_row(batch, row, data.tokenizer)) for row in shown]
     if picture := args.picture or (batch.media and shown and PICTURE):
         from lmc.data.drawing import draw_batch
-        from lmc.weights.storage import locate, write_new
 
         drawing = draw_batch(batch, shown, data.tokenizer, config.model.slot_tokens)
         try:
@@ -76,7 +82,7 @@ def run(argv: list[str]) -> int:
                 [[{"text": span.text, "trained": span.trained} for span in segment] for segment in row] for row in rows
             ],
         }
-        print(json.dumps(result))
+        print(json.dumps(result | ({"starts": starts} if starts else {})))
         return 0
     print("\n".join(map(_visible, data.describe())))
     if data.steps_per_epoch:
@@ -88,6 +94,19 @@ def run(argv: list[str]) -> int:
         for number, segment in enumerate(segments):
             print("  " + ("chosen:   ", "rejected: ")[number % 2] * pairs + "".join(map(_marked, segment)))
     return 0
+
+
+def _record(config: Config, starts: list[dict[str, Any]]) -> Iterator[str]:
+    """Where a run came from, and its first and latest starts."""
+    if config.init.fork:
+        yield f"forked from {config.init.fork}"
+    for number in sorted({1, len(starts)}):
+        start = starts[number - 1]
+        commit = f" at {start['commit'][:10]}{' with changes' * start['dirty']}" if start["commit"] else ""
+        code = f"lmc {start['version']}{commit}, jax {start['packages'].get('jax')}, Python {start['python']}"
+        devices = f"{start['devices']} x {start['device']}"
+        yield f"start {number} of {len(starts)}, from step {start['step']} at {start['time']}: {code}, {devices}"
+        yield f"  {shlex.join(start['command']) if start['command'] else 'from Python'}"
 
 
 def _batch(data: "Data", split: str, step: int, rows: int) -> Batch:

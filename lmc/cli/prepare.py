@@ -49,7 +49,7 @@ def run(argv: list[str]) -> int:
     from lmc.data.preparing.job import Job
 
     tokenizer = None
-    if config.init.base or config.objective.teacher:
+    if config.init.base or config.init.fork or config.objective.teacher:
         from lmc.training.saved_run import with_models
 
         config, tokenizer = with_models(config)

@@ -21,7 +21,7 @@ def run(argv: list[str]) -> int:
             from lmc.cli.progress import Display
             from lmc.training.run import train
 
-            result = train(config, [Display()], stop, end_stalled_run)
+            result = train(config, [Display()], stop, end_stalled_run, ["lmc", "train", *argv])
         if result.signal:
             caveat = ", without --fresh" if result.config.run.fresh else ""
             log.info("Stopped and saved at step %d. The same command resumes%s.", result.step, caveat)

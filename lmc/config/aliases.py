@@ -10,6 +10,8 @@ COMMON = {
     "keep-every": "run.keep_every",
     "tensorboard": "run.tensorboard",
     "wandb": "wandb.enabled",
+    "wandb-name": "wandb.name",
+    "wandb-tags": "wandb.tags",
     "init-from": "init.base",
     "fork-from": "init.fork",
     "tokenizer": "data.tokenizer",

@@ -98,6 +98,8 @@ def find_config(name: str) -> Path:
         return known[name]
     if Path(name, "config.yaml").is_file():
         return Path(name, "config.yaml")
+    if Path(name.rpartition("@")[0] or name, "config.yaml").is_file():
+        raise UserError(f"A run's options are those of all its steps: drop the @, or give --fork-from {name}.")
     raise UserError(f"{name} is neither a file nor a recipe.{suggestion(name, known)} Recipes: {', '.join(known)}.")
 
 

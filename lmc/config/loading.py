@@ -14,6 +14,7 @@ from lmc.config.files import find_config, parse_yaml, read_yaml
 from lmc.config.migration import current_options
 from lmc.config.schema import Config
 from lmc.config.section import choices, plugin_kind, role, validated
+from lmc.config.unused_flags import ADAM, AS_FLAGS, reference_flags, without_unused
 from lmc.errors import UserError, suggestion
 
 OPTIONS = {name: field for name, field in Config.options() if role(field) != "worked out"}
@@ -38,7 +39,7 @@ SUPERSEDES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "data.mixture": ((), ("data.path",)),
     "data.length": ((), ("data.fit_length",)),
     "run.save_dir": ((), ("run.dir",)),
-    **{f"wandb.{name}": ((), ("wandb.enabled",)) for name in ("project", "entity", "group", "dir")},
+    **{f"wandb.{name}": ((), ("wandb.enabled",)) for name in ("project", "entity", "group", "name", "tags", "dir")},
 }
 
 
@@ -95,7 +96,8 @@ def parse_flags(
     for name in given:
         if name in REFUSED:
             _refuse(name, getattr(args, name), "--")
-    return args, flatten({option: getattr(args, option) for option in given if option in FIELDS})
+    values = flatten({option: getattr(args, option) for option in given if option in FIELDS})
+    return args, values | ({AS_FLAGS: flags} if (flags := reference_flags(argv)) else {})
 
 
 def _nargs(option: str) -> Any:
@@ -214,14 +216,17 @@ def read_options(name: str) -> dict[str, Any]:
     return values
 
 
-def merge(layers: Sequence[Mapping[str, Any]]) -> Config:
-    """Later layers win, also over the options that they leave no room for, such as a warm-up that outlasts the run."""
+def merge(layers: Sequence[Mapping[str, Any]], base: Mapping[str, Any] = {}) -> Config:
+    """Later layers win, also over the options that they leave no room for, such as a warm-up that outlasts the run.
+
+    `base` has the options of `init.base`, where they are known.
+    """
     values: dict[str, Any] = {}
     flags = megatron.given_flags(layers)
     for layer in megatron.expand(flags, layers):
         gone = _superseded(layer, values)
         values = {name: value for name, value in values.items() if not name.startswith(gone)} | layer
-    config = validated(Config, values)
+    config = validated(Config, without_unused(values, layers, base))
     megatron.check(flags, config)
     return config
 
@@ -232,10 +237,15 @@ def _superseded(layer: Mapping[str, Any], earlier: Mapping[str, Any]) -> tuple[s
     for option, (exceptions, prefixes) in SUPERSEDES.items():
         if layer.get(option) and layer[option] not in exceptions:
             gone += prefixes
+    if name := layer.get("optim.name"):
+        gone += ADAM if name == "sgd" else ["optim.sgd_momentum"]
+    if layer.get("optim.schedule") == "constant":
+        gone.append("optim.min_learning_rate")
     values = {**earlier, **layer}
     kind = values.get("model.attention")
     latent = kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
-    if "model.rope.dim" in gone and not latent:  # latent attention always rotates
+    # Latent attention rotates beside any positions that there are.
+    if "model.rope.dim" in gone and (not latent or layer.get("model.positions") == "none"):
         gone.append("model.rope.")
     with suppress(KeyError, TypeError, ValueError):
         if int(earlier["optim.warmup_steps"]) >= int(layer["optim.steps"]):

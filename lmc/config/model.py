@@ -90,7 +90,7 @@ class ModelConfig(OpenSection):
         None, "Rows of the embedding table; default the tokenizer's size", gt=0, le=MAX_SIZE
     )
     max_positions: int | None = option(None, "Context length; default that of a training row", gt=0, le=MAX_SIZE)
-    positions: Literal["sinusoidal", "learned", "rope"] = option(
+    positions: Literal["sinusoidal", "learned", "rope", "none"] = option(
         "sinusoidal", "How the model knows the order of tokens"
     )
     rope_layers: tuple[int, ...] | None = option(None, "Layers whose queries and keys rotate; default all")
@@ -179,8 +179,8 @@ class ModelConfig(OpenSection):
             attention = "mla" if layer in latent else other
             ffn = (self.ffn or "moe") if layer in routed else dense
             window = self.window if layer in self._or_all(self.window_layers) else None
-            rotates = (layer in latent or self.positions == "rope") and layer in self._or_all(self.rope_layers)
-            rope = self.rope if rotates else None
+            rotates = self.positions == "rope" or (layer in latent and self.positions != "none")
+            rope = self.rope if rotates and layer in self._or_all(self.rope_layers) else None
             if rope and window and self.window_rope_base:
                 rope = RopeConfig(dim=rope.dim, base=self.window_rope_base, pairing=rope.pairing)
             specs.append(LayerSpec(attention, ffn, window, rope, self.norm_placement, qk_norm, self.parallel_branches))
@@ -245,6 +245,7 @@ class ModelConfig(OpenSection):
         if 0 in self.slot_tokens.values():
             raise ValueError("model.video.pool needs frames of at least 2 x 2 tokens")
         latent = len(self.mla_layers)
+        rotates = self.positions == "rope" or (latent and self.positions != "none")
         self.refuse_unused(
             "model.",
             ("image.* video.*", self.image.on, "model.image.encoder.kind or init.image"),
@@ -252,12 +253,12 @@ class ModelConfig(OpenSection):
             ("moe.*", self.moe.experts, "model.moe.experts above 0"),
             ("moe.groups", self.moe.top_groups, "model.moe.top_groups"),
             ("mla.*", latent, "model.attention mla"),
-            ("rope.* rope_layers window_rope_base", latent or self.positions == "rope", "model.positions rope"),
+            ("rope.* rope_layers window_rope_base", rotates, "model.positions rope"),
             ("mtp_weight", self.mtp_depth, "model.mtp_depth above 0"),
             ("window_*", self.window, "model.window"),
             ("qk_norm_all_heads", self.qk_norm, "model.qk_norm"),
             ("qkv_limit", any(spec.attention == "ordinary" for spec in self.layer_specs()), "ordinary attention"),
             ("glu_limit", self.gated_mlp, "model.gated_mlp"),
-            ("scale_embeddings", self.positions != "sinusoidal", "model.positions learned or rope"),
+            ("scale_embeddings", self.positions != "sinusoidal", "model.positions learned, rope or none"),
             ("kv_heads head_size qk_norm rope.dim", latent < self.layers, "a layer with ordinary attention"),
         )

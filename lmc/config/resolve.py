@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_STEPS, DEFAULT_WARMUP = 500_000, 2000
 DEFAULT_RATES = {None: 2.5e-4, "houlsby": 1e-3, "ia3": 1e-2, "lora": 1e-3, "dora": 1e-3}
+SGD_RATE = 0.1  # Its steps have the size of the gradient, and AdamW's that of the rate.
 
 
 def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, accelerator: bool) -> Config:
@@ -28,13 +29,14 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         if warmup < DEFAULT_WARMUP:
             log.info("The default warm-up is too long for %d steps: warming up for %d.", steps, warmup)
 
+    default_rate = SGD_RATE if optim.name == "sgd" else DEFAULT_RATES[config.adapter.kind]
     changes: dict[str, Any] = {
         **{f"model.{name}": value for name, value in model.implied().items()},
         "model.max_positions": model.max_positions or config.data.row_length,
         "model.moe.top_k": model.moe.chosen,
         "data.length": config.data.length,
         "data.fit_length": config.data.fits_length,
-        "optim.learning_rate": optim.learning_rate or DEFAULT_RATES[config.adapter.kind],
+        "optim.learning_rate": optim.learning_rate or default_rate,
         "optim.steps": steps,
         "optim.epochs": None,
         "optim.warmup_steps": warmup,

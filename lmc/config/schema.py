@@ -45,9 +45,10 @@ class ObjectiveConfig(OpenSection):
 class OptimConfig(OpenSection):
     section = "optim"
     name: str = option("adamw", "Optimiser; muon leaves all but the layers' matrices to AdamW", kind="optimizer")
-    learning_rate: float | None = option(None, "Peak rate; default 2.5e-4, or the adapter's own", gt=0)
+    learning_rate: float | None = option(None, "Peak rate; default 2.5e-4, the adapter's own, or 0.1 for sgd", gt=0)
     muon_learning_rate: float = option(0.015, "Muon's peak rate", gt=0)
     muon_momentum: float = option(0.95, "Muon's momentum", ge=0, lt=1)
+    sgd_momentum: float = option(0.9, "SGD's momentum; 0 is plain SGD", ge=0, lt=1)
     rate_scales: tuple[str, ...] = option((), "PATTERN=FACTOR items that multiply the rate of matching parameters")
     weight_decay: float = option(0.01, "Decay of matrices and embeddings; gains and biases never decay", ge=0)
     beta1: float = option(0.9, "Decay of the first moment", ge=0, lt=1)
@@ -61,7 +62,9 @@ class OptimConfig(OpenSection):
     freeze: tuple[str, ...] = option((), "Patterns of parameters that do not train")
     steps: int | None = setting(None, "Length of the run in steps; default 500,000", gt=0, le=MAX_STEPS)
     epochs: float | None = setting(None, "Length of the run in passes over the data", gt=0, le=MAX_STEPS)
-    schedule: Literal["cosine", "wsd"] = setting("cosine", "After warm-up: cosine decay, or stable then linear decay")
+    schedule: Literal["cosine", "wsd", "constant"] = setting(
+        "cosine", "After warm-up: cosine decay, stable then linear decay, or no decay"
+    )
     warmup_steps: int | None = setting(None, "Steps of warm-up; default 2,000, or a tenth of a shorter run", ge=0)
     min_learning_rate: float = setting(1e-8, "The rate at the end; other rates fall in proportion", ge=0)
     decay_fraction: float = setting(0.2, "Share of the run over which wsd decays", ge=0, le=1)
@@ -91,8 +94,14 @@ class OptimConfig(OpenSection):
             raise ValueError(f"optim.warmup_steps ({self.warmup_steps}) exceeds optim.steps ({self.steps})")
         if self.mup_base_width and self.name not in ("adamw", "muon"):
             raise ValueError(f"optim.mup_base_width has rules for adamw and muon, and none for {self.name}")
-        self.refuse_unused("optim.", ("muon_*", self.name == "muon", "optim.name muon"))
-        self.refuse_unused("optim.", ("decay_fraction", self.schedule == "wsd", "optim.schedule wsd"))
+        self.refuse_unused(
+            "optim.",
+            ("muon_*", self.name == "muon", "optim.name muon"),
+            ("sgd_momentum", self.name == "sgd", "optim.name sgd"),
+            ("beta1 beta2 eps", self.name != "sgd", "optim.name adamw or muon"),
+            ("decay_fraction", self.schedule == "wsd", "optim.schedule wsd"),
+            ("min_learning_rate", self.schedule != "constant", "optim.schedule cosine or wsd"),
+        )
         return self
 
 
@@ -192,7 +201,15 @@ class WandbConfig(Section):
     project: str = setting("GPT2-Wikitext103", "W&B project")
     entity: str = setting("", "W&B user or team")
     group: str = setting("", "W&B group")
+    name: str = setting("", "The run's name in W&B; default its folder's")
+    tags: tuple[str, ...] = setting((), "W&B tags")
     dir: str = setting(".wandb", "Folder for W&B's own files")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not all(0 < len(tag) <= 64 for tag in self.tags):
+            raise ValueError("wandb.tags have 1 to 64 characters each")
+        return self
 
     @property
     def on(self) -> bool:

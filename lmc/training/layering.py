@@ -11,6 +11,7 @@ from typing import Any
 from lmc.config import Config
 from lmc.config.files import parse_saved_config
 from lmc.config.loading import WORKED_OUT, merge, read_options
+from lmc.config.unused_flags import AS_FLAGS
 from lmc.errors import UserError
 
 Options = Mapping[str, Any]
@@ -43,20 +44,22 @@ def layered(layers: Sequence[Options]) -> Config:
         if parent is None:
             raise UserError(f"--fork-from takes RUN@STEP, and {folder} is not a run folder: it has no config.yaml.")
         inherited = {name: value for name, value in parent.items() if not name.startswith(NOT_INHERITED)}
-        return merge([inherited, *layers, {"init.fork": folder + at + choice}])
-    if given.get("init.base") and not (given.get("data.path") or given.get("data.mixture")):
-        return merge([_base_data(given), *layers])
-    return merge(layers)
+        return merge([inherited, *layers, {"init.fork": folder + at + choice}], parent)
+    has_data = given.get("data.path") or given.get("data.mixture")
+    base = _base_options(given) if AS_FLAGS in given or not has_data else {}
+    if has_data or given.get("data.dataset") not in (None, base.get("data.dataset")):
+        return merge(layers, base)
+    data = {name: value for name, value in base.items() if name.startswith("data.") and name not in NOT_DATA}
+    return merge([data, *layers], base)
 
 
-def _base_data(given: Options) -> Options:
+def _base_options(given: Options) -> Options:
+    if not given.get("init.base"):
+        return {}
     folder = _split(str(given["init.base"]))[0]
     if os.path.exists(f"{folder}/config.json"):  # other trainers leave a config.yaml beside a Hugging Face model
         return {}
-    base = _parent_options(folder, given)
-    if base is None or given.get("data.dataset") not in (None, base["data.dataset"]):
-        return {}
-    return {name: value for name, value in base.items() if name.startswith("data.") and name not in NOT_DATA}
+    return _parent_options(folder, given) or {}
 
 
 def _split(ref: str) -> tuple[str, str, str]:

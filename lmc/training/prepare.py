@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from lmc import plugins
 from lmc.config import Config, migration
 from lmc.config.identity import identity
-from lmc.config.loading import WORKED_OUT
 from lmc.config.resolve import resolve
 from lmc.data.loader import open_data
 from lmc.data.opened import Data
@@ -73,6 +72,8 @@ def prepare(command: Config, mesh: Mesh) -> Start:
 
 def _forking(command: Config, resolver: "_Resolver") -> Start:
     parent = hosts.together(lambda: open_parent(str(command.init.fork)))
+    if command.init.base and not parent.config.init.base:
+        raise UserError("--fork-from takes a run's whole state, and --init-from a model's weights: give only one.")
     start = resolver(migration.continuing(command, parent.config), parent)
     if parent.checkpoint and start.config.adapter.kind and start.base is None:
         start = _on_own_base(start, parent)
@@ -140,8 +141,8 @@ class _Resolver:
         notes = {name: value for name, value in run.checkpoint.notes.items() if name in ("base", "stands_on")}
         if run.began_like(command):
             return apply_saved(command, run.config), None, notes
-        if command.init.fork and run.has_models_of(command):  # the parent's options are all spelt out in it
-            return command.replace(own | {name: run.config.flat()[name] for name in WORKED_OUT}), None, notes
+        if command.init.fork and run.has_models_of(command):
+            return run.on_own_models(command), None, notes
         try:
             config, base, inputs = self._open_models(command.replace(run.openable_models(command)))
         except UserError as error:

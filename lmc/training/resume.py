@@ -19,7 +19,7 @@ from lmc.weights.run_source import choose_checkpoint, parse_ref
 
 log = logging.getLogger(__name__)
 
-NEW_RUN = "A new run needs another --run-dir, and --init-from can start it from these weights."
+NEW_RUN = "A new run needs another --run-dir. --init-from starts it from these weights, --fork-from from all its state."
 NOT_REPORTED = ("run.dir", "run.fresh", "run.restore", "hosts.")
 
 

@@ -1,7 +1,7 @@
 """A run from start to end: checking everything, taking the folder, training, and scoring the result."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from lmc.training.loop import Loop
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.prepare import prepare
 from lmc.training.probing import Probes
+from lmc.training.provenance import record_start
 from lmc.training.resume import Origin, find_origin, state_from
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
@@ -61,11 +62,13 @@ def train(
     trackers: Iterable[Tracker] = (),
     stop: Callable[[], int] | None = None,
     on_stall: Callable[[str], None] = log.error,
+    words: Sequence[str] | None = None,
 ) -> Result:
     """Train, or resume if the run's folder has a checkpoint. In a job of several hosts, all call it.
 
     `stop` is polled from the moment that there is work to lose. When it returns a signal's number rather than 0 on any
-    host, all save the same step and return. The watchdog's thread gives its message to `on_stall`.
+    host, all save the same step and return. The watchdog's thread gives its message to `on_stall`. `words` is the
+    command line, for the run's record.
     """
     hosts.join(config.hosts)
     mesh = build_mesh(config.mesh)
@@ -112,6 +115,7 @@ def train(
             raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
         old, changes, forked = (origin.folder, origin.changes, origin.forked) if origin else (None, {}, False)
         hosts.on_leader(lambda: add_to_history(folder, None if forked else old, start, command, changes))
+        hosts.on_leader(lambda: record_start(folder.path, start, words, list(mesh.devices.flat)))
         metrics = hosts.together(
             lambda: MetricsFile(folder, start, (old or folder).metrics, forked) if hosts.is_leader() else None
         )

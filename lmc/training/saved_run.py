@@ -126,6 +126,11 @@ class SavedRun(NamedTuple):
         given, saved = command.flat(), self.config.flat()
         return {name for name in MODELS if given[name] or saved[name]} == self.own_models(command).keys()
 
+    def on_own_models(self, command: Config) -> Config:
+        """A fork's command spells out all that the models under `init` decided, so none of them need be opened."""
+        saved = self.config.flat()
+        return command.replace(self.own_models(command) | {name: saved[name] for name in WORKED_OUT})
+
     def began_like(self, command: Config) -> bool:
         """Whether a command says of the models and the architecture what the run has been told before."""
 
@@ -157,6 +162,9 @@ class SavedRun(NamedTuple):
 
 def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
     """For a command that only looks at a run: its options under its bases, and the tokenizer of a base or teacher."""
+    if command.init.fork:
+        parent = run_on_disk(command) or SavedRun.open(parse_ref(command.init.fork)[0])
+        return parent.on_own_models(command), load_tokenizer(parent.folder.tokenizer)
     run = run_on_disk(command) if any(command.flat()[name] for name in (*MODELS, TEACHER)) else None
     if run and run.began_like(command):
         config = apply_saved(command, run.config)

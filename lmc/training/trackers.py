@@ -29,6 +29,7 @@ REDRAW_SECONDS = 60
 # W&B would also send the command line, the program's and the folder's paths, and the git remote.
 PRIVATE = {"x_disable_meta": True, "disable_git": True, "disable_code": True}
 TEXTS = ("run.sample_prompt", "data.question_system", "data.task_templates", "data.special_tokens", "data.field_map")
+TEXTS += ("wandb.name", "wandb.tags")
 ON_THE_HUB = ("init.", "objective.teacher", "data.path", "data.tokenizer")
 
 
@@ -102,7 +103,8 @@ class WandB(Tracker):
         self._run = self._wandb.init(
             id=hashlib.sha256(seed.encode()).hexdigest()[:16],
             resume="allow",
-            name=folder.path.name,
+            name=config.wandb.name or folder.path.name,
+            tags=config.wandb.tags or None,
             project=config.wandb.project,
             entity=config.wandb.entity or None,
             group=config.wandb.group or None,

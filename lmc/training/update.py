@@ -25,6 +25,8 @@ def learning_rate(config: OptimConfig, step: Any) -> Any:
     peak, floor, warmup, steps = config.learning_rate, config.min_learning_rate, config.warmup_steps, config.steps
     if config.schedule == "cosine":
         height = (1 + xp.cos(math.pi * xp.clip((step - warmup) / max(steps - warmup, 1), 0, 1))) / 2
+    elif config.schedule == "constant":
+        floor, height = peak, 0
     else:
         decay = min(config.decay_fraction * steps, steps - warmup)
         height = xp.clip((steps - step) / max(decay, 1), 0, 1)

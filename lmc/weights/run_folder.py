@@ -34,6 +34,7 @@ CONTENTS = (
     "inherited.json",
     "parent.yaml",
     "history.jsonl",
+    "starts.jsonl",
     "metrics.jsonl",
     "curves.png",
     "kernels.json",

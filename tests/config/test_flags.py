@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -103,6 +104,31 @@ def test_what_the_reference_leaves_open():
     assert resolved("--max_step 5e5").optim.steps == 500_000
 
 
+@pytest.mark.parametrize(
+    ("line", "unused"),
+    [
+        ("--num-routed-experts 0", "--topk 2 --num-shared-experts 3 --routed-scaling-factor 2.5"),
+        ("--position-embeddings learned", "--rotary-dim 4 --topk 1"),
+        ("--position-embeddings rope --kv_lora_rank 4", "--rotary-dim 4"),
+        ("--model.attention ordinary", "--q_lora_rank 4 --v_head_dim 6"),
+        ("demo --optim.name sgd --optim.schedule constant", "--adamw-beta2 0.5 --adamw-eps 1e-5 --eta_min 1e-6"),
+    ],
+)
+def test_a_reference_flag_that_a_run_has_no_use_for_is_named_and_changes_nothing(line, unused, monkeypatch):
+    monkeypatch.setattr("lmc.config.unused_flags.log", log := Mock())
+    assert resolved(f"{line} {unused}").flat() == resolved(line).flat()
+    [(_, remark)] = [call.args for call in log.info.call_args_list]
+    assert all(flag in remark for flag in unused.split()[::2])
+
+
+def test_a_reference_flag_that_some_layer_uses_is_kept_and_a_file_is_refused(tmp_path):
+    assert resolved("--position-embeddings rope --model.mla.layers 0 --rotary-dim 4").model.rope.dim == 4
+    assert load_config(["--init-from=model", "--position-embeddings=rope", "--rotary-dim=4"]).model.rope.dim == 4
+    (tmp_path / "a.yaml").write_text("topk: 2")
+    with pytest.raises(UserError, match="top_k"):
+        load_config([str(tmp_path / "a.yaml")])
+
+
 def test_resolving_twice_changes_nothing():
     once = resolved("--epochs 3 --num-routed-experts 4 --kv_lora_rank 4")
     assert resolve(once, vocab_size=50, steps_per_epoch=10, accelerator=True) == once
@@ -122,11 +148,15 @@ def test_resolving_twice_changes_nothing():
         ("--n_layer 99999999", "1024"),
         ("--n_head 7", "must divide"),
         ("--num-routed-experts 2 --topk 3", "more than the 2"),
-        ("--topk 2", "--num-routed-experts"),
-        ("--routed-scaling-factor 2", "would change nothing"),
+        ("--model.moe.top_k 2", "--num-routed-experts"),
+        ("--model.moe.scaling_factor 2", "would change nothing"),
         ("--num-routed-experts 2 --topk 1 --model.moe.normalize", "could not learn"),
         ("--batch-size 10 --optim.accumulate 4", "must divide"),
-        ("--rotary-dim 4", "rope"),
+        ("--model.rope.dim 4", "rope"),
+        ("--topk 2 --model.moe.top_k 2", "--num-routed-experts"),
+        ("--optim.name sgd --optim.beta2 0.5", "would change nothing"),
+        ("--optim.schedule constant --min-lr 1e-5", "would change nothing"),
+        ("--model.positions none --kv_lora_rank 4 --model.rope.base 50", "would change nothing"),
         ("--position-embeddings rope --rotary-dim 3", "even"),
         ("--position-embeddings rope --rotary-dim 52", "head size"),
         ("--position-embeddings alibi", "'learned'"),

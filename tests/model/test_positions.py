@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 
 from lmc.config import RopeConfig
+from lmc.model.parameters import bind
 from lmc.ops.positions import rotate, rotation
+from tests.support import MLA, as_batch, assert_close, build, randomized, tiny_config
 
 
 @pytest.mark.parametrize("size", [4, 6], ids=["partial", "whole"])
@@ -28,3 +30,11 @@ def test_a_scaling_that_follows_the_length_takes_that_of_each_packed_text():
     short, long = (rotation(np.arange(length)[None], rope, 8).sin[0] for length in (2, 5))
     np.testing.assert_allclose(packed[:7], np.concatenate([short, long]), atol=1e-6)
     assert np.abs(short - long[:2]).max() > 0.01
+
+
+def test_with_no_positions_one_latent_layer_cannot_tell_the_order_of_earlier_tokens():
+    model = build(tiny_config(MLA, {"model.positions": "none", "model.layers": 1, "model.mla.layers": None}))
+    batch = as_batch([[1, 2, 3, 4], [3, 1, 2, 4]])
+    hidden = jax.jit(lambda params: bind(model, params)(batch)[0])(randomized(model))
+    assert_close(hidden[0, -1], hidden[1, -1])
+    assert np.abs(hidden[0, -2] - hidden[1, -2]).max() > 0.01

@@ -173,6 +173,7 @@ LONGROPE += " --model.rope.original_length"
         "--model.positions learned": {"added": [16, 24], "angles": [0] * 4},
         "--model.positions sinusoidal": {"added": approx([sin(1), cos(1)]), "angles": [0] * 4},
         "--model.positions learned --model.positions rope": {"added": [0, 0]} | angles(1, 0.1, 0.01, 0.001),
+        "--model.positions none": {"added": [0, 0], "angles": [0] * 4},
         "--model.rope.dim 4": angles(1, 0.01, 0, 0),
         "--model.rope.base 16": angles(1, 1 / 2, 1 / 4, 1 / 8),
         "--model.rope.dim 4 --model.rope.pairing halves": {

@@ -13,6 +13,7 @@ from tests.options.cases import TINY, cases, resolved, shown_by
 from tests.support import build
 
 shown_by("test_adamw_equals_optax", "optim.beta1", "optim.beta2", "optim.eps")
+shown_by("test_sgd_equals_optax_with_decay_outside_the_momentum", "optim.sgd_momentum")
 shown_by("test_decay_spares_gains_biases_and_ia3_vectors", "optim.weight_decay")
 shown_by("test_a_step_clips_balances_donates_and_compiles_once", "optim.clip_norm")
 shown_by("test_a_bad_step_is_counted_and_many_end_the_run_with_the_last_good_checkpoint", "optim.max_bad_steps")
@@ -41,6 +42,11 @@ RATE = "--optim.learning_rate 1 --optim.min_learning_rate 0 --optim.warmup_steps
         "--optim.steps 20 --optim.learning_rate 3": {0: 3, 10: 1.5},
         "--optim.steps 20 --optim.warmup_steps 4": {0: 0, 1: 0.25, 4: 1, 12: 0.5},
         "--optim.steps 20 --optim.min_learning_rate 0.5": {10: 0.75, 20: 0.5},
+        "--optim.steps 20 --optim.min_learning_rate 1e-8 --optim.warmup_steps 4 --optim.schedule constant": {
+            1: 0.25,
+            4: 1,
+            20: 1,
+        },
         "--optim.steps 20 --optim.schedule wsd": {16: 1, 19: 0.25, 20: 0},
         "--optim.steps 20 --optim.schedule wsd --optim.decay_fraction 0.5": {10: 1, 15: 0.5},
     },

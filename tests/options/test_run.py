@@ -98,6 +98,8 @@ def test_where_the_first_weights_come_from(case, lenders, monkeypatch):
         "--wandb.project p": {"project": "p"},
         "--wandb.entity e": {"entity": "e"},
         "--wandb.group g": {"group": "g"},
+        "--wandb.name n": {"name": "n"},
+        "--wandb.tags a b": {"tags": ("a", "b")},
         "--wandb.dir files": {"dir": "files"},
     },
     """--data.dataset tasks --data.task_templates '{taskname: t, prompt_template: "{a}"}'""",

@@ -57,6 +57,19 @@ def test_adamw_equals_optax():
     assert_close(after, params)
 
 
+def test_sgd_equals_optax_with_decay_outside_the_momentum():
+    options = {"optim.name": "sgd", "optim.sgd_momentum": 0.5, "optim.schedule": "constant", "model.bias": False}
+    config = tiny_config(RATE, options)
+    params, after = updated(config, lambda model: randomized(model, 1), steps=3)
+    decay = optax.add_decayed_weights(0.1, {name: "norm" not in name for name in params})
+    peer = optax.chain(optax.trace(0.5), decay, optax.scale(-0.1))
+    state, grads, update = peer.init(params), randomized(build(config), 1), jax.jit(peer.update)
+    for _ in range(3):
+        change, state = update(grads, state, params)
+        params = {name: value + np.asarray(change[name]) for name, value in params.items()}
+    assert_close(after, params)
+
+
 def test_muon_orthogonalises_each_matrix_and_adamw_trains_the_rest():
     options = {"optim.name": "muon", "optim.weight_decay": 0, "optim.rate_scales": ["embed=3"]}
     before, after = updated(tiny_config(RATE, MOE, options), lambda model: randomized(model, 1))
