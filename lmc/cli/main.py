@@ -26,6 +26,7 @@ COMMANDS = {
     "generate": "Continue a text, or answer as in a chat",
     "export": "Write a model as a folder for transformers or PEFT",
     "connect": "Align models, and measure the loss barrier between them",
+    "study": "Train variants under several seeds, and tabulate the barriers between them",
     "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }

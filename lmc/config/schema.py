@@ -178,6 +178,7 @@ class RunConfig(OpenSection):
     save_minutes: float = setting(30.0, "Also save once this long has passed since the last save; 0 never", ge=0)
     watchdog_minutes: float = setting(30.0, "Exit with status 75 when training stalls for this long; 0 never", ge=0)
     keep_every: int | None = setting(None, "Besides best and last, keep a checkpoint every so many steps", gt=0)
+    keep_steps: tuple[int, ...] = setting((), "Also keep the checkpoints of these steps")
     eval_batches: int | None = setting(None, "Cap on the batches of an evaluation during training", gt=0)
     probes: tuple[str, ...] = setting((), "Probes, which log numbers about the model as it trains", kind="probe")
     plugin_code: tuple[str, ...] = option(
@@ -191,6 +192,8 @@ class RunConfig(OpenSection):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.refuse_unused("run.", ("probe_every", self.probes, "run.probes"))
+        if min(self.keep_steps, default=1) < 1:
+            raise ValueError("run.keep_steps takes steps counted from 1")
         if self.profile and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
             raise ValueError("run.profile takes a first and a last step, counted from 1")
         return self

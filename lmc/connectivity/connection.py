@@ -52,7 +52,7 @@ def write(report: Report, out: str) -> list[epath.Path]:
     """The report, its numbers and its figure, under names that replace no other result."""
     results = report["results"]
     if len({result["step"] for result in results}) > 1:
-        pictures = figure.draw_barriers(tables.grouped(results), "step", accuracy=True)
+        pictures = figure.draw_barriers(tables.grouped(results), "step", "step", accuracy=True)
     else:
         pictures = figure.draw_paths(tables.grouped(results), accuracy=True)
     files = {"connectivity.json": json.dumps(report, indent=1).encode()}

@@ -43,12 +43,12 @@ def draw_paths(panels: Panels, accuracy: bool = False) -> Pictures:
     return _figure(panels, draw, ["loss (nats)", *["next-token accuracy (%)"] * accuracy])
 
 
-def draw_barriers(panels: Panels, xlabel: str, accuracy: bool = False) -> Pictures:
-    """The barriers of each panel's reports against their `step`."""
+def draw_barriers(panels: Panels, key: str, xlabel: str, accuracy: bool = False) -> Pictures:
+    """The barriers of each panel's reports against the step that each has under `key`."""
 
     def draw(axes: Any, line: Line, series: str, scale: float) -> None:
-        reports = sorted(line.reports, key=lambda report: report["step"])
-        steps = [report["step"] for report in reports]
+        reports = sorted(line.reports, key=lambda report: report[key])
+        steps = [report[key] for report in reports]
         barriers = scale * np.array([[pair[f"{series}_barrier"] for pair in report["pairs"]] for report in reports])
         _band(axes, steps, barriers.T, line.style | {"marker": "o", "markersize": 3})
         axes.set_xlabel(xlabel)
@@ -77,7 +77,7 @@ def _lines(reports: Sequence[Report]) -> list[Line]:
     for report in reports:
         methods.setdefault(method_name(report), []).append(report)
     first = next(iter(methods.values()))
-    lines = [Line("naive", first, {"label": "naive", "color": "0.15"})]
+    lines = [Line("naive", first, {"label": "naive", "color": "0.15", "zorder": 3})]
     if any(map(is_folded, first)):
         lines.append(Line("naive_folded", first, {"label": "naive, folded", "color": "0.6", "linestyle": ":"}))
     for label, own in methods.items():

@@ -146,7 +146,8 @@ class Loop:
         return interrupted or self._save_owed or self._due(self.config.run.save_every) or self._milestone()
 
     def _milestone(self) -> bool:
-        return bool(self.config.run.keep_every and self.step % self.config.run.keep_every == 0)
+        run = self.config.run
+        return self.step in run.keep_steps or bool(run.keep_every and self.step % run.keep_every == 0)
 
     def _profile(self) -> None:
         first, last = self.config.run.profile or (0, -1)

@@ -1,23 +1,24 @@
-"""lmc connect, lmc merge and the experiment, on runs that were really trained."""
+"""lmc connect, lmc merge and lmc study, on runs that were really trained."""
 
 import csv
+import itertools
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 import lmc
-from lmc.cli.arguments import parse_run
 from lmc.cli.main import main
 from lmc.connectivity import barriers, figure, measurement
 from lmc.connectivity.compared_models import ComparedModels
+from lmc.connectivity.options import Alignment
+from lmc.connectivity.request import Request
+from lmc.connectivity.study import measuring
 from lmc.data.tokenizers import Vocabulary
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
@@ -26,7 +27,6 @@ from lmc.weights.run_folder import write_run
 from lmc.weights.source import BaseRef
 from tests.runs import TINY, checksums, contents
 from tests.support import randomized
-from tools import connectivity_experiment
 
 FLAGS = [*TINY, "--mesh.data=1", "--position-embeddings=sinusoidal", "--dropout=0", "--max_step=40"]
 FLAGS += ["--eval-frequency=40", "--save-frequency=40", "--logging-frequency=40", "--tokenizer=char"]
@@ -46,7 +46,7 @@ def experiment(tmp_path_factory, tiny_text):
     """Its folder and its arguments."""
     out = tmp_path_factory.mktemp("experiment")
     words = [*FLAGS, *STUDY, f"--data-path={tiny_text}", f"--out={out}", "--data.eval_batch_size=8"]
-    assert connectivity_experiment.main(words) == 0
+    assert main(["study", *words]) == 0
     return out, words
 
 
@@ -95,60 +95,48 @@ def variant(run, folder, changes=None, tokenizer=None, seed=0):
     return folder
 
 
-def test_the_experiment_freezes_its_base_and_writes_a_table_and_a_figure(experiment, runs):
+def test_a_study_freezes_its_base_and_writes_a_table_and_a_figure(experiment, runs):
     base, first, second = (weights(run) for run in (runs[0], *runs[2:]))
     for name in base:
         assert np.array_equal(first[name], base[name]) == (".attention." not in name), name
         assert np.array_equal(first[name], second[name]) == (".attention." not in name), name
     report = json.loads((experiment[0] / "dense/weights.json").read_text())
     table = (experiment[0] / "table.md").read_text().splitlines()
-    assert len(table) == 4 and f"| folded | {report['naive_barrier']:.3f} |" in table[2] and "| stored |" in table[3]
+    products = json.loads((experiment[0] / "dense/weights-products.json").read_text())
+    assert table[0].endswith("| Weights, factors | Weights, products |")
+    assert table[2].endswith(f"| {products['aligned_barrier']:.3f} ({products['ratio']:.1%}) |")
+    listed = [each["aligned_barrier"] for each in json.loads((experiment[0] / "table.json").read_text())]
+    assert listed[:2] == [report["aligned_barrier"], products["aligned_barrier"]] and listed[0] != listed[1]
+    assert [float(row["aligned_barrier"]) for row in rows_of(experiment[0] / "table.csv")] == listed
+    assert not table[4] and f"| folded | {report['naive_barrier']:.3f} |" in table[2] and "| stored |" in table[3]
     assert (experiment[0] / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_experiment_resumes_and_repeats_only_what_is_missing(experiment, tmp_path, monkeypatch):
+def test_a_study_resumes_and_repeats_only_what_is_missing(experiment, tmp_path, no_figures):
     out = shutil.copytree(experiment[0], tmp_path / "moved")
     shutil.rmtree(out / "dense/seed1")
     (out / "dense/weights.json").write_text("{")
     kept = (out / "dense/seed0/checkpoints/40/checkpoint.json", out / "attention-layer/weights.json")
     before = [path.stat().st_mtime_ns for path in kept]
-    monkeypatch.setattr("lmc.connectivity.figure.draw_paths", lambda panels: {"png": b""})
-    assert connectivity_experiment.main([*experiment[1], f"--out={out}"]) == 0
+    assert main(["study", *experiment[1], f"--out={out}"]) == 0
     assert [path.stat().st_mtime_ns for path in kept] == before
     assert checksums(out / "dense/seed1", 40) == checksums(experiment[0] / "dense/seed1", 40)
     assert (out / "table.md").read_text() == (experiment[0] / "table.md").read_text()
 
 
-def test_a_signal_just_as_a_run_finishes_stops_the_experiment(tmp_path, monkeypatch):
-    def train(config, trackers, stop):
-        stop()
-        signal.raise_signal(signal.SIGTERM)
-        return SimpleNamespace(signal=0)
+def test_a_saved_report_serves_only_the_same_weights_data_settings_and_version(runs, monkeypatch):
+    def measured(refs=runs[:2], method="weights", **settings):
+        request = Request([Alignment(method, steps=settings.pop("steps", 200))], **settings)
+        return measuring.measure("study", list(map(str, refs)), request)[0]["number"]
 
-    monkeypatch.setattr("lmc.training.run.train", train)
-    with pytest.raises(SystemExit, match="143"):
-        connectivity_experiment.main([f"--out={tmp_path}"])
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--seeds=1"], "at least 2"),
-        (["--studies=dense", "--num-routed-experts=2"], "none of the --studies has moe"),
-        (["--run-dir=x"], "run.dir does not apply"),
-        (["--lmc-layer-indices=7"], "layer 7"),
-        (["--studies=dense", "--lmc-layer-indices=1"], "that redraw layers"),
-        (["--studies=dense", "--finetune-steps=9"], "that redraw layers"),
-    ],
-)
-def test_the_experiment_refuses_bad_flags_before_training(flags, message, tmp_path, capsys):
-    assert connectivity_experiment.main([f"--out={tmp_path / 'out'}", *flags]) == 2
-    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
-
-
-def test_a_recipe_with_rope_keeps_its_rotary_options_in_every_study():
-    config, args = parse_run(["connectivity", "shakespeare", "--out=x"], "", connectivity_experiment.add_flags)
-    assert connectivity_experiment.run_config(config, args, "dense", 0).model.rope.base == 15
+    numbers = itertools.count()
+    monkeypatch.setattr(measuring, "connect", lambda *_: [{"number": next(numbers)}])
+    for other in ({"refs": runs[2:]}, {"points": 5}, {"refs": [f"{run}@20" for run in runs[:2]]}, {"steps": 5}):
+        assert measured() == measured() != measured(**other), other
+    first = measured()
+    assert measured(method="learned") != measured(splits=["train"]) != measured() == first
+    monkeypatch.setattr(measuring, "version", lambda _: "99")
+    assert measured() != first
 
 
 def test_connect_lowers_the_barrier_between_the_losses_that_eval_reports(runs, result, tmp_path):
@@ -347,5 +335,6 @@ def test_bad_flags_are_refused(words, message, capsys):
 
 def test_help_needs_no_jax():
     script = "import sys; from lmc.cli.main import main; main(['connect', '-h']); main(['merge', '-h'])"
+    script += "; main(['study', '--out=x', '--variant', 'a', 'seed=1'])"
     done = subprocess.run([sys.executable, "-c", f"{script}; assert 'jax' not in sys.modules"], capture_output=True)
     assert done.returncode == 0 and done.stdout.count(b"residual-rotation") == 2

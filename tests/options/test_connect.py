@@ -23,6 +23,17 @@ shown_by(
 )
 shown_by("test_one_call_gives_what_a_call_for_each_combination_does", "lmc connect --parameterization")
 shown_by("test_steps_connect_the_checkpoints_that_the_runs_share", "lmc connect --steps")
+shown_by(
+    "test_a_study_s_flags_reach_its_runs_and_its_measurements",
+    *(f"lmc study --{flag}" for flag in ("out", "studies", "finetune-steps", "align", "parameterization")),
+    *(f"lmc study --{flag}" for flag in ("refine-steps", "split", "points", "batches")),
+)
+shown_by("test_variants_are_whole_models_or_redrawn_parts_of_one", "lmc study --variant")
+shown_by(
+    "test_forks_share_their_start_and_are_connected_at_their_ends",
+    *(f"lmc study --{flag}" for flag in ("forks", "seeds", "json")),
+    "run.keep_steps",
+)
 
 ROUTER, EXPERTS = "layers.0.ffn.router.", "layers.0.ffn.experts."
 

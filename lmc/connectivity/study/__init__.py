@@ -1,0 +1,1 @@
+"""Whole experiments: which runs a study has, measuring them once, and its tables."""
