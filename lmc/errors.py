@@ -27,6 +27,10 @@ class RunError(_Message):
     status = 1
 
 
+class DivergedError(RunError):
+    """A run whose loss or gradients are no longer finite."""
+
+
 class TransientError(RunError):
     """A fault that may pass, such as a lost host or a failed write. Launchers start the run again."""
 

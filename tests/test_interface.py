@@ -93,6 +93,7 @@ def test_the_options_flags_and_api_are_those_on_the_list():
     [
         "inspect {tiny}",
         "plan {tiny} --mesh.data=1 --compile",
+        "runs {run}",
         "eval {run} --mesh.data=1",
         "generate {run} --mesh.data=1 --prompt=the --max-new-tokens=8",
         "connect {run}@12 {other} --points=3 --batches=1 --out={out}",

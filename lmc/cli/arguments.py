@@ -18,6 +18,13 @@ def parse_run(
     argv: Sequence[str], command: str, extra: Callable[[argparse.ArgumentParser], object] | None = None
 ) -> tuple[Config, argparse.Namespace]:
     """The arguments of `lmc train`. `extra` adds a command's own flags."""
+    args, flags = parse_with_options(run_parser(command, extra), argv, [*Config.model_fields, *FLAGS])
+    if flags.get("run.dir") and flags.get("run.save_dir"):
+        raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
+    return layered([*map(options_in, args.files), flags]), args
+
+
+def run_parser(command: str, extra: Callable[[argparse.ArgumentParser], object] | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"lmc {command}",
         usage="%(prog)s [RECIPE, FILE.yaml or RUN ...] [flags]",
@@ -26,10 +33,7 @@ def parse_run(
     parser.add_argument("files", nargs="*", metavar="RECIPE", help=f"a YAML file, a run, or: {', '.join(recipes())}")
     if extra:
         extra(parser)
-    args, flags = parse_with_options(parser, argv, [*Config.model_fields, *FLAGS])
-    if flags.get("run.dir") and flags.get("run.save_dir"):
-        raise UserError("--run-dir names the run's folder, and --model-save-dir a place to make one: give only one.")
-    return layered([*map(options_in, args.files), flags]), args
+    return parser
 
 
 def model_parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -17,6 +17,8 @@ from lmc.escapes import CONTROLS, spelt_out
 
 COMMANDS = {
     "train": "Train a model, or resume its run",
+    "sweep": "Train a grid of runs, or write a Slurm array that does",
+    "runs": "List runs: how they differ, their status, best loss and cost",
     "inspect": "Read a run's data without training, and show what would be trained",
     "prepare": "Tokenise data ahead of time, into shards on a disk or in a bucket",
     "plan": "Count parameters, FLOPs and memory per device, without data or weights",
@@ -30,7 +32,7 @@ COMMANDS = {
     "merge": "Combine models into one, after aligning them",
     "plot": "Draw the curves of runs",
 }
-UNTUNED = ("inspect", "prepare", "plan", "plot")  # they run no model
+UNTUNED = ("runs", "inspect", "prepare", "plan", "plot")  # they run no model
 LESS_MEMORY = {
     "train": "Try a lower --optim.rows_per_device, --compute.remat full or --mesh.fsdp. lmc plan, with the same "
     "arguments, shows what takes the memory.",

@@ -1,39 +1,113 @@
-"""lmc plot: the curves of one run or several, as a PNG."""
+"""lmc plot: the curves of one run or several."""
 
 import argparse
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.main import show
-from lmc.errors import UserError
+from lmc.errors import UserError, suggestion
+from lmc.escapes import spelt_out
+from lmc.training.curves import Layout, Line, draw_curves, drawn_part, points
+
+if TYPE_CHECKING:
+    from etils import epath
+
+    from lmc.training.summary import Summary
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("png", "pdf", "svg")
+MAX_OPTIONS = 4  # in a run's label
 
 
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("lmc plot", description="Draw the curves of one run or several.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    parser.add_argument("--out", metavar="FILE.png", help="default curves.png here, or the next free name")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    add("--out", metavar="FILE", help="a .png, .pdf or .svg; default curves.png here, or the next free name")
+    add("--metric", nargs="+", action="extend", default=[], metavar="NAME", help="keys of metrics.jsonl, a panel each")
+    add("--x", choices=["step", "tokens", "flops", "epoch"], default="step", help="the horizontal axis [step]")
+    add("--log-x", action="store_true", help="make it logarithmic")
+    add("--log-y", action="store_true", help="the same for the vertical axes")
     args, _ = parse_with_options(parser, argv)
 
-    from lmc.training.curves import draw_curves, drawn_part
-    from lmc.training.metrics_file import read_metrics
-    from lmc.weights.run_source import parse_ref
-    from lmc.weights.storage import locate, reading, write_file, write_new, writing
+    from lmc.training.summary import summarise_all
+    from lmc.weights.storage import locate, write_file, write_new, writing
 
     out = locate(args.out or "curves.png")
-    if out.suffix.lower() != ".png":
-        raise UserError(f"--out must name a .png file; got {args.out}.")
-    folders = [parse_ref(name)[0] for name in args.runs]
-    short = len({folder.path.name for folder in folders}) == len(folders)
-    runs = {}
-    for name, folder in zip(args.runs, folders, strict=True):
-        with reading(folder.metrics):
-            lines = read_metrics(folder.metrics)
-        if not lines:
-            raise UserError(f"{name} has no metrics to draw: {folder.metrics} is missing or empty.")
-        runs[folder.path.name if short else name] = [drawn_part(line) for line in lines]
+    layout = Layout(list(dict.fromkeys(args.metric)), args.x, args.log_x, args.log_y, out.suffix[1:].lower())
+    if layout.format not in FORMATS:
+        raise UserError(f"--out must name a .png, .pdf or .svg file; got {args.out}.")
+    metrics = {folder: lines for name in args.runs for folder, lines in _metrics(name).items()}
+    runs = dict(zip(_labels(summarise_all(list(metrics))), metrics.values(), strict=True))
+    _check(runs, layout)
+
+    from matplotlib import rc_context
+
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        picture = draw_curves(runs, layout)
     with writing(out, UserError):
         if args.out:
-            write_file(out, draw_curves(runs))
+            write_file(out, picture)
         else:
-            [out] = write_new({out: draw_curves(runs)})
+            [out] = write_new({out: picture})
     show(out)
     return 0
+
+
+def _metrics(name: str) -> dict["epath.Path", list[Line]]:
+    """The lines of each run in or under a folder that has any."""
+    from lmc.training.metrics_file import read_metrics
+    from lmc.training.summary import find_runs
+    from lmc.weights.storage import locate, reading
+
+    folders = find_runs([name])
+    if locate(name) in folders:  # and not the runs that may lie inside it
+        folders = [locate(name)]
+    elif not folders:  # RUN@STEP, say
+        from lmc.weights.run_source import parse_ref
+
+        folders = [parse_ref(name)[0].path]
+    found: dict[epath.Path, list[Line]] = {}
+    for folder in folders:
+        with reading(folder):
+            found[folder] = [drawn_part(line, list(line)) for line in read_metrics(folder / "metrics.jsonl")]
+    if not any(found.values()):
+        raise UserError(f"{name} has no metrics to draw: {folders[0] / 'metrics.jsonl'} is missing or empty.")
+    for folder in [folder for folder in found if not found[folder]]:
+        log.warning("%s has no metrics, and is left out.", folder)
+        del found[folder]
+    return found
+
+
+def _labels(runs: Sequence["Summary"]) -> list[str]:
+    """What differs between the runs, after their folders' names where those add something."""
+    from lmc.training.comparison import scale, short_names, shown, telling
+
+    if len({(run.data, run.options.get("objective.name")) for run in runs if scale(run)}) > 1:
+        log.warning("These runs differ in their data, tokenizer or objective, so their losses may not compare.")
+    options = telling(runs, MAX_OPTIONS)
+    labels = [", ".join(f"{name}={shown(run, name)}" for name in options if name in run.options) for run in runs]
+    distinct = len(set(labels)) == len(labels)
+    named = []
+    for name, label in zip(short_names(runs), labels, strict=True):
+        is_generated = "=" in name or len(name) > 30  # a sweep's folder, or a default one
+        named.append(label if distinct and label and is_generated else ": ".join(filter(None, (name, label))))
+    return [spelt_out(label).encode(errors="replace").decode() for label in named]
+
+
+def _check(runs: dict[str, list[Line]], layout: Layout) -> None:
+    names = {name for lines in runs.values() for line in lines for name in line} - {"step"}
+    for metric in layout.metrics:
+        if not any(points(lines, metric) for lines in runs.values()):
+            known = sorted(name for name in names if any(points(lines, name) for lines in runs.values()))
+            raise UserError(
+                f"There is no metric {metric} to draw.{suggestion(metric, known)} There are: {', '.join(known)}."
+            )
+    for label, lines in runs.items():
+        if not points(lines, layout.x):
+            raise UserError(f"--x {layout.x}: the run {label} has not recorded that.")
+        if missing := [metric for metric in layout.metrics if not points(lines, metric)]:
+            log.warning("%s has no %s.", label, ", ".join(missing))

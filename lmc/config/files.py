@@ -112,11 +112,16 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump({"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True)
 
 
-def parse_saved_config(content: str | bytes, name: str) -> Config:
+def saved_tree(content: str | bytes, name: str) -> dict[str, Any]:
+    """What a run's config.yaml holds, as text and as it is spelt today."""
     tree = _mapping(content, name)
     if "format_version" not in tree:
         raise UserError(f"{name} was not written by a run, as it has no format_version. Give a run its own folder.")
-    options = current_options(tree, name)
+    return current_options(tree, name)
+
+
+def parse_saved_config(content: str | bytes, name: str) -> Config:
+    options = saved_tree(content, name)
     try:
         return validated(Config, options)
     except UserError as error:

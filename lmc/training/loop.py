@@ -16,7 +16,7 @@ from lmc.batch import Batch
 from lmc.config import migration
 from lmc.data.opened import Data
 from lmc.data.rows.lanes import joined_state
-from lmc.errors import RunError, TransientError, UserError
+from lmc.errors import DivergedError, RunError, TransientError, UserError
 from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.grading import as_error
 from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_measure, loss_units
@@ -68,6 +68,7 @@ class Loop:
         length = self.config.data.row_length
         flops = flops_per_token(self.trainer.model, length, set(self.state.trainable), self.data.slots("train"))
         flops = (flops + self.trainer.frozen_flops()) * length * self.config.data.batch_size
+        self._token_flops = flops / (self.config.data.batch_size * self.config.data.length)
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
         self._save_owed = self._tracing = False
         self._queued = deque[tuple[int, Metrics, float]]()  # steps on the devices, each with its wait for data
@@ -181,6 +182,7 @@ class Loop:
             if self.config.objective.name == "next_token":
                 line |= loss_units(progress.loss, self.data.tokenizer.unit)
             line |= {"learning_rate": self.trainer.schedule(step - 1), "tokens": tokens}
+            line["flops"] = tokens * self._token_flops
             line |= {name: getattr(progress, name) for name in ("epoch", "tokens_per_second", "data_wait", "mfu")}
             self.record(step, line)
             if line["skipped"]:
@@ -194,7 +196,7 @@ class Loop:
         advice = "Try a lower learning rate in a new run."
         if steps := ", ".join(str(each.step) for each in self.checkpoints.kept):
             advice = f"Checkpoints kept: {steps}. {advice} --init-from can start it from one of them."
-        return RunError(f"The run diverged: {evidence}. {advice}")
+        return DivergedError(f"The run diverged: {evidence}. {advice}")
 
     def _evaluate_and_save(self, evaluate: bool, save: bool, probed: Batch | None = None) -> None:
         try:

@@ -4,14 +4,16 @@ import json
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
 from lmc.errors import TransientError
 from lmc.escapes import as_json
-from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import exists, is_remote, write_file, writing
+
+if TYPE_CHECKING:  # reading needs no JAX
+    from lmc.weights.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class MetricsFile:
     Flush before saving a checkpoint: then every step appears once, wherever the process is killed.
     """
 
-    def __init__(self, folder: RunFolder, start: int, history: epath.Path, forked: bool = False) -> None:
+    def __init__(self, folder: "RunFolder", start: int, history: epath.Path, forked: bool = False) -> None:
         self._folder = folder
         with writing(folder.metrics):
             lines = [line for line in read_metrics(history) if line["step"] <= start]

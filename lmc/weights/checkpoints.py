@@ -5,7 +5,6 @@ empty file `STEP.unfinished` stands beside it. That needs no renaming, so it wor
 marks an interrupted save, which is safe to remove, whereas a damaged checkpoint is never removed.
 """
 
-import hashlib
 import json
 import logging
 import math
@@ -18,16 +17,16 @@ from typing import Any
 from etils import epath
 from jax import Array, process_count
 
-from lmc.config.migration import FORMAT_VERSION, READABLE, check_version, current_notes
+from lmc.config.migration import FORMAT_VERSION, current_notes
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import ArrayInfo, Damaged
-from lmc.weights.storage import copy_tree, free_name, is_remote, is_storage_error, listing, reading, write_file, writing
+from lmc.weights.records import MANIFEST, best_of, checksum, parse_manifest, saved_steps
+from lmc.weights.storage import copy_tree, free_name, is_remote, is_storage_error, listing, write_file, writing
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "checkpoint.json"
 PARAMS = "params."  # the prefix of the model's own arrays
 
 
@@ -43,11 +42,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: epath.Path) -> "Checkpoint":
         try:
-            manifest = json.loads(arrays.retried((path / MANIFEST).read_bytes))
-            digest = manifest.pop("digest", None)
-            if all(digest != _digest(manifest | {"format_version": version}) for version in READABLE):
-                check_version(manifest, f"Checkpoint {path}")  # a newer one must not be set aside as damaged
-                raise ValueError("it does not match its checksum")
+            manifest = parse_manifest(arrays.retried((path / MANIFEST).read_bytes), path)
         except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"Checkpoint {path} is damaged: {MANIFEST} cannot be read ({error}).") from None
         except Exception as error:
@@ -60,7 +55,7 @@ class Checkpoint:
     def write_manifest(self) -> None:
         manifest = {name: value for name, value in vars(self).items() if name != "path"}
         manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION} | manifest))  # as a reader will see it
-        write_file(self.path / MANIFEST, json.dumps({"digest": _digest(manifest)} | manifest))
+        write_file(self.path / MANIFEST, json.dumps({"digest": checksum(manifest)} | manifest))
 
     def read(self, wanted: Mapping[str, Any]) -> dict[str, Array]:
         """The verified arrays for these ShapeDtypeStructs, on whatever mesh their shardings name."""
@@ -75,14 +70,7 @@ class Checkpoint:
     @property
     def fingerprint(self) -> str:
         """A hash of the model's weights."""
-        return _digest({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
-
-
-def saved_steps(folder: epath.Path) -> list[int]:
-    """The steps of the finished checkpoints in a `checkpoints/` folder, oldest first."""
-    with reading(folder):
-        names = set(listing(folder))
-    return sorted(int(name) for name in names if name.isdecimal() and f"{name}.unfinished" not in names)
+        return checksum({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
 
 
 def open_all(folder: epath.Path, steps: Iterable[int]) -> list[Checkpoint]:
@@ -94,13 +82,6 @@ def open_all(folder: epath.Path, steps: Iterable[int]) -> list[Checkpoint]:
         except Damaged as error:
             log.warning("%s", error)
     return found
-
-
-def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    """The earliest with the lowest score, among those measured as the newest scored one was."""
-    scored = sorted((each for each in checkpoints if each.score is not None), key=lambda each: each.step)
-    comparable = [each for each in scored if each.measure == scored[-1].measure]
-    return min(comparable, key=lambda each: each.score or 0.0, default=None)
 
 
 class CheckpointWriter:
@@ -251,7 +232,3 @@ def _marker(path: epath.Path) -> epath.Path:
 def _remove(path: epath.Path) -> None:
     path.rmtree(missing_ok=True)
     _marker(path).unlink()
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -19,6 +19,7 @@ from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
 from lmc.weights.inherited import Inherited
+from lmc.weights.records import FAILURE, LOCK, note_failure
 from lmc.weights.source import Files, Source
 from lmc.weights.storage import exists, free_name, is_remote, link_or_copy, locate, reading, write_file, writing
 
@@ -67,10 +68,11 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self.kernels = self.path / "kernels.json"
         self.checkpoints = self.path / "checkpoints"
-        self._lock_file = self.path / ".lock"
+        self._lock_file = self.path / LOCK
         self._lock: IO[bytes] | None = None
         self._token: str | None = None
         self._created: list[epath.Path] = []
+        self._begun = False  # true on the leader alone
         self._seen: list[int] = []  # the saved steps when the folder was claimed
 
     def config(self) -> Config:
@@ -102,7 +104,11 @@ class RunFolder:
             raise
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, error: BaseException | None = None, stack: object = None) -> None:
+        if self._begun and isinstance(error, Exception):
+            with suppress(RunError), writing(self.path):  # the storage may be what failed
+                self.check_owner()
+                note_failure(self.path, error)
         with suppress(OSError):
             if self._created and not exists(self.config_file):  # a run that never began leaves nothing
                 self._lock_file.unlink(missing_ok=True)
@@ -126,6 +132,8 @@ class RunFolder:
                     self.wandb_id.unlink()
                 # Saved so that `lmc train FOLDER/config.yaml` continues the run, on any hosts.
                 write_file(self.config_file, dump_config(config.model_copy(update={"hosts": Config().hosts})))
+                (self.path / FAILURE).unlink(missing_ok=True)
+                self._begun = True
                 if not self.steps():
                     for folder in (self.tokenizer, self.kept_base, self.kept_reference, self.kept_teacher):
                         folder.rmtree(missing_ok=True)
@@ -216,7 +224,7 @@ class RunFolder:
     def _move_aside(self) -> None:
         aside = free_name(self.path, "old")
         write_file(aside / "config.yaml", self.config_file.read_bytes())
-        for name in CONTENTS:
+        for name in (*CONTENTS, FAILURE):
             if exists(self.path / name):
                 (self.path / name).rename(aside / name)
         log.info("Moved the old run to %s.", aside)

@@ -40,6 +40,10 @@ shown_by("test_slurm_gets_an_array_that_does_the_job", "lmc prepare --executor",
 shown_by("test_a_smaller_share_can_validate", "lmc prepare --valid-share")
 shown_by("test_a_bare_file_can_be_wider_or_one_text_and_a_loss_mask_is_kept", "data.token_dtype", "data.join_documents")
 shown_by("test_plot_draws_each_runs_own_numbers", "lmc plot --out")
+shown_by("test_a_plot_says_what_differs", *(f"lmc plot --{flag}" for flag in ("metric", "x", "log-x", "log-y")))
+shown_by("test_only_seeds_on_the_same_data_are_averaged", "lmc runs --json", "lmc runs --csv")
+shown_by("test_a_sweep_does_only_what_is_left", *(f"lmc sweep --{flag}" for flag in ("sweep", "out", "json", "csv")))
+shown_by("test_each_task_of_an_array_trains_one_point", "lmc sweep --slurm", "lmc sweep --sbatch", "lmc sweep --point")
 
 SHARES = {"a": 0.5, "b": 0.3, "c": 0.15, END: 0.05}
 

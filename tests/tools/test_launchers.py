@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lmc.cli import prepare
+from lmc.cli import prepare, slurm
 from lmc.cli.arguments import parse_run
 from tests.bucket import Bucket
 from tools import launch_slurm, launch_tpu
@@ -168,7 +168,7 @@ def test_a_slurm_job_sees_the_checkpoints_in_a_bucket():
         for name in ("5/checkpoint.json", "5/arrays/a", "6/arrays/a"):
             bucket.store(f"run/checkpoints/{name}", b"{}")
         pattern = "gs://bucket/run", "checkpoints/*/checkpoint.json"
-        words = [sys.executable, "-c", launch_slurm.LIST_CHECKPOINTS, *pattern]
+        words = [sys.executable, "-c", slurm.LIST_CHECKPOINTS, *pattern]
         listed = subprocess.run(words, env=os.environ | bucket.environment, capture_output=True, text=True)
         bucket.shutdown()
     assert listed.stdout == "gs://bucket/run/checkpoints/5/checkpoint.json\n", listed.stderr

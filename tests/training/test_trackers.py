@@ -203,7 +203,7 @@ def test_plot_draws_each_runs_own_numbers(command, tiny_run, tmp_path, monkeypat
     drawn = [list(curve.get_ydata()) for curve in panel.lines]
     assert drawn == [[line["loss"] for line in lines], [line["eval_loss"] for line in lines[1::2]], [7.0]]
     assert len(panel.get_legend().texts) == 3
-    assert "has no metrics" in command("plot", tmp_path).err
+    assert "has no metrics" in command("plot", tmp_path / "none").err
 
 
 def test_a_terminal_gets_a_bar_and_its_cursor_back(train_tiny, tmp_path, monkeypatch):

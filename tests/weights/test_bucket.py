@@ -12,7 +12,7 @@ from lmc.weights import run_folder
 from lmc.weights.loading import open_model
 from lmc.weights.run_folder import RunFolder
 from tests.bucket import Bucket
-from tests.runs import STEP, TINY, metrics
+from tests.runs import STEP, TINY, contents, metrics
 
 
 @pytest.fixture
@@ -77,3 +77,15 @@ def test_an_adapter_in_a_bucket_keeps_its_base(bucket, children, command, tiny_t
     shutil.rmtree(base)
     status, _, err = children.start(*train, environment=bucket.environment).wait()
     assert status == 0 and "Resuming from step 5" in err, err
+
+
+@pytest.mark.slow
+def test_runs_in_a_bucket_are_listed(bucket, children, tiny_run):
+    for name, content in contents(tiny_run).items():
+        relative = name.relative_to(tiny_run)
+        bucket.objects[f"runs/a/{relative}"] = content
+        bucket.objects[f"runs/more/b/{relative}"] = content.replace(b"  steps: 12\n", b"  steps: 20\n")
+    bucket.generations.update(dict.fromkeys(bucket.objects, 1))
+    outcome = children.start("runs", "gs://bucket/runs", "--json", environment=bucket.environment).wait()
+    found = {run["path"]: run["status"] for run in json.loads(outcome.out)}
+    assert found == {"gs://bucket/runs/a": "finished", "gs://bucket/runs/more/b": "unfinished"}, outcome.err
