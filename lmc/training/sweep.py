@@ -1,6 +1,7 @@
 """Which folder each point of a sweep gets, and which points have work left."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -28,7 +29,8 @@ class Task(NamedTuple):
 def plan_sweep(configs: Mapping[str, Config], out: epath.Path, wanted: Collection[str]) -> dict[str, Task]:
     """Check the `wanted` points of a grid, which is given by folder name, against their data and the runs in `out`.
 
-    A grid that has gained an axis has other names, so a point with no folder takes over a run that is the same.
+    A grid that has gained an axis has other names, so a point with no folder takes over a run that is the same,
+    also in the settings that either sweep varied.
     """
     with reading(out):
         names = listing(out)
@@ -56,7 +58,8 @@ def _task(config: Config, folder: RunFolder, spare: list[SavedRun], varied: set[
             raise UserError(f"{folder.path} holds a different run: {reason}. A changed sweep needs another --out.")
         return Task(command, _is_done(run, start))
     for run in spare:
-        if run.checkpoint and not conflict(run, command, start) and not varied & changed_settings(run, start).keys():
+        axes = {*varied, "compute.dtype", *re.findall(r"([\w.]+)=", f"{folder.path.name},{run.folder.path.name}")}
+        if run.checkpoint and not conflict(run, command, start) and not axes & changed_settings(run, start).keys():
             spare.remove(run)
             log.info("%s is the run in %s.", folder.path.name, run.folder.path)
             return Task(config.replace({"run.dir": str(run.folder.path)}), _is_done(run, start))

@@ -81,6 +81,7 @@ def test_a_sweep_does_only_what_is_left(sweep, tiny_run, tmp_path, monkeypatch):
         status, _, err = sweep("--sweep=init.seed=2,0", "--out=out", change)
         assert status == 2 and cause in err.partition("holds a different run")[2], err
     assert contents(out) == before
+    assert "1 of 1 to train" in sweep("--sweep=init.seed=0", "--sweep=run.save_minutes=5", "--out=out").err
 
 
 def test_a_run_that_fails_shows_and_does_not_stop_the_rest(sweep, command, monkeypatch):
