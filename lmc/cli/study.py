@@ -46,7 +46,7 @@ def run(argv: list[str]) -> int:
 def parse(argv: list[str]) -> tuple[Design, Request, bool]:
     config, args = parse_run(["connectivity", *argv], "study", _add_flags)
     if config.run.dir and config.run.dir in (options_in(name).get("run.dir") for name in args.files):
-        config = config.replace({"run.dir": None})  # a run that is named lends only its options
+        config = _lent(config)
     chosen = {name: STUDIES[name] for name in args.studies} | variants(args.variant)
     if not chosen:
         chosen = {"base": AS_GIVEN} if args.forks else {name: STUDIES[name] for name in DEFAULT_STUDIES}
@@ -54,6 +54,14 @@ def parse(argv: list[str]) -> tuple[Design, Request, bool]:
     design.check()
     options = alignments(args.align, args.parameterization, {"refine_steps": args.refine_steps})
     return design, Request(options, [args.split], (), args.points, args.batches), args.json
+
+
+def _lent(run: Config) -> Config:
+    """A run lends its options, but not its folder, nor the defaults that it spells out for parts that it lacks."""
+    default, options = Config().flat(), run.flat(given=True) | {"run.dir": None}
+    parts = [name for name in default if name.startswith(("model.moe.", "model.mla."))]
+    idle = [name for name in parts if options.get(name) == default[name]]
+    return Config().replace({name: value for name, value in options.items() if name not in idle})
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

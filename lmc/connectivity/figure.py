@@ -96,7 +96,7 @@ def _figure(panels: Panels, draw: Callable[[Any, Line, str, float], None], ylabe
     columns = -(-len(plots) // rows)
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(max(3.3 * columns, 4.6), 2.6 * rows + 0.5), layout="constrained")
-        legend = {}
+        legend: dict[str, Any] = {}
         for place, (title, number) in enumerate(plots, 1):
             axes = figure.add_subplot(rows, columns, place, ylabel=ylabels[number])
             axes.set_title(title.replace(", which", ",\nwhich"))
@@ -104,10 +104,10 @@ def _figure(panels: Panels, draw: Callable[[Any, Line, str, float], None], ylabe
                 draw(axes, line, *((f"{line.path}_accuracy", 100) if number else (line.path, 1)))
             axes.grid(alpha=0.25)
             axes.spines[["top", "right"]].set_visible(False)
-            legend |= {drawn.get_label(): drawn for drawn in axes.get_lines()}
-        labels = sorted(map(str, legend), key=lambda label: not label.startswith("naive"))
-        across = 2 if columns == 1 else 4
-        figure.legend([legend[label] for label in labels], labels, loc="outside lower center", ncols=across)
+            legend |= {str(drawn.get_label()): drawn for drawn in axes.get_lines()}
+        labels = sorted(legend, key=lambda label: not label.startswith("naive"))
+        handles = [legend[label] for label in labels]
+        figure.legend(handles, labels, loc="outside lower center", ncols=2 if columns == 1 else 4)
         pictures = {}
         for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):  # so that equal results give equal files
             picture = io.BytesIO()

@@ -27,14 +27,11 @@ SECRETS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=://)[^/\s@]*:\S*(?=@)|(?<=\?)[\w
 
 def record_start(folder: epath.Path, step: int, words: Sequence[str] | None, devices: Sequence[Any]) -> None:
     """`words` is the command line. A Python program has none, since its arguments are not lmc's to keep."""
-    version = None
-    with suppress(metadata.PackageNotFoundError):  # a checkout runs without being installed
-        version = metadata.version("lmc")
     line = {
         "step": step,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": words and [SECRETS.sub("***", word) for word in words],
-        "version": version,
+        "version": lmc_version(),
         **_git_state(),
         "python": platform.python_version(),
         "device": devices[0].device_kind,
@@ -44,6 +41,12 @@ def record_start(folder: epath.Path, step: int, words: Sequence[str] | None, dev
     }
     with writing(folder / FILE):
         write_file(folder / FILE, "".join(f"{json.dumps(each)}\n" for each in [*read_starts(folder), line]))
+
+
+def lmc_version() -> str | None:
+    with suppress(metadata.PackageNotFoundError):  # a checkout runs without being installed
+        return metadata.version("lmc")
+    return None
 
 
 def read_starts(folder: epath.Path) -> list[dict[str, Any]]:

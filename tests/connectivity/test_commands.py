@@ -135,7 +135,7 @@ def test_a_saved_report_serves_only_the_same_weights_data_settings_and_version(r
         assert measured() == measured() != measured(**other), other
     first = measured()
     assert measured(method="learned") != measured(splits=["train"]) != measured() == first
-    monkeypatch.setattr(measuring, "version", lambda _: "99")
+    monkeypatch.setattr(measuring, "lmc_version", lambda: "99")
     assert measured() != first
 
 

@@ -75,6 +75,8 @@ def test_variants_are_whole_models_or_redrawn_parts_of_one():
 def test_a_run_lends_its_options_and_not_its_folder(tiny_run):
     parent = design(tiny_run, "--forks", 0, 4).parent("base")
     assert (parent.model.width, parent.run.dir, parent.run.keep_steps) == (16, "out/forks/base/parent", (4,))
+    redrawn = design(tiny_run, "--studies=moe-mla-layer").run("moe-mla-layer", 0)
+    assert (redrawn.model.moe.experts, redrawn.model.mla.kv_rank) == (4, 16)
 
 
 def test_a_signal_just_as_a_run_finishes_stops_the_study(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import jax
 from etils import epath
@@ -13,6 +12,7 @@ from lmc.connectivity.barriers import Report, connect
 from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.options import Alignment
 from lmc.connectivity.request import Request
+from lmc.training.provenance import lmc_version
 from lmc.weights.storage import locate, write_file, writing
 
 
@@ -20,7 +20,7 @@ def measure(folder: str, refs: Sequence[str], request: Request) -> list[Report]:
     """A report for each alignment. A saved one serves if it came from the same weights, data, settings and lmc."""
     models = ComparedModels(refs, {}, request.splits[0], request.batches)
     scored = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(models.batches))).hexdigest()
-    shared = {"lmc": version("lmc"), "weights": [source.fingerprint() for source in models.sources]}
+    shared = {"lmc": lmc_version(), "weights": [source.fingerprint() for source in models.sources]}
     shared |= {"batches": scored, "points": str(request.points)}
     inputs = {options: json.dumps(shared | dataclasses.asdict(options)) for options in request.alignments}
     files = {options: locate(folder) / _file_name(options, models.split) for options in inputs}
