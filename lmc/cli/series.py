@@ -1,6 +1,7 @@
 """Training several runs in turn, in one process."""
 
 import logging
+import sys
 from collections.abc import Iterable
 
 from lmc.cli.signals import end_stalled_run, stop_requests
@@ -30,7 +31,7 @@ def train_one(config: Config) -> None:
 
     with stop_requests() as stop:
         try:
-            result = train(config, [Display()], stop, end_stalled_run)
+            result = train(config, [Display()], stop, end_stalled_run, ["lmc", *sys.argv[1:]])
         except Exception as error:
             if not stop():
                 raise

@@ -88,8 +88,9 @@ def describe(model: Decoder) -> str:
             kinds[getattr(block, sublayer).describe() or f"{getattr(block.spec, sublayer)} {sublayer}"].append(layer)
         for text, layers in kinds.items():
             parts.append(text if len(kinds) == 1 else f"{text} in layers {', '.join(map(str, layers))}")
+    positions = "no" if config.positions == "none" else config.positions
     return (
-        f"{config.layers} layers of width {config.width}; {'; '.join(parts)}; {config.positions} positions; "
+        f"{config.layers} layers of width {config.width}; {'; '.join(parts)}; {positions} positions; "
         f"{config.norm} norm; vocabulary of {config.vocab_size or 0:,}{''.join(_modalities(config))}"
     )
 

@@ -1,6 +1,7 @@
 """A new run from the whole state of another, its parent: which step that is, and which options may change there."""
 
 import logging
+import os
 from typing import Any
 
 from lmc.config import Config
@@ -10,9 +11,10 @@ from lmc.config.identity import SCHEDULE, differences, listed
 from lmc.config.model import TRAINING_ONLY
 from lmc.errors import UserError
 from lmc.training.default_folder import Start
+from lmc.training.history import TEACHER
 from lmc.training.layering import PARENT_FILE
 from lmc.training.resume import check_inputs
-from lmc.training.saved_run import SavedRun
+from lmc.training.saved_run import SavedRun, fingerprint_now
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, parse_ref
 from lmc.weights.source import Source
@@ -44,6 +46,18 @@ def open_parent(ref: str) -> SavedRun:
             "A run keeps every Nth step if it is trained with --keep-every N."
         )
     return parent._replace(checkpoint=choose_checkpoint(folder, choice))
+
+
+def kept_copies(command: Config, parent: SavedRun) -> dict[str, str]:
+    """Step 0 is made again from the parent's base and teacher. Where one has gone, the parent's copy stands in."""
+    copies = {}
+    for name, copy in {"init.base": parent.folder.kept_base, TEACHER: parent.folder.kept_teacher}.items():
+        ref = parent.own_models(command, [name]).get(name)
+        if ref and os.path.isabs(ref) and not fingerprint_now(ref):
+            if not exists(copy):
+                raise UserError(f"Step 0 of {parent.folder.path} is made from {ref}, which is gone. Fork a later step.")
+            copies[name] = str(copy)
+    return copies
 
 
 def forked(start: Start, parent: SavedRun) -> Start:

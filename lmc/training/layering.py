@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmc.config import Config
+from lmc.config.data import DATA_SET
 from lmc.config.files import parse_saved_config
 from lmc.config.loading import WORKED_OUT, merge, read_options
 from lmc.config.unused_flags import AS_FLAGS
@@ -22,6 +23,7 @@ NOT_INHERITED = ("run.dir", "run.save_dir", "run.restore", "run.fresh", "run.pro
 NOT_INHERITED += ("init.fork", "wandb.name", "hosts.")
 # A base brings its tokenizer whole, and a new run's lanes follow its own hosts.
 NOT_DATA = ("data.tokenizer", "data.special_tokens", "data.stream_lanes")
+NAME_DATA = ("data.path", "data.mixture", "dataset_provider", "model_provider")  # Megatron's providers bring mock data
 
 
 def options_in(name: str) -> Options:
@@ -45,11 +47,15 @@ def layered(layers: Sequence[Options]) -> Config:
             raise UserError(f"--fork-from takes RUN@STEP, and {folder} is not a run folder: it has no config.yaml.")
         inherited = {name: value for name, value in parent.items() if not name.startswith(NOT_INHERITED)}
         return merge([inherited, *layers, {"init.fork": folder + at + choice}], parent)
-    has_data = given.get("data.path") or given.get("data.mixture")
-    base = _base_options(given) if AS_FLAGS in given or not has_data else {}
+    has_data = any(map(given.get, NAME_DATA)) or given.get("data.dataset") == "mock"
+    # A bucket may be out of reach from where a job is launched, so it is read only for data that is needed.
+    local = not any("://" in str(given.get(name)) for name in ("init.base", "run.dir", "run.restore", "run.save_dir"))
+    base = _base_options(given) if not has_data or (AS_FLAGS in given and local) else {}
     if has_data or given.get("data.dataset") not in (None, base.get("data.dataset")):
         return merge(layers, base)
     data = {name: value for name, value in base.items() if name.startswith("data.") and name not in NOT_DATA}
+    if base:
+        data["data.revisions"] = [item for item in base.get("data.revisions", ()) if item.startswith(DATA_SET)]
     return merge([data, *layers], base)
 
 
@@ -73,12 +79,15 @@ def _split(ref: str) -> tuple[str, str, str]:
 
 
 def _parent_options(parent: str, given: Options) -> Options | None:
-    """A run that has begun keeps a copy of them, so its command means the same whatever becomes of the parent."""
+    """A run with a checkpoint has a copy of them, so its command means the same whatever becomes of the parent."""
     from lmc.weights.storage import listing, locate, reading
 
     def kept_in(run: object) -> Options | None:
         options = _saved_options(f"{run}/{PARENT_FILE}")
-        return options if options and options["run.dir"] == parent else None
+        if not options or options["run.dir"] != parent:
+            return None
+        with reading(run):
+            return options if any(name.isdecimal() for name in listing(locate(f"{run}/checkpoints"))) else None
 
     fresh = Config().run.replace({"fresh": given.get("run.fresh", False)}).fresh
     named = [] if fresh else [given.get("run.dir"), given.get("run.restore")]

@@ -23,7 +23,7 @@ from lmc.objectives import chosen_objective
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_mesh
 from lmc.training.default_folder import Start, find_run, new_folder
-from lmc.training.fork import forked, open_parent
+from lmc.training.fork import forked, kept_copies, open_parent
 from lmc.training.history import MODELS, TEACHER
 from lmc.training.resume import NEW_RUN, restorable
 from lmc.training.saved_run import SavedRun, open_teacher
@@ -74,7 +74,9 @@ def _forking(command: Config, resolver: "_Resolver") -> Start:
     parent = hosts.together(lambda: open_parent(str(command.init.fork)))
     if command.init.base and not parent.config.init.base:
         raise UserError("--fork-from takes a run's whole state, and --init-from a model's weights: give only one.")
-    start = resolver(migration.continuing(command, parent.config), parent)
+    copies = {} if parent.checkpoint else hosts.together(lambda: kept_copies(command, parent))
+    start = resolver(migration.continuing(command, parent.config).replace(copies), parent)
+    start = start._replace(config=start.config.replace(parent.own_models(command, copies)))
     if parent.checkpoint and start.config.adapter.kind and start.base is None:
         start = _on_own_base(start, parent)
     return hosts.together(lambda: forked(start, parent))

@@ -1,6 +1,6 @@
 """starts.jsonl: the code, packages, devices and command of each time that a run was started or resumed.
 
-It holds nothing from the environment, no host's name, and no address of a package or a git remote.
+It holds nothing from the environment, and no address of a package or a git remote.
 """
 
 import json

@@ -115,7 +115,8 @@ def train(
             raise TransientError(f"{folder.path} has a checkpoint {last} that was not listed before. Run this again.")
         old, changes, forked = (origin.folder, origin.changes, origin.forked) if origin else (None, {}, False)
         hosts.on_leader(lambda: add_to_history(folder, None if forked else old, start, command, changes))
-        hosts.on_leader(lambda: record_start(folder.path, start, words, list(mesh.devices.flat)))
+        if start < (config.optim.steps or 0):
+            hosts.on_leader(lambda: record_start(folder.path, start, words, list(mesh.devices.flat)))
         metrics = hosts.together(
             lambda: MetricsFile(folder, start, (old or folder).metrics, forked) if hosts.is_leader() else None
         )

@@ -29,7 +29,6 @@ REDRAW_SECONDS = 60
 # W&B would also send the command line, the program's and the folder's paths, and the git remote.
 PRIVATE = {"x_disable_meta": True, "disable_git": True, "disable_code": True}
 TEXTS = ("run.sample_prompt", "data.question_system", "data.task_templates", "data.special_tokens", "data.field_map")
-TEXTS += ("wandb.name", "wandb.tags")
 ON_THE_HUB = ("init.", "objective.teacher", "data.path", "data.tokenizer")
 
 

@@ -84,6 +84,18 @@ def test_a_fork_takes_other_data_with_its_parents_tokenizer(parent, command, tmp
     assert "was forked from" in command("train", "--fork-from=a@4", "--run-dir=b").err
 
 
+@pytest.mark.slow
+def test_a_fork_of_an_adapter_needs_only_the_copy_of_the_base(parent, command, tmp_path):
+    flags = "--init-from=a --adapter=lora --max_step=2 --keep-every=1 --mesh.data=1 --run-dir=lora"
+    assert command("train", *flags.split()).status == 0
+    shutil.rmtree(parent)
+    for step in (0, 1):
+        assert command("train", f"--fork-from=lora@{step}", f"--run-dir=b{step}").status == 0
+        assert checksums(tmp_path / f"b{step}", 2) == checksums(tmp_path / "lora", 2)
+    shutil.rmtree(tmp_path / "lora")
+    assert command("train", "--fork-from=lora@0", "--run-dir=b0").status == 0
+
+
 def test_a_base_that_is_a_run_lends_its_data_unless_other_data_is_given(tiny_run, tiny_text, tmp_path):
     data = lmc.load_config({"init.base": f"{tiny_run}@last", "data.length": 8}).data
     assert (data.dataset, data.path, data.batch_size, data.length) == ("text", str(tiny_text), 8, 8)

@@ -22,11 +22,11 @@ DIFFERENT = {
     "optim.decay_fraction": "--optim.schedule=wsd --optim.decay_fraction=0.5",
     "compute.dtype": "--dtype=bfloat16",
 }
-# The rest change only rounding, or reach the run through the fingerprint of its data, base or teacher.
+# The rest change only rounding, or reach the run through the fingerprint of its data, base, teacher or parent.
 ALIKE = (
     *("optim.accumulate", "optim.rows_per_device", "optim.max_bad_steps", "adapter.output", "init.base"),
     *("init.allow_missing_projector", "compute.", "mesh.", "hosts.", "run.", "answers.", "wandb.", "data."),
-    "objective.teacher",
+    *("objective.teacher", "init.fork"),
 )
 
 
@@ -51,6 +51,7 @@ def test_every_change_to_what_trains_has_its_own_folder(run, tiny_text):
     assert not {name for name in SETTINGS - DIFFERENT.keys() if not name.startswith(ALIKE)}
     assert run.name.startswith("text-layer1-embd16-heads2-sinusoidal-lr0.01-size8-seed0-")
     changes = [*DIFFERENT.values(), "--seed=1", "--dropout=0", f"--restore-checkpoint-path={run} --max_step=13"]
+    changes += [f"--fork-from={run}@0", f"--fork-from={run}@12 --max_step=13"]
     folders = {folder_of(run.parent, tiny_text, *flags.split()) for flags in changes}
     assert len(folders - {run}) == len(changes)
 

@@ -1,7 +1,7 @@
 """starts.jsonl: what a run records of its code, packages, devices and command."""
 
 import json
-import shutil
+import signal
 import subprocess
 from importlib import metadata
 
@@ -10,19 +10,20 @@ import pytest
 from etils import epath
 
 from lmc.training import provenance
-from tests.runs import contents
+from tests.runs import STEP, contents, signal_at
 
 
-def test_each_start_is_recorded_and_inspect_shows_it(tiny_run, tmp_path, command, monkeypatch):
-    run = shutil.copytree(tiny_run, tmp_path / "run")
-    monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
+def test_each_start_is_recorded_and_inspect_shows_it(train_tiny, tmp_path, command, monkeypatch):
+    run = tmp_path / "run"
     monkeypatch.setenv("WANDB_API_KEY", "key-from-the-environment")
-    assert command("train", run).status == 0
-    first, second = json.loads(command("inspect", run, "--json").out)["starts"]
-    assert (first["step"], second["step"], second["command"]) == (0, 12, ["lmc", "train", str(run)])
+    signal_at(STEP, 3, signal.SIGTERM, monkeypatch.setattr)
+    assert [train_tiny(run, f"--run.save_minutes={n}").status for n in (1, 2, 3)] == [128 + signal.SIGTERM, 0, 0]
+    first, second = json.loads(command("inspect", run, "--json").out)["starts"]  # The third had nothing to train.
+    assert (first["step"], second["step"]) == (0, 3)
+    assert (second["command"][:2], second["command"][-1]) == (["lmc", "train"], "--run.save_minutes=2")
     assert (first["device"], first["devices"], first["processes"]) == ("cpu", 1, 1)
     assert (first["version"], first["packages"]["jax"]) == (metadata.version("lmc"), jax.__version__)
-    assert "start 2 of 2, from step 12" in command("inspect", run).out
+    assert "start 2 of 2, from step 3" in command("inspect", run).out
     assert not any(b"key-from-the-environment" in content for content in contents(run).values())
 
 

@@ -24,7 +24,7 @@ from tests.support import load_config
 
 def test_a_run_learns_and_leaves_a_whole_folder(tiny_run):
     names = {path.name for path in tiny_run.iterdir()}
-    files = {"config.yaml", "curves.png", "history.jsonl", "kernels.json", "metrics.jsonl"}
+    files = {"config.yaml", "curves.png", "history.jsonl", "kernels.json", "metrics.jsonl", "starts.jsonl"}
     assert names == {".lock", "checkpoints", "tokenizer"} | files
     assert (tiny_run / "curves.png").read_bytes().startswith(b"\x89PNG")
     lines = metrics(tiny_run)

@@ -240,6 +240,6 @@ def test_every_host_takes_the_leader_s_commit(hub, children, tiny_text, tmp_path
 
 
 @pytest.mark.slow
-def test_a_base_without_data_is_told_how_to_train_on_its_own(command, models, tiny_text):
-    status, _, err = command("train", f"--init-from={models}/run")
-    assert status == 2 and f"--dataset text --data-path {tiny_text}" in err
+def test_a_base_that_is_no_run_has_no_data_to_lend(command, models):
+    status, _, err = command("train", f"--init-from={models}/4")
+    assert status == 2 and "No data is given" in err and "--data-path" in err
