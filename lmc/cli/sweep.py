@@ -22,6 +22,7 @@ from lmc.config import Config
 from lmc.config.grid import Point, grid
 from lmc.config.identity import digest
 from lmc.config.megatron import FLAGS
+from lmc.config.unused_flags import AS_FLAGS
 from lmc.config.values import typed
 from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
@@ -115,7 +116,9 @@ def _check(configs: Mapping[str, Config], swept: list[str], flags: Mapping[str, 
 
 def _default_out(config: Config, files: list[str], swept: list[str], flags: Mapping[str, Any]) -> str:
     """More values for the same axes find the same folder, and so does another cadence or mesh."""
-    base = {name: typed(name, flags[name]) for name in flags if not name.startswith(("run.", "wandb.", "mesh."))}
+    base = {
+        name: typed(name, flags[name]) for name in flags if not name.startswith(("run.", "wandb.", "mesh.", AS_FLAGS))
+    }
     axes = "-".join(option.rpartition(".")[2] for option in swept)[:100]
     return os.path.join(config.run.save_dir, f"sweep-{axes}-{digest(base, [*files, *swept, config.run.restore])}")
 
