@@ -23,8 +23,10 @@ from lmc.weights.storage import exists, write_file, writing
 log = logging.getLogger(__name__)
 
 # What the saved weights and moments were made by, or would mean something else without.
-FIXED = ("model.", "adapter.", "init.", "compute.frozen_dtype", "objective.name", "optim.name", "optim.train")
-FIXED += ("optim.freeze", "optim.mup_base_width", "data.tokenizer", "data.special_tokens", "data.holdout")
+FIXED = (
+    *("model.", "adapter.", "init.", "compute.frozen_dtype", "objective.name", "optim.name", "optim.train"),
+    *("optim.freeze", "optim.mup_base_width", "data.tokenizer", "data.special_tokens", "data.holdout"),
+)
 FREE = {f"model.{name}" for name in TRAINING_ONLY} | {"adapter.dropout"}
 FREE -= {"model.init_std", "model.zero_init_outputs", "model.mtp_depth"}
 

@@ -19,8 +19,10 @@ Options = Mapping[str, Any]
 
 PARENT_FILE = "parent.yaml"
 # Where a run reads and writes. A fork that took these over would write into its parent.
-NOT_INHERITED = ("run.dir", "run.save_dir", "run.restore", "run.fresh", "run.profile", "adapter.output", "answers.dir")
-NOT_INHERITED += ("init.fork", "wandb.name", "hosts.")
+NOT_INHERITED = (
+    *("run.dir", "run.save_dir", "run.restore", "run.fresh", "run.profile", "adapter.output", "answers.dir"),
+    *("init.fork", "wandb.name", "hosts."),
+)
 # A base brings its tokenizer whole, and a new run's lanes follow its own hosts.
 NOT_DATA = ("data.tokenizer", "data.special_tokens", "data.stream_lanes")
 NAME_DATA = ("data.path", "data.mixture", "dataset_provider", "model_provider")  # Megatron's providers bring mock data
