@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         harness_model,
         load_config,
         load_model,
+        merge,
         train,
     )
     from lmc.config import Config
@@ -35,6 +36,7 @@ __all__ = [
     "harness_model",
     "load_config",
     "load_model",
+    "merge",
     "train",
 ]
 

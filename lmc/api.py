@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any]  # dotted or nested, in any spelling that YAML takes
+Gradient = float | str | Iterable[float]  # a number, or values from the first layer to the last: (1, 0) or "1:0"
 
 
 def _flat(options: Options | None) -> dict[str, Any]:
@@ -154,12 +155,11 @@ def export(
     """As `lmc export`. The result says which format was written and, if it is lmc's own, why."""
     from lmc.weights.huggingface.export import export as write
 
-    source = model._source
-    if source.base and not merge and (lost := model._served.edits.keys() - (source.names or ())):
+    if not merge and (lost := _edits_of_base(model)):
         raise UserError(
             f"{min(lost)} was edited, and belongs to the base, which an adapter leaves out. Give merge=True."
         )
-    return write(source, out, merge, dtype, overwrite)
+    return write(model._source, out, merge, dtype, overwrite)
 
 
 def connect(
@@ -201,6 +201,67 @@ def connect(
     if folder is not None:
         connection.write(report, folder)
     return report
+
+
+def merge(
+    models: Iterable[Location | Model],
+    out: Location,
+    options: Options | None = None,
+    *,
+    method: str = "average",
+    weights: Iterable[Gradient] | None = None,
+    weights_for: Mapping[str, Iterable[Gradient]] | None = None,
+    base: Location | Model | None = None,
+    scale: float | None = None,
+    density: Gradient | None = None,
+    density_for: Mapping[str, float | str | Iterable[Gradient]] | None = None,
+    fit_routers: bool = False,
+    align: str | None = None,
+    parameterization: str = "factors",
+    split: str = "valid",
+    batches: int | str = 8,
+    symmetries: str | Iterable[str] | None = None,
+    without: str | Iterable[str] | None = None,
+    layers: int | Iterable[int] | None = None,
+    expert_cost: str | None = None,
+    refine_steps: int | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """As `lmc merge`: write the run `out`, and return what `--json` prints. `options` choose the data."""
+    from lmc.connectivity.merging.options import Merge
+    from lmc.connectivity.request import check_choices, is_whole
+
+    flags: dict[str, Any] = {"symmetries": symmetries, "without": without, "layers": layers, "weights": weights}
+    flags = {name: None if value is None else _listed(value) for name, value in flags.items()}
+    for name, rules in (("weights_for", weights_for), ("density_for", density_for)):
+        flags[name] = [(pattern, _listed(values)) for pattern, values in rules.items()] if rules else None
+    flags |= {"method": method, "base": base, "scale": scale, "density": density, "fit_routers": fit_routers}
+    flags |= {"align": align, "parameterization": parameterization, "expert_cost": expert_cost}
+    flags |= {"refine_steps": refine_steps, "seed": seed}
+    given = _listed(models)
+    how = Merge.parse(len(given), flags)
+    check_choices("--split", [split], ("valid", "test"))
+    count: Any = None if batches == "all" else batches
+    if batches != "all" and not is_whole(count, 1):
+        raise UserError(f"--batches needs a whole number above 0, or all; got {batches}.")
+    given += [base] if base else []
+    for model in given:
+        if isinstance(model, Model) and (lost := _edits_of_base(model)):
+            raise UserError(
+                f"{min(lost)} was edited, and belongs to the base, which a merged adapter leaves out. "
+                "Export the model with merge=True, and merge that."
+            )
+    refs, overrides = _compared(given, options)
+
+    from lmc.connectivity.merging import merge as merging
+
+    return merging.merge(refs, overrides, how, os.fspath(out), split, count)
+
+
+def _edits_of_base(model: Model) -> set[str]:
+    """Those that an adapter's own files could not hold."""
+    source = model._served.source
+    return model._served.edits.keys() - (source.names or ()) if source.base else set()
 
 
 def _listed(value: Any) -> list[Any]:

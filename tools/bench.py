@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compiled, decoding, language, large, llava, memory, preferences, quality, shards
+from benchmarks import compiled, decoding, language, large, llava, memory, merging, preferences, quality, shards
 from benchmarks.devices import find_gpu
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
@@ -31,6 +31,7 @@ SMALL: dict[str, Workload] = {
     "loss-memory": memory.loss_memory,
     "distill-memory": memory.distill_memory,
     "frozen-bytes": memory.frozen_bytes,
+    "merge-memory": merging.merge_memory,
     "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
     "prepare": shards.prepare,
@@ -84,6 +85,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "loss-memory",
         "distill-memory",
         "frozen-bytes",
+        "merge-memory",
         "moe-layer",
         "prepare",
         "shard-rows",

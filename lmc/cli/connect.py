@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from lmc.cli.arguments import parse_with_options
 from lmc.cli.main import say, show
 from lmc.connectivity.options import EXPERT_COSTS, FEW_EXPERTS, KINDS, METHODS, PARAMETERIZATIONS, Alignment
-from lmc.connectivity.request import FITTING_FLAGS, MAX_POINTS, SPLITS, Request, alignments
+from lmc.connectivity.request import MAX_POINTS, SPLITS, Request, alignments
 from lmc.errors import UserError, suggestion
 
 LISTS = {"--align": METHODS, "--parameterization": PARAMETERIZATIONS, "--split": SPLITS, "--steps": ("all",)}
@@ -81,7 +81,8 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     add("--layers", nargs="+", type=int, metavar="N", help="align only these layers, and not the residual stream")
     add("--expert-cost", choices=EXPERT_COSTS, help=f"what pairs the experts [units; gate above {FEW_EXPERTS}]")
     add("--refine-steps", type=count, metavar="N", help=f"steps of --align learned [{Alignment.steps}]")
-    add("--seed", type=seed, metavar="N", help="of the training batches on which an alignment is fitted [0]")
+    masks = ", and of DARE's masks" if command == "merge" else ""
+    add("--seed", type=seed, metavar="N", help=f"of the training batches on which a fit is made{masks} [0]")
     if command == "connect":
         add("--split", nargs="+", choices=SPLITS, default=["valid"], help="the data to score [valid]")
     else:
@@ -89,16 +90,6 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     add("--batches", type=batches, default=8, metavar="N|all", help="how many of its batches [8]")
     add("--json", action="store_true", help="print the result as JSON")
     return parser
-
-
-def alignment(args: argparse.Namespace) -> Alignment | None:
-    """What the flags ask for. One that would change nothing is refused."""
-    if args.align != "none":
-        return alignments([args.align], ["factors"], vars(args))[0]
-    for flag, needed in FITTING_FLAGS.items():
-        if getattr(args, flag) is not None:
-            raise UserError(f"--{flag.replace('_', '-')} needs --align {' or '.join(needed)}.")
-    return None
 
 
 def count(text: str) -> int:

@@ -1,61 +1,64 @@
 """lmc merge: one model from several, as a run folder."""
 
-import os
+import re
+from typing import Any
 
 from lmc.cli.arguments import parse_with_options
-from lmc.cli.connect import alignment, new_parser
+from lmc.cli.connect import new_parser
 from lmc.cli.main import show
-from lmc.connectivity.options import MERGES, METHODS, Merge
-from lmc.errors import UserError
+from lmc.connectivity.merging.options import DENSITIES, MERGES, Merge
+from lmc.connectivity.options import METHODS, PARAMETERIZATIONS
 from lmc.escapes import as_json
 
 
 def run(argv: list[str]) -> int:
     parser = new_parser("merge", "Align models and combine their weights.")
-    add = parser.add_argument
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or argparse takes the gradient -1:0 for a flag
+    add, defaults = parser.add_argument, ", ".join(f"{method} {density}" for method, density in DENSITIES.items())
+    rule: dict[str, Any] = {"nargs": "+", "action": "append"}
     add("--out", required=True, metavar="DIR", help="the new run folder")
     add("--method", choices=MERGES, default="average", help="task is task arithmetic [average]")
-    add("--align", choices=(*METHODS, "none"), help="how to fit the symmetries [weights; none for task and ties]")
-    add("--weights", nargs="+", type=float, metavar="W", help="one for each model [1 each]")
-    add("--base", metavar="MODEL", help="for task and ties: the model from which all were fine-tuned")
-    add("--scale", type=float, metavar="X", help=f"for task and ties: multiplies the task vector [{Merge.scale}]")
-    add("--density", type=float, metavar="X", help=f"for ties: the share of differences to keep [{Merge.density}]")
+    add("--align", choices=(*METHODS, "none"), help="how to fit the symmetries [weights; none with --base]")
+    add("--parameterization", choices=PARAMETERIZATIONS, default="factors", help="of each head [factors]")
+    add("--weights", nargs="+", metavar="W", help="one for each model; 1:0 runs from the first layer to the last [1]")
+    add("--weights-for", **rule, metavar=("PATTERN", "W"), help="--weights for the arrays that match; repeatable")
+    add("--base", metavar="MODEL", help="for task, ties and dare: the model from which all were fine-tuned")
+    add("--scale", type=float, metavar="X", help="with --base: multiplies the whole change to it [1]")
+    add("--density", metavar="X", help=f"the share of differences to keep, or a gradient [{defaults}]")
+    add("--density-for", **rule, metavar=("PATTERN", "X"), help="for the arrays that match: one, or one for each model")
+    add("--fit-routers", action="store_true", help="fit each MoE router to route as the parents do, on training data")
     args, overrides = parse_with_options(parser, argv, ("data",))
+    flags = vars(args)
+    for flag in ("weights_for", "density_for"):
+        flags[flag] = flags[flag] and [(pattern, values) for pattern, *values in flags[flag]]
+    how = Merge.parse(len(args.models), flags)
 
-    for flag, methods in (("base", ("task", "ties")), ("scale", ("task", "ties")), ("density", ("ties",))):
-        if getattr(args, flag) is not None and args.method not in methods:
-            raise UserError(f"--{flag} needs --method {' or '.join(methods)}.")
-    weights = tuple(args.weights or [1.0] * len(args.models))
-    if len(weights) != len(args.models):
-        raise UserError(f"--weights needs one number for each of the {len(args.models)} models; got {len(weights)}.")
-    given = {flag: getattr(args, flag) for flag in ("scale", "density") if getattr(args, flag) is not None}
-    how = Merge(weights, args.method, **given)
-    if how.needs_base and not args.base:
-        raise UserError(f"--method {args.method} needs --base, the model from which the others were fine-tuned.")
-    args.align = args.align or ("none" if how.needs_base else "weights")
-    options = alignment(args)
-    if os.path.isfile(os.path.expanduser(args.out)):
-        raise UserError(f"{args.out} is a file. Give --out a folder.")
-    path = os.path.expanduser(overrides.get("data.path") or "")
-    if os.path.exists(path):
-        overrides["data.path"] = os.path.abspath(path)  # the new run remembers it
+    from lmc.connectivity.merging.merge import merge
 
-    from lmc.connectivity.compared_models import ComparedModels
-    from lmc.connectivity.merge import merge
-    from lmc.weights.run_folder import RunFolder
-
-    with RunFolder(args.out) as folder:  # refuses now what `write_run` would refuse after the work
-        if folder.config_file.exists():
-            raise UserError(f"{folder.path} already holds a run. Give --out another folder.")
-    models = ComparedModels([*args.models, *filter(None, [args.base])], overrides, args.split, args.batches)
-    result = merge(models, how, options, args.out)
+    result = merge([*args.models, *filter(None, [args.base])], overrides, how, args.out, args.split, args.batches)
     if args.json:
         print(as_json(result))
-        return 0
-    rows = [(parent["loss"], f"{parent['weight']:g}", parent["model"]) for parent in result["parents"]]
+    else:
+        show(_table(result, how))
+    return 0
+
+
+def _table(result: dict[str, Any], how: Merge) -> str:
+    weights = [":".join(f"{number:g}" for number in gradient) for gradient in how.weights.default]
+    rows = [
+        (parent["loss"], weight, parent["model"]) for parent, weight in zip(result["parents"], weights, strict=True)
+    ]
     if result["base"]:
         rows.append((result["base"]["loss"], "base", result["base"]["model"]))
-    show(f"{'loss':9}{'weight':8}model")
-    for loss, weight, name in [*rows, (result["loss"], "merged", args.out)]:
-        show(f"{loss:<9.4f}{weight:8}{name}")
-    return 0
+    rows.append((result["loss"], "merged", result["out"]))
+    width = max(len(weight) for _, weight, _ in rows) + 2
+    lines = [
+        f"{'loss':9}{'weight':{width}}model",
+        *(f"{loss:<9.4f}{weight:{width}}{name}" for loss, weight, name in rows),
+    ]
+    if routers := result["routers"]:
+        lines.append(
+            "Fitting the routers took the loss from {loss_before:.4f} to {loss_after:.4f}, and their agreement with "
+            "the parents from {agreement_before:.1%} to {agreement_after:.1%}.".format(**routers)
+        )
+    return "\n".join(lines)

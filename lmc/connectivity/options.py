@@ -1,13 +1,11 @@
 """How models are to be aligned and merged. Nothing here imports JAX."""
 
-import math
 from dataclasses import dataclass
 
 from lmc.errors import UserError, suggestion
 
 METHODS = ("weights", "activations", "learned")
 PARAMETERIZATIONS = ("factors", "products")
-MERGES = ("average", "slerp", "task", "ties")
 EXPERT_COSTS = ("gate", "expert", "units")
 FEW_EXPERTS = 8  # the units cost solves an assignment for every pair of experts
 KINDS = {
@@ -47,27 +45,3 @@ class Alignment:
         if kind in self.without or (self.symmetries is not None and kind not in self.symmetries):
             return False
         return self.layers is None or layer in self.layers or (layer is None and self.symmetries is not None)
-
-
-@dataclass(frozen=True)
-class Merge:
-    weights: tuple[float, ...]  # one for each model but the base
-    method: str = "average"
-    scale: float = 1.0  # of the whole change to the base
-    density: float = 0.2  # the share of each difference that TIES keeps
-
-    @property
-    def needs_base(self) -> bool:
-        return self.method in ("task", "ties")
-
-    def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (*self.weights, self.scale))):
-            raise UserError("--weights and --scale must be finite numbers.")
-        if self.method != "task" and min(self.weights) <= 0:
-            raise UserError("--weights must be above 0. Only --method task can subtract a model.")
-        if not 0 < self.density <= 1:
-            raise UserError(f"--density must be above 0 and at most 1; got {self.density}.")
-        if len(self.weights) < 2 and not self.needs_base:
-            raise UserError("Give at least two models to merge.")
-        if len(self.weights) > 2 and self.method == "slerp":
-            raise UserError("--method slerp joins two models. For more, use --method average.")

@@ -28,23 +28,23 @@ class Request:
     batches: int | None = 8  # None is all
 
     def __post_init__(self) -> None:
-        _check_choices("--split", self.splits, SPLITS)
-        if list(self.steps) != ["all"] and not all(_is_whole(step, 0) for step in self.steps):
+        check_choices("--split", self.splits, SPLITS)
+        if list(self.steps) != ["all"] and not all(is_whole(step, 0) for step in self.steps):
             raise UserError(f"--steps takes numbers of steps, or all alone; got {' '.join(map(str, self.steps))}.")
         if len(set(self.steps)) < len(self.steps):
             raise UserError("--steps names a step twice.")
-        if not (_is_whole(self.points, 3) and self.points <= MAX_POINTS and self.points % 2):
+        if not (is_whole(self.points, 3) and self.points <= MAX_POINTS and self.points % 2):
             raise UserError(f"--points needs an odd number from 3 to {MAX_POINTS}; got {self.points}.")
-        if self.batches is not None and not _is_whole(self.batches, 1):
+        if self.batches is not None and not is_whole(self.batches, 1):
             raise UserError(f"--batches needs a whole number above 0, or all; got {self.batches}.")
 
 
 def alignments(methods: Sequence[str], parameterizations: Sequence[str], flags: Mapping[str, Any]) -> list[Alignment]:
     """Each method in each parameterisation, under the FITTING_FLAGS in `flags`. One that changes nothing is refused."""
-    _check_choices("--align", methods, METHODS)
-    _check_choices("--parameterization", parameterizations, PARAMETERIZATIONS)
+    check_choices("--align", methods, METHODS)
+    check_choices("--parameterization", parameterizations, PARAMETERIZATIONS)
     if flags.get("expert_cost") is not None:
-        _check_choices("--expert-cost", [flags["expert_cost"]], EXPERT_COSTS)
+        check_choices("--expert-cost", [flags["expert_cost"]], EXPERT_COSTS)
     options: dict[str, dict[str, Any]] = {method: {} for method in methods}
     for flag, needed in FITTING_FLAGS.items():
         value, spelt = flags.get(flag), "--" + flag.replace("_", "-")
@@ -53,7 +53,7 @@ def alignments(methods: Sequence[str], parameterizations: Sequence[str], flags: 
         if not options.keys() & needed:
             raise UserError(f"{spelt} needs --align {' or '.join(needed)}.")
         least = {"refine_steps": 1, "seed": 0}.get(flag)
-        if least is not None and not _is_whole(value, least):
+        if least is not None and not is_whole(value, least):
             raise UserError(f"{spelt} needs a whole number of at least {least}; got {value}.")
         for method in options.keys() & needed:
             options[method][flag.removeprefix("refine_")] = tuple(value) if isinstance(value, list) else value
@@ -62,11 +62,11 @@ def alignments(methods: Sequence[str], parameterizations: Sequence[str], flags: 
     ]
 
 
-def _is_whole(value: object, least: int) -> bool:
+def is_whole(value: object, least: int) -> bool:
     return isinstance(value, int) and least <= value < 2**31
 
 
-def _check_choices(flag: str, chosen: Sequence[str], known: Collection[str]) -> None:
+def check_choices(flag: str, chosen: Sequence[str], known: Collection[str]) -> None:
     if not chosen:
         raise UserError(f"{flag} needs at least one of {', '.join(known)}.")
     for word in chosen:

@@ -36,10 +36,7 @@ class Router(Adaptable):
     def __call__(
         self, x: Float[Array, "B T D"], real: Bool[Array, "B T"]
     ) -> tuple[Int[Array, "B T k"], Float[Array, "B T k"], RouterStats]:
-        moe = self.moe
-        logits = jnp.matmul(x.astype(jnp.float32), self.matrix(), precision=jax.lax.Precision.HIGHEST)
-        if self.bias is not None:
-            logits = logits + self.bias[...]
+        moe, logits = self.moe, self.logits(x)
         scores = jax.nn.softmax(logits) if moe.router == "softmax" else jax.nn.sigmoid(logits)
         # Padding goes to an expert that does not exist, and so costs nothing.
         choices = jnp.where(real[..., None], self._choose(jax.lax.stop_gradient(scores)), moe.experts)
@@ -54,6 +51,10 @@ class Router(Adaptable):
         entropy = jax.scipy.special.entr(jax.lax.stop_gradient(shares)).sum((1, 2))
         z = (jnp.square(jax.nn.logsumexp(logits, -1)) * real).sum(1) / tokens if moe.z_loss else None
         return choices, gates * moe.scaling_factor, RouterStats(load, balance, entropy, z)
+
+    def logits(self, x: Float[Array, "B T D"]) -> Float[Array, "B T E"]:
+        logits = jnp.matmul(x.astype(jnp.float32), self.matrix(), precision=jax.lax.Precision.HIGHEST)
+        return logits if self.bias is None else logits + self.bias[...]
 
     def unadapted(self) -> Float[Array, "D E"]:
         return self.kernel[...]

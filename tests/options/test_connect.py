@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmc.connectivity import barriers, merge
+from lmc.connectivity import barriers
 from lmc.connectivity.alignment.align import align
 from lmc.connectivity.compared_models import ComparedModels
+from lmc.connectivity.merging import merge
 from lmc.data.tokenizers import BYTES
 from lmc.weights.run_folder import write_run
 from tests.data.samples import write
@@ -21,6 +22,9 @@ shown_by(
     "test_each_method_writes_its_formula",
     *(f"lmc merge --{flag}" for flag in ("out", "method", "weights", "base", "scale", "density")),
 )
+shown_by("test_weights_and_densities_follow_depth_and_names", "lmc merge --weights-for", "lmc merge --density-for")
+shown_by("test_fitted_routers_route_more_as_the_parents_do", "lmc merge --fit-routers")
+shown_by("test_products_are_written_as_a_model_with_wider_heads", "lmc merge --parameterization")
 shown_by("test_one_call_gives_what_a_call_for_each_combination_does", "lmc connect --parameterization")
 shown_by("test_steps_connect_the_checkpoints_that_the_runs_share", "lmc connect --steps")
 shown_by(

@@ -1,0 +1,1 @@
+"""Making one model from several, which are read one at a time."""
