@@ -86,7 +86,7 @@ def load_model(
     """Open a run, a Hugging Face or PEFT folder, or a hub name. `options` choose the mesh and the types."""
     from lmc.inference.serving import Served
     from lmc.parallel import hosts
-    from lmc.weights.loading import open_together
+    from lmc.weights.opening import open_together
 
     flat = _flat(options)
     hosts.join(Config().replace({name: value for name, value in flat.items() if name.startswith("hosts.")}).hosts)

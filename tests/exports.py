@@ -10,7 +10,8 @@ from lmc.data.tokenizers import END, Vocabulary
 from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.tables import place
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.source import BaseRef, Source
 from tests.support import LLAMA, MLA, build, randomized, tiny_config
 
@@ -78,7 +79,7 @@ def adapted(folder, model, adapter, along=(), tokens=()):
 
 
 def loaded(folder, **options):
-    model, params = load_model(open_model(folder, **options))
+    model, params = load_weights(open_model(folder, **options))
     return model, jax.tree.map(np.asarray, params)
 
 

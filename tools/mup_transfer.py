@@ -21,7 +21,7 @@ from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh, to_devices
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
-from lmc.weights.init_base import initial_params
+from lmc.weights.init_params import initial_params
 
 WIDTHS, HEAD_SIZE = (32, 96, 288), 16
 RATES = [2.0**power for power in range(-10, -3)]

@@ -21,7 +21,7 @@ def run(argv: list[str]) -> int:
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
     with one_of_many(hosts) as leader:
         from lmc.inference.evaluation import score_model
-        from lmc.weights.loading import open_together
+        from lmc.weights.opening import open_together
         from lmc.weights.run_source import is_run, parse_ref
 
         ref = args.model

@@ -18,7 +18,7 @@ def run(argv: list[str]) -> int:
     add("--overwrite", action="store_true", help="replace an earlier export in OUT")
     args, _ = parse_with_options(parser, argv)
     from lmc.weights.huggingface.export import check_destination, export, stop_advice
-    from lmc.weights.loading import open_model
+    from lmc.weights.opening import open_model
 
     check_destination(args.out, args.overwrite)
     source = open_model(args.model, args.base)

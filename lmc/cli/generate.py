@@ -72,7 +72,7 @@ def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[R
     from lmc.inference.generation_config import Request
     from lmc.inference.sampling import Sampling
     from lmc.inference.serving import Served
-    from lmc.weights.loading import open_together
+    from lmc.weights.opening import open_together
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
     request = Request(args.max_new_tokens, sampling, args.repetition_penalty, args.seed, args.stop, args.batch_size)

@@ -114,7 +114,7 @@ def _forks(design: Design, name: str, request: Request, trained: set[str | None]
 
 def _still_to_train(configs: Iterable[Config], trained: set[str | None]) -> Iterator[Config]:
     """Studies share their bases. One is named by its step, so that a study is refused if its base has trained on."""
-    from lmc.weights.loading import open_model
+    from lmc.weights.opening import open_model
 
     for config in configs:
         if config.run.dir not in trained:

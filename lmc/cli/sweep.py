@@ -177,7 +177,7 @@ def _train(
 
 def _note(error: Exception, folder: "epath.Path", point: Point) -> dict[str, Any]:
     """Report a run's failure. One that came before the run had a folder is recorded too, for `lmc runs`."""
-    from lmc.weights.records import describe_failure, note_failure
+    from lmc.weights.run_status import describe_failure, note_failure
     from lmc.weights.storage import exists, writing
 
     failure = describe_failure(error)

@@ -15,11 +15,12 @@ from lmc.data.loader import open_data
 from lmc.data.sampling import sample
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
-from lmc.inference.evaluation import scoring_config
+from lmc.inference.scoring_config import scoring_config
 from lmc.model.decoder import shared_decoder
 from lmc.model.parameters import specs
 from lmc.symmetry.slots import Weights
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class ComparedModels:
     def weights(self, index: int) -> Weights:
         """One model's, read afresh. A quantised base has the values that the first model's run gives it."""
         held = self.config.compute.frozen_dtype
-        params = load_model(self.sources[index], dtype=held if held in QUANTIZED else None)[1]
+        params = load_weights(self.sources[index], dtype=held if held in QUANTIZED else None)[1]
         weights = {name: np.asarray(value[...], np.float32) for name, value in params.items()}
         for name, array in weights.items():
             if not np.isfinite(array).all():

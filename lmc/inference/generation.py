@@ -49,7 +49,7 @@ class Decoding:
             raise UserError("A stop text cannot be empty.")
 
 
-def checked(prompt: Prompt, model: ModelConfig, tokenizer: Tokenizer, where: str = "The prompt") -> Prompt:
+def checked_prompt(prompt: Prompt, model: ModelConfig, tokenizer: Tokenizer, where: str = "The prompt") -> Prompt:
     """Refuse a prompt that the model cannot read. An empty one stands for the start of a document."""
     assert model.max_positions
     if not prompt.ids:
@@ -84,7 +84,7 @@ def generate(
     A completion depends on its prompt, that prompt's number and `decoding`, but not on its neighbours or the mesh.
     Widths are rounded up to powers of two, so few shapes are compiled, and none again for new `params`.
     """
-    prompts = [checked(prompt, model.config, tokenizer, f"Prompt {n}") for n, prompt in enumerate(prompts, 1)]
+    prompts = [checked_prompt(prompt, model.config, tokenizer, f"Prompt {n}") for n, prompt in enumerate(prompts, 1)]
     prompts = with_equal_slots(prompts)
     mesh = mesh or build_mesh(MeshConfig(), jax.local_devices()[:1])
     # Scanning would copy the weights for each token.

@@ -11,7 +11,7 @@ from lmc.data.media.files import ANYWHERE, MediaRoot
 from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError
-from lmc.inference.generation import Decoding, checked, generate, padded_width
+from lmc.inference.generation import Decoding, checked_prompt, generate, padded_width
 from lmc.inference.replies import Completion, Show
 from lmc.model.decoder import Decoder
 from lmc.model.kernels import choose_kernels
@@ -19,7 +19,7 @@ from lmc.model.parameters import Params
 from lmc.ops.kernel_cases import Usage
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
 from lmc.weights.edits import Edits, find_edits, placed
-from lmc.weights.loading import load_model
+from lmc.weights.loading import load_weights
 from lmc.weights.source import Source
 
 SECTIONS = ("mesh", "compute", "hosts", "data")
@@ -72,13 +72,13 @@ class Served:
         length = padded_width(min(model.max_positions or PROMPT_TOKENS, PROMPT_TOKENS))
         prompt = (np.arange(length) >= length // 4).astype(np.int32)  # padded on the left
         usage = Usage(rows, length, False, dict.fromkeys(model.slot_tokens, 1), lambda: prompt[None])
-        return load_model(self.source, self.mesh, choose_kernels(self.config, self.mesh, usage), self._held)
+        return load_weights(self.source, self.mesh, choose_kernels(self.config, self.mesh, usage), self._held)
 
     @cached_property
     def stored(self) -> Params:
         """The weights without the rounding that decoding gives them."""
         rounded = self._held != self.config.compute.frozen_dtype
-        return load_model(self.source, self.mesh, self.config.compute)[1] if rounded else self._loaded[1]
+        return load_weights(self.source, self.mesh, self.config.compute)[1] if rounded else self._loaded[1]
 
     @property
     def chats(self) -> bool:
@@ -95,7 +95,7 @@ class Served:
         """The paths of the record's media start from `root`."""
         prompt = self._prompter.prompt(record, root)
         prompt = prompt._replace(stop_ids=list(dict.fromkeys([*prompt.stop_ids, *self.source.stop_ids])))
-        return checked(prompt, self.source.model, self.tokenizer, record.where)
+        return checked_prompt(prompt, self.source.model, self.tokenizer, record.where)
 
     def typed_prompt(self, given: str | Mapping[str, Any], chat: bool | None, where: str) -> Prompt:
         """From a text, or from a record's fields."""

@@ -22,7 +22,7 @@ from lmc.parallel.mesh import build_mesh, describe_mesh, local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training import memory
 from lmc.training.step import Trainer
-from lmc.weights.init_base import initial_params
+from lmc.weights.init_params import initial_params
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from lmc.data.opened import Data
 from lmc.data.prompts import Prompt, Prompter, typed_record
 from lmc.data.records import Record
 from lmc.errors import UserError
-from lmc.inference.generation import Decoding, checked, generate
+from lmc.inference.generation import Decoding, checked_prompt, generate
 from lmc.inference.perplexity import Score
 from lmc.inference.sampling import Sampling
 from lmc.model.parameters import Params
@@ -17,7 +17,7 @@ from lmc.training.loop import Loop, named
 from lmc.training.resume import saved_arrays
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import PARAMS
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.source import Source
 from lmc.weights.storage import exists, free_name, listing, locate, reading, writing
@@ -112,4 +112,4 @@ def _sample_prompt(config: Config, data: Data) -> Prompt | None:
         return None
     fields = typed_record(text, config.data.chats)
     prompt = Prompter(config.model, config.data, data.tokenizer).prompt(Record("run.sample_prompt", fields))
-    return checked(prompt, config.model, data.tokenizer, "run.sample_prompt")
+    return checked_prompt(prompt, config.model, data.tokenizer, "run.sample_prompt")

@@ -29,8 +29,9 @@ from lmc.training.resume import NEW_RUN, restorable
 from lmc.training.saved_run import SavedRun, open_teacher
 from lmc.training.state import trainable_names
 from lmc.weights.frozen_models import check_teacher
-from lmc.weights.init_base import apply_base, apply_saved, unsupplied
-from lmc.weights.loading import open_together
+from lmc.weights.init_base import apply_base, apply_saved
+from lmc.weights.init_params import unsupplied
+from lmc.weights.opening import open_together
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import BaseRef, Source

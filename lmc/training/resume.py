@@ -13,9 +13,10 @@ from lmc.ops.quantized import is_quantized
 from lmc.parallel import hosts
 from lmc.training.state import TrainState
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter, best_of, open_all, saved_steps
+from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter, open_all
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, parse_ref
+from lmc.weights.run_status import best_of, saved_steps
 
 log = logging.getLogger(__name__)
 

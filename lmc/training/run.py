@@ -33,7 +33,7 @@ from lmc.training.trackers import Tracker, Trackers, asked_for
 from lmc.training.watchdog import Watchdog
 from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.frozen_models import keep_reference, keep_teacher, read_reference, with_teachers_model
-from lmc.weights.init_base import initial_params
+from lmc.weights.init_params import initial_params
 from lmc.weights.init_settings import first_inherited
 from lmc.weights.loading import read_held, read_resized
 from lmc.weights.run_folder import RunFolder

@@ -16,7 +16,7 @@ from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.frozen_models import reopen_teacher
 from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
-from lmc.weights.loading import open_model, open_together
+from lmc.weights.opening import open_model, open_together
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
 from lmc.weights.source import BaseRef, Source

@@ -10,7 +10,7 @@ from lmc.errors import UserError
 from lmc.model.adapters import check_dropout, is_adapter
 from lmc.model.parameters import Params, Spec
 from lmc.objectives import FrozenWeights
-from lmc.weights.init_base import redrawn
+from lmc.weights.redrawing import redrawn
 
 
 class TrainState(NamedTuple):

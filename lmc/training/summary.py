@@ -16,7 +16,7 @@ from etils import epath
 from lmc.config.values import saved_options
 from lmc.errors import RunError, UserError
 from lmc.training.metrics_file import read_metrics
-from lmc.weights.records import FAILURE, LOCK, MANIFEST, best_of, parse_manifest, saved_steps
+from lmc.weights.run_status import FAILURE, LOCK, MANIFEST, best_of, parse_manifest, saved_steps
 from lmc.weights.storage import exists, is_remote, listing, locate, reading
 
 log = logging.getLogger(__name__)

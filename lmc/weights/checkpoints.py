@@ -22,7 +22,7 @@ from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import ArrayInfo, Damaged
-from lmc.weights.records import MANIFEST, best_of, checksum, parse_manifest, saved_steps
+from lmc.weights.run_status import MANIFEST, best_of, checksum, parse_manifest, saved_steps
 from lmc.weights.storage import copy_tree, free_name, is_remote, is_storage_error, listing, write_file, writing
 
 log = logging.getLogger(__name__)

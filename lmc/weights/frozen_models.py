@@ -16,9 +16,11 @@ from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_splits
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter, saved_steps
-from lmc.weights.loading import abstract_params, on_disk, open_model
+from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter
+from lmc.weights.loading import abstract_params
+from lmc.weights.opening import on_disk, open_model
 from lmc.weights.run_folder import RunFolder, write_run
+from lmc.weights.run_status import saved_steps
 from lmc.weights.source import Abstract, BaseRef, Source
 from lmc.weights.storage import exists, link_or_copy, writing
 

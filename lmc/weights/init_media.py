@@ -9,7 +9,7 @@ from lmc.config.media import EncoderConfig, ImageConfig, Modality
 from lmc.config.patterns import matches
 from lmc.errors import UserError
 from lmc.model.parameters import Params
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.run_source import is_run
 from lmc.weights.source import Abstract, Source
 

@@ -17,9 +17,9 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
-from lmc.weights.checkpoints import PARAMS, CheckpointWriter, saved_steps
+from lmc.weights.checkpoints import PARAMS, CheckpointWriter
 from lmc.weights.inherited import Inherited
-from lmc.weights.records import FAILURE, LOCK, note_failure
+from lmc.weights.run_status import FAILURE, LOCK, note_failure, saved_steps
 from lmc.weights.source import Files, Source
 from lmc.weights.storage import exists, free_name, is_remote, link_or_copy, locate, reading, write_file, writing
 

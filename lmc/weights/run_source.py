@@ -8,8 +8,9 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.parameters import Params
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import MANIFEST, PARAMS, Checkpoint, best_of, open_all
+from lmc.weights.checkpoints import PARAMS, Checkpoint, open_all
 from lmc.weights.run_folder import RunFolder
+from lmc.weights.run_status import MANIFEST, best_of
 from lmc.weights.source import Abstract, BaseRef, Source
 from lmc.weights.storage import exists, files_in, locate
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from tests.runs import metrics, write_text
 from tests.support import as_batch, logits
 
@@ -54,7 +55,7 @@ def test_the_score_depends_on_neither_the_batch_nor_the_mesh(score, tmp_path):
 def test_a_sliding_window_gives_each_target_the_context_that_it_should(score, tiny_run, tmp_path, stride):
     ids = np.frombuffer(write_text(tmp_path / "new.txt", 49, seed=1).read_bytes(), np.uint8)
     windows = np.lib.stride_tricks.sliding_window_view(ids[:-1], 16)
-    scores = jax.nn.log_softmax(logits(*load_model(open_model(str(tiny_run))), as_batch(windows))).tolist()
+    scores = jax.nn.log_softmax(logits(*load_weights(open_model(str(tiny_run))), as_batch(windows))).tolist()
     losses = []
     for place in range(48):
         start = max(0, math.ceil((place - 15) / stride) * stride)  # of the first window to reach this place

@@ -22,7 +22,8 @@ from lmc.connectivity.study import measuring
 from lmc.data.tokenizers import Vocabulary
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import write_run
 from lmc.weights.source import BaseRef
 from tests.runs import TINY, checksums, contents
@@ -80,7 +81,7 @@ def rows_of(path):
 
 
 def weights(run):
-    return jax.device_get(load_model(open_model(str(run)))[1])
+    return jax.device_get(load_weights(open_model(str(run)))[1])
 
 
 def variant(run, folder, changes=None, tokenizer=None, seed=0):

@@ -13,7 +13,8 @@ import lmc
 from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.merging.streaming import Spilled
 from lmc.data.tokenizers import BYTES
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import write_run
 from tests.data.samples import write
 from tests.support import build, randomized, tiny_config
@@ -53,7 +54,7 @@ def merged(command, tmp_path_factory):
 
 
 def weights(run):
-    return jax.device_get(load_model(open_model(str(run)))[1])
+    return jax.device_get(load_weights(open_model(str(run)))[1])
 
 
 def test_weights_and_densities_follow_depth_and_names(merged):

@@ -18,7 +18,8 @@ from lmc.inference.serving import Served
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from tests.exports import FAMILIES, GPT2, LETTERS, in_memory
 from tests.support import as_batch
 
@@ -88,7 +89,7 @@ def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
 )
 def test_a_sharded_model_gives_the_same_tokens(name, axes):
     mesh = build_mesh(MeshConfig(**{"data": 1} | axes))
-    model, params = load_model(model_of(name)[0], mesh)
+    model, params = load_weights(model_of(name)[0], mesh)
     assert not params["layers.0.attention.out.kernel"].is_fully_replicated
     before = generation._decode._cache_size()
     found = generate(model, params, LETTERS, PROMPTS, Decoding(10, WARM), mesh)

@@ -11,7 +11,7 @@ import pytest
 from lmc import plugins
 from lmc.errors import UserError
 from lmc.weights.frozen_models import check_teacher
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from tests.runs import STEP, TINY, checksums, metrics, signal_at
 
 pytestmark = pytest.mark.slow

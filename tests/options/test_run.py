@@ -15,7 +15,8 @@ from lmc.inference.sampling import Sampling
 from lmc.model.parameters import initialize, specs
 from lmc.parallel.mesh import build_mesh
 from lmc.training.trackers import WandB, asked_for
-from lmc.weights.init_base import apply_base, initial_params
+from lmc.weights.init_base import apply_base
+from lmc.weights.init_params import initial_params
 from lmc.weights.loading import abstract_params
 from lmc.weights.run_folder import RunFolder, write_run
 from tests.data.samples import chat, write

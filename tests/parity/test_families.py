@@ -13,7 +13,7 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.mxfp4 import unpack
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.source import Source
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, in_memory, loaded
 from tests.parity.reference import CASES, IDS, assert_match, our_logits, reloaded, save, saved, their_logits

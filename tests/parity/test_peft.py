@@ -12,7 +12,7 @@ from lmc.model.parameters import bind
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.peft.settings import HONOURED, WITHOUT_EFFECT
 from lmc.weights.huggingface.tokenizer import tokenizer_files
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from tests.exports import FAMILIES, GPT2, LETTERS, adapted, edit_json, edit_tensors, loaded
 from tests.parity.reference import IDS, assert_match, our_logits, reloaded, saved, their_logits
 from tests.support import LLAMA, as_batch, assert_close, logits

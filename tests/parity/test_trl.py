@@ -11,7 +11,7 @@ from lmc.data.loader import open_data
 from lmc.parallel.mesh import build_mesh, to_devices
 from lmc.training.step import Trainer
 from lmc.weights.huggingface.export import export
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import write_run
 from tests.support import LLAMA, assert_close, build, randomized, tiny_config
 

@@ -12,7 +12,7 @@ from lmc.data.tokenizers import BYTES, END
 from lmc.inference.serving import Served
 from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.source import BaseRef
 from tests.exports import edit_json, edit_tensors, in_memory
 from tests.modalities import tower

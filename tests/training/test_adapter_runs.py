@@ -9,7 +9,7 @@ import pytest
 
 from lmc.cli.main import main
 from lmc.inference.evaluation import score_model
-from lmc.weights.loading import _alone, open_model
+from lmc.weights.opening import _alone, open_model
 from tests.runs import STEP, TINY, checkpoints, checksums, contents, metrics, signal_at
 
 LORA = ["--adapter=lora", "--adapter.rank=2", "--optim.train", "final_norm"]

@@ -16,8 +16,9 @@ from lmc.ops.local_attention import Mask
 from lmc.ops.peak_scores import peak_scores
 from lmc.parallel.mesh import to_devices
 from lmc.training import qk_clip
-from lmc.weights.init_base import initial_params
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.init_params import initial_params
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from tests.parallel.layouts import placed, trainer_on
 from tests.runs import STEP, checksums, metrics, signal_at
 from tests.support import LLAMA, MLA, MOE, as_batch, assert_close, build, random_batch, randomized, tiny_config
@@ -178,7 +179,7 @@ def test_a_run_with_all_of_them_resumes_exactly_and_exports_its_main_model(train
     assert command("export", f"{whole}@last", out).status == 0
     assert json.loads((out / "config.json").read_text())["model_type"] == "gpt2"
     source = open_model(f"{whole}@last")
-    jax.tree.map(np.testing.assert_array_equal, load_model(open_model(out))[1], load_model(source)[1])
+    jax.tree.map(np.testing.assert_array_equal, load_weights(open_model(out))[1], load_weights(source)[1])
     scored = json.loads(command("eval", f"{whole}@last", "--mesh.data=1", "--json").out)
     assert scored["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
 

@@ -12,7 +12,8 @@ from lmc.errors import UserError
 from lmc.model.parameters import bind, specs
 from lmc.ops.quantized import NF4, held_as, is_quantized, quantized_shapes
 from lmc.parallel.mesh import to_devices
-from lmc.weights.loading import abstract_params, load_model, open_model
+from lmc.weights.loading import abstract_params, load_weights
+from lmc.weights.opening import open_model
 from tests.parallel.layouts import trainer_on
 from tests.runs import STEP, checksums, metrics, signal_at
 from tests.support import LLAMA, MOE, assert_close, build, random_batch, randomized, tiny_config
@@ -115,4 +116,4 @@ def test_a_run_resumes_exactly_scores_generates_and_exports(train_tiny, command,
     assert command("export", whole, tmp_path / "peft").status == 0
     assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["peft_type"] == "LORA"
     assert command("export", whole, tmp_path / "merged", "--merge").status == 0
-    np.testing.assert_array_equal(*(load_model(open_model(x))[1][name] for x in (tmp_path / "merged", base)))
+    np.testing.assert_array_equal(*(load_weights(open_model(x))[1][name] for x in (tmp_path / "merged", base)))

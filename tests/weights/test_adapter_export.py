@@ -12,11 +12,13 @@ from lmc.config.files import dump_config, parse_saved_config
 from lmc.config.resolve import resolve
 from lmc.data.tokenizers import Vocabulary
 from lmc.errors import UserError
-from lmc.inference.evaluation import scoring_config
+from lmc.inference.scoring_config import scoring_config
 from lmc.model.decoder import Decoder
 from lmc.weights.huggingface.export import export
-from lmc.weights.init_base import apply_base, initial_params
-from lmc.weights.loading import abstract_params, open_model
+from lmc.weights.init_base import apply_base
+from lmc.weights.init_params import initial_params
+from lmc.weights.loading import abstract_params
+from lmc.weights.opening import open_model
 from lmc.weights.source import BaseRef
 from tests.exports import FAMILIES, GPT2, LETTERS, adapted, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, assert_close, logits, random_batch
@@ -113,8 +115,8 @@ def test_a_peft_folder_comes_back_onto_a_run_with_adjacent_pairs_and_refuses_ano
     run = replace(in_memory(model)[0], name="run@7", step=7)
     export(replace(source, base=BaseRef(run.name, run.step, run.fingerprint())), tmp_path / "peft")
     runs = {"run@7": run, "other@7": replace(run, name="other@7", fingerprint=lambda: "1")}
-    monkeypatch.setattr("lmc.weights.loading.is_run", runs.__contains__)
-    monkeypatch.setattr("lmc.weights.loading.open_run", runs.__getitem__)
+    monkeypatch.setattr("lmc.weights.opening.is_run", runs.__contains__)
+    monkeypatch.setattr("lmc.weights.opening.open_run", runs.__getitem__)
     found, weights = loaded(tmp_path / "peft")
     assert found.config.rope.pairing == "adjacent"
     assert_close(weights, params, 0)

@@ -9,7 +9,7 @@ import pytest
 
 from lmc.errors import RunError, UserError
 from lmc.weights import run_folder
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import RunFolder
 from tests.bucket import Bucket
 from tests.runs import STEP, TINY, contents, metrics

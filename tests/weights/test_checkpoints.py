@@ -14,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lmc.errors import TransientError, UserError
 from lmc.weights import arrays
 from lmc.weights.arrays import Damaged, checksum
-from lmc.weights.checkpoints import Checkpoint, CheckpointWriter, saved_steps
+from lmc.weights.checkpoints import Checkpoint, CheckpointWriter
+from lmc.weights.run_status import saved_steps
 from lmc.weights.storage import locate
 from tests.runs import contents
 

@@ -10,7 +10,7 @@ from lmc.errors import UserError
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import find_counterpart
 from lmc.weights.huggingface.tokenizer import tokenizer_files
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from tests.exports import LETTERS, edit_json, edit_tensors, loaded
 from tests.parity.reference import assert_match, our_logits
 from tests.recorded_families import FAMILIES, KEPT, ROW, recorded, write_model

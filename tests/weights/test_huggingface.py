@@ -22,7 +22,8 @@ from lmc.model.decoder import Decoder
 from lmc.parallel.mesh import build_mesh
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.family import read_config
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from tests.exports import FAMILIES, GPT2, LATENT, LETTERS, edit_json, edit_tensors, in_memory, loaded
 from tests.support import LLAMA, MOE, assert_close, load_config, logits, random_batch
 
@@ -60,7 +61,7 @@ def test_shards_load_onto_a_mesh_in_slices(tmp_path, monkeypatch):
     source, params = in_memory(FAMILIES["deepseek_v3"])
     export(source, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 3
-    _, found = load_model(open_model(tmp_path / "out"), build_mesh(MeshConfig(fsdp=2, expert=2, tensor=2)))
+    _, found = load_weights(open_model(tmp_path / "out"), build_mesh(MeshConfig(fsdp=2, expert=2, tensor=2)))
     assert found["layers.1.ffn.experts.up.kernel"].addressable_shards[0].data.shape == (2, 8, 4)
     assert_identical(found, params)
 
@@ -365,7 +366,7 @@ def test_a_hub_models_weights_are_fetched_late_unless_its_tied_flag_is_stale(cop
     assert (source.name, source.model.tie_embeddings) == (f"someone/model@{commit}", head != "own")
     assert any((tmp_path / "hub").rglob("model.safetensors")) == (head == "own")
     hub.push("someone/model", {"model.safetensors": b"a later revision"})
-    assert_identical(load_model(source)[1], load_model(open_model(folder))[1])
+    assert_identical(load_weights(source)[1], load_weights(open_model(folder))[1])
 
 
 def test_a_revision_names_a_training_checkpoint_and_is_pinned_to_its_commit(hub, tmp_path):
@@ -378,7 +379,7 @@ def test_a_revision_names_a_training_checkpoint_and_is_pinned_to_its_commit(hub,
     for revision, (commit, params) in steps.items():
         source = open_model(f"lab/pythia{revision}")
         assert source.name == f"lab/pythia@{commit}"
-        assert_identical(load_model(source)[1], params)
+        assert_identical(load_weights(source)[1], params)
     with pytest.raises(UserError, match="lab/pythia@step3000"):
         open_model("lab/pythia@step3000")
 

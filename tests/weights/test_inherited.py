@@ -15,7 +15,8 @@ from lmc.inference.sampling import Sampling
 from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_settings import first_inherited
-from lmc.weights.loading import load_model, open_model
+from lmc.weights.loading import load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import write_run
 from lmc.weights.source import BaseRef
 from tests.exports import GPT2, edit_json, in_memory
@@ -63,7 +64,7 @@ def test_they_outlast_the_base_a_restored_run_and_a_merge(base, tmp_path, comman
     shutil.rmtree(moved)
     assert command(*train, f"--run.restore={tmp_path / 'run'}", f"--run-dir={tmp_path / 'next'}").status == 0
     run = open_model(tmp_path / "next")
-    params = {name: value for name, value in load_model(run)[1].items() if not run.names or name in run.names}
+    params = {name: value for name, value in load_weights(run)[1].items() if not run.names or name in run.names}
     write_run(tmp_path / "merged", run.config, run.tokenizer, params, run)
     status, out, _ = command("export", str(tmp_path / "merged"), str(tmp_path / "out"))
     assert status == 0 and "eos_token_id" not in out
@@ -102,7 +103,7 @@ def test_a_tokenizer_brings_its_settings_from_a_run_or_the_hub(base, hub, tmp_pa
     source = open_model(base)
     commit = hub.push("someone/model", {path.name: path.read_bytes() for path in base.glob("*.json")})
     hub.push("someone/model", {})
-    write_run(tmp_path / "run", tiny_config(), source.tokenizer, load_model(source)[1], source)
+    write_run(tmp_path / "run", tiny_config(), source.tokenizer, load_weights(source)[1], source)
     for name, revisions in ((str(tmp_path / "run"), []), ("someone/model", [f"someone/model={commit}"])):
         config = Config().replace({"data.tokenizer": name, "data.revisions": revisions, "model.max_positions": 512})
         found = first_inherited(config, None, source.tokenizer)

@@ -15,9 +15,11 @@ from lmc.model.parameters import specs
 from lmc.training.state import trainable_names
 from lmc.training.update import Optimizer
 from lmc.weights.huggingface.export import export
-from lmc.weights.init_base import apply_base, initial_params
+from lmc.weights.init_base import apply_base
 from lmc.weights.init_media import find_parts, usable
-from lmc.weights.loading import abstract_params, load_model, open_model
+from lmc.weights.init_params import initial_params
+from lmc.weights.loading import abstract_params, load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.run_folder import write_run
 from tests.modalities import media_batch, tower, whisper
 from tests.runs import checksums, metrics
@@ -183,8 +185,8 @@ def test_an_adapter_s_save_holds_its_new_tower_projector_and_tokens(saved, comma
     shutil.rmtree(lender)
     source = open_model(f"{run}@2")
     assert not any(matches("decoder", name) and "lora" not in name and "added" not in name for name in source.names)
-    model, params = load_model(source)
-    later = load_model(open_model(f"{run}@4"))[1]
+    model, params = load_weights(source)
+    later = load_weights(open_model(f"{run}@4"))[1]
     for name in params:
         held = matches("encoders", name) or name not in source.names
         assert np.array_equal(params[name], later[name]) == held, name
@@ -192,5 +194,5 @@ def test_an_adapter_s_save_holds_its_new_tower_projector_and_tokens(saved, comma
     assert json.loads(scored.out)["loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-6)
 
     export(source, tmp_path / "merged", merge=True)
-    batch, (whole, weights) = media_batch(model.config, ["image"]), load_model(open_model(str(tmp_path / "merged")))
+    batch, (whole, weights) = media_batch(model.config, ["image"]), load_weights(open_model(str(tmp_path / "merged")))
     assert_close(logits(whole, weights, batch)[..., :258], logits(model, params, batch))

@@ -20,8 +20,10 @@ from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.weights.huggingface.export import export
 from lmc.weights.huggingface.tokenizer import tokenizer_files
-from lmc.weights.init_base import apply_base, initial_params
-from lmc.weights.loading import abstract_params, load_model, open_model
+from lmc.weights.init_base import apply_base
+from lmc.weights.init_params import initial_params
+from lmc.weights.loading import abstract_params, load_weights
+from lmc.weights.opening import open_model
 from lmc.weights.source import Source
 from tests.modalities import tower
 from tests.support import LLAMA, TINY, as_batch, build, logits, randomized, tiny_config
@@ -194,7 +196,7 @@ def test_a_tiny_llava_gives_transformers_logits(vision, settings, saving, saved,
     theirs = saved("LlavaForConditionalGeneration", parts | settings | {"image_token_index": 259}, **saving)
     for name, content in tokenizer_files(BYTES, None).items():
         (tmp_path / name).write_bytes(content)
-    model, params = load_model(open_model(str(tmp_path)))
+    model, params = load_weights(open_model(str(tmp_path)))
     ids, pixels, batch = two_pictures(model.config, 259)
     wanted = theirs(input_ids=torch.tensor(ids), pixel_values=pixel_values(torch, pixels, model.config.image)).logits
     assert_within(logits(model, params, batch), wanted, 1e-4)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from lmc import plugins
 from lmc.errors import UserError
 from lmc.weights.huggingface.export import export
-from lmc.weights.loading import open_model
+from lmc.weights.opening import open_model
 from tests.exports import edit_json, in_memory, loaded
 from tests.support import LLAMA, assert_close
 

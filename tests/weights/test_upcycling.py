@@ -6,8 +6,10 @@ import pytest
 from lmc.config import Config
 from lmc.errors import UserError
 from lmc.parallel.mesh import build_mesh
-from lmc.weights.init_base import apply_base, initial_params
-from lmc.weights.loading import abstract_params, open_model
+from lmc.weights.init_base import apply_base
+from lmc.weights.init_params import initial_params
+from lmc.weights.loading import abstract_params
+from lmc.weights.opening import open_model
 from tests.runs import checksums
 from tests.support import LLAMA, assert_close, build, logits, random_batch, randomized, tiny_config
 

@@ -46,7 +46,7 @@ def _race(bench: Bench, rows: int, settings: dict[str, Any] | None = None) -> li
 
 def _ours(clock: Clock, ids: list[list[int]], settings: dict[str, Any] | None) -> None:
     from lmc.weights.huggingface.family import read_config
-    from lmc.weights.loading import open_model
+    from lmc.weights.opening import open_model
 
     find = (
         partial(random_model, read_config(settings, "the benchmark").model) if settings else partial(open_model, MODEL)

@@ -99,11 +99,12 @@ def _load_frozen(text: Path | None) -> list[Row]:
 
     from lmc.batch import Batch
     from lmc.model.parameters import bind
-    from lmc.weights.loading import load_model, open_model
+    from lmc.weights.loading import load_weights
+    from lmc.weights.opening import open_model
 
     source, rows = open_model(FROZEN_BASE), list[Row]()
     for dtype in ("bfloat16", "int8", "nf4"):
-        model, params = load_model(source, compute=ComputeConfig(scan_layers=True), dtype=dtype)
+        model, params = load_weights(source, compute=ComputeConfig(scan_layers=True), dtype=dtype)
         size, loss = sum(array.nbytes for array in jax.tree.leaves(params)) / 1e6, None
         if text:
             ids = np.asarray(source.tokenizer.encode(text.read_text(encoding="utf-8")[:10_000]), np.int32)[None, :513]
