@@ -22,7 +22,7 @@ from lmc.config import Config
 from lmc.config.grid import Point, grid
 from lmc.config.identity import digest
 from lmc.config.megatron import FLAGS
-from lmc.config.unused_flags import AS_FLAGS
+from lmc.config.unused_flags import AS_FLAGS, DROPPABLE
 from lmc.config.values import typed
 from lmc.errors import RunError, TransientError, UserError, is_out_of_memory
 
@@ -64,7 +64,7 @@ def run(argv: list[str]) -> int:
 
     from lmc.weights.storage import exists, locate, reading
 
-    out = locate(args.out or _default_out(next(iter(configs.values())), args.files, swept, flags))
+    out = locate(args.out or _default_out(list(configs.values()), args.files, swept, flags))
     with reading(out):
         if os.path.isfile(out) or (exists(out / "config.yaml") and exists(out / "checkpoints")):
             raise UserError(f"--out: {out} is a file or a run. Give the sweep a folder of its own.")
@@ -114,10 +114,16 @@ def _check(configs: Mapping[str, Config], swept: list[str], flags: Mapping[str, 
         raise UserError("adapter.output would be one folder for several runs. Leave it out, and use lmc export.")
 
 
-def _default_out(config: Config, files: list[str], swept: list[str], flags: Mapping[str, Any]) -> str:
-    """More values for the same axes find the same folder, and so does another cadence or mesh."""
+def _default_out(configs: list[Config], files: list[str], swept: list[str], flags: Mapping[str, Any]) -> str:
+    """More values for the same axes find the same folder, and so does another cadence, mesh or unused flag."""
+    config, used = configs[0], {name for config in configs for name in config.flat(given=True)}
+    # A flag counts if a further value of an axis could put it to use.
+    used |= {name for name, deciders in DROPPABLE.items() if any(axis.startswith(deciders) for axis in swept)}
+    ignored = {AS_FLAGS, *flags.get(AS_FLAGS, {}).keys() - used}
     base = {
-        name: typed(name, flags[name]) for name in flags if not name.startswith(("run.", "wandb.", "mesh.", AS_FLAGS))
+        name: typed(name, value)
+        for name, value in flags.items()
+        if name not in ignored and not name.startswith(("run.", "wandb.", "mesh."))
     }
     axes = "-".join(option.rpartition(".")[2] for option in swept)[:100]
     return os.path.join(config.run.save_dir, f"sweep-{axes}-{digest(base, [*files, *swept, config.run.restore])}")

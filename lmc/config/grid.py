@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -91,12 +92,16 @@ def _choice(key: str, given: Any) -> Choice:
 
 
 def _in_a_name(value: Any) -> str:
-    """Text that had to be changed gains a hash, so that a/b and a_b do not meet."""
+    """Text that had to be changed gains a hash, so that a/c and b/c do not meet.
+
+    A path keeps only its last part, since the folder's name is also the run's name in W&B.
+    """
     items = value if isinstance(value, list) else [value]
     words = [item if isinstance(item, str) else json.dumps(item) for item in items]
-    safe = "+".join(re.sub(r"[^\w.-]+", "_", word, flags=re.ASCII) for word in words)
     if not isinstance(value, str | list):
         return words[0]
+    ends = [os.path.basename(word.rstrip("/")) for word in words]
+    safe = "+".join(re.sub(r"[^\w.-]+", "_", end, flags=re.ASCII) for end in ends)
     if safe == "+".join(words) and 0 < len(safe) <= MAX_VALUE:
         return safe
     return f"{safe[-MAX_VALUE:].strip('_.') or 'empty'}-{digest({'': value}, ())}"

@@ -18,7 +18,14 @@ AS_FLAGS = "reference flags"
 EXPERTS = ("model.moe.shared_experts", "model.moe.top_k", "model.moe.scaling_factor")
 LATENT = tuple(f"model.mla.{name}" for name in ("q_rank", "kv_rank", "nope_size", "rope_size", "value_size"))
 ADAM = ("optim.beta1", "optim.beta2", "optim.eps")
-DROPPABLE = (*EXPERTS, *LATENT, *ADAM, "model.rope.dim", "optim.min_learning_rate")
+# Each option that may be dropped, with the prefixes of the options that decide whether it is.
+DROPPABLE = {
+    **dict.fromkeys(EXPERTS, ("model.moe.experts",)),
+    **dict.fromkeys(LATENT, ("model.attention",)),
+    **dict.fromkeys(ADAM, ("optim.name",)),
+    "model.rope.dim": ("model.positions", "model.attention", "model.mla."),
+    "optim.min_learning_rate": ("optim.schedule",),
+}
 SPELLINGS = {canonical(flag): (flag, option) for flag, option in COMMON.items() if option in DROPPABLE}
 
 

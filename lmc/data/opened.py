@@ -66,6 +66,11 @@ class Data:
         return data_fingerprint(self.tokenizer.fingerprint, sources)
 
     @property
+    def shuffled(self) -> bool:
+        """Whether the seed decides the order of any training rows."""
+        return any(rows.seed is not None for rows in self._rows.get("train", ()))
+
+    @property
     def prompt_format(self) -> str | None:
         """The template of the chats that train, if any do."""
         facts = [rows.arrays.facts for rows in self._rows.get("train", ())]

@@ -104,7 +104,7 @@ def _counts_at(steps: Sequence[int], lines: Sequence[Line], name: str) -> Any:
 
 
 def _dress(axes: "Axes", layout: Layout, from_zero: bool) -> None:
-    from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+    from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
     if layout.log_x:
         axes.set_xscale("log", nonpositive="mask")
@@ -114,8 +114,8 @@ def _dress(axes: "Axes", layout: Layout, from_zero: bool) -> None:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     for axis in (axes.xaxis, axes.yaxis):
         low, high = axis.get_view_interval()
-        if axis.get_scale() == "log" and high < 10 * low:  # as a loss often is, with no power of ten to mark
-            axis.set_major_locator(MaxNLocator(5))
+        if axis.get_scale() == "log" and high < 100 * low:  # as a loss often is, with too few powers of ten to mark
+            axis.set_major_locator(MaxNLocator(5) if high < 10 * low else LogLocator(subs=(1, 2, 5)))
             axis.set_minor_locator(NullLocator())
             axis.set_major_formatter("{x:g}")
     if not layout.log_x:

@@ -12,7 +12,7 @@ from lmc.config.model import TRAINING_ONLY
 from lmc.errors import UserError
 from lmc.training.default_folder import Start
 from lmc.training.history import TEACHER
-from lmc.training.layering import PARENT_FILE
+from lmc.training.layering import PARENT_FILE, fork_step
 from lmc.training.resume import check_inputs
 from lmc.training.saved_run import SavedRun, fingerprint_now
 from lmc.weights.run_folder import RunFolder
@@ -39,10 +39,15 @@ def open_parent(ref: str) -> SavedRun:
     parent, steps = SavedRun.open(folder), folder.steps()
     if parent.checkpoint and "data" not in parent.checkpoint.notes:
         raise UserError(f"{folder.path} holds only weights, so it cannot be forked. --init-from starts from them.")
+    first = fork_step(parent.config.init.fork)
+    if choice and choice.isdecimal() and int(choice) < first:
+        raise UserError(
+            f"{folder.path} began as a fork of {parent.config.init.fork}. For step {choice}, fork that run."
+        )
     if choice == "0":
         return parent._replace(checkpoint=None)
     if choice and choice.isdecimal() and int(choice) not in steps:
-        kept = ", ".join(map(str, [0, *steps]))
+        kept = ", ".join(map(str, steps if first else [0, *steps]))
         raise UserError(
             f"{folder.path} did not keep step {choice}. It can be forked at {kept}. "
             "A run keeps every Nth step if it is trained with --keep-every N."
@@ -83,6 +88,8 @@ def forked(start: Start, parent: SavedRun) -> Start:
     for line in parent.history:
         if line["step"] > step and line.get("changed", {}).keys() & set(SCHEDULE):
             log.warning("%s changed its schedule at step %d. The fork takes the new one.", path, line["step"])
+    if "seed" in changes and not start.data.shuffled:
+        log.warning("This data is read in order, so the new seed changes only dropout. --data.shuffle shuffles it.")
 
     changes |= {name: pair for name, pair in settings.items() if name in (*SCHEDULE, "data.path", "data.mixture")}
     record = {

@@ -61,6 +61,11 @@ def layered(layers: Sequence[Options]) -> Config:
     return merge([data, *layers], base)
 
 
+def fork_step(fork: str | None) -> int:
+    """The step in a saved run's `init.fork`, which is always spelt RUN@STEP there. Any other run begins at 0."""
+    return int(fork.rpartition("@")[2]) if fork else 0
+
+
 def _base_options(given: Options) -> Options:
     if not given.get("init.base"):
         return {}

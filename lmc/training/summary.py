@@ -15,6 +15,7 @@ from etils import epath
 
 from lmc.config.values import saved_options
 from lmc.errors import RunError, UserError
+from lmc.training.layering import fork_step
 from lmc.training.metrics_file import read_metrics
 from lmc.weights.run_status import FAILURE, LOCK, MANIFEST, best_of, parse_manifest, saved_steps
 from lmc.weights.storage import exists, is_remote, listing, locate, reading
@@ -33,7 +34,7 @@ class Summary:
     status: str = "damaged"
     error: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # resolved, as JSON's types
-    given: set[str] | None = None  # those that its commands named, if it has a history
+    given: set[str] | None = None  # those that its first command named or a later one changed, if it has a history
     step: int | None = None
     best_step: int | None = None
     best_loss: float | None = None
@@ -96,7 +97,8 @@ def summarise(folder: epath.Path) -> Summary:
             return Summary(folder, "running" if held else failure["status"], failure["error"], options, set(options))
         run.options = saved_options((folder / "config.yaml").read_bytes(), str(folder / "config.yaml"))
         if history := read_metrics(folder / "history.jsonl"):
-            run.given = {name for line in history for name in line.get("options", ())}
+            changed = {name for line in history for name in line.get("changed", ())}
+            run.given = {*history[0].get("options", ()), *changed}  # `lmc train RUN` repeats every option
         lines, saved = read_metrics(folder / "metrics.jsonl"), _checkpoints(run)
         run.step = max([0, *(line["step"] for line in lines), *(each.step for each in saved)])
         _add_cost(run, lines)
@@ -162,6 +164,7 @@ def _status(run: Summary, last: dict[str, Any], saved: list[_Saved], can_tell: b
 
 
 def _add_best(run: Summary, lines: list[dict[str, Any]], saved: list[_Saved]) -> None:
+    lines = [line for line in lines if line["step"] > fork_step(run.options["init.fork"])]  # not its parent's
     losses = {line["step"]: loss for line in lines if (loss := _number(line, "eval_loss")) is not None}
     if best := best_of(saved):
         run.best_step, run.measure, run.data = best.step, best.measure, best.notes.get("data")

@@ -15,6 +15,8 @@ import pytest
 import yaml
 from matplotlib.figure import Figure
 
+from lmc.training.curves import Layout, draw_curves
+from lmc.training.summary import summarise
 from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.storage import locate
 from tests.runs import contents, metrics
@@ -82,6 +84,16 @@ def test_each_run_has_its_status_and_none_hides_another(command, variant, tmp_pa
     assert command("runs", tmp_path / "missing").status == 2
 
 
+def test_resuming_from_its_folder_does_not_make_every_option_a_given_one(variant):
+    lines = [
+        {"step": 0, "options": {"seed": 0}, "changed": {}},
+        {"step": 4, "options": {"seed": 0, "optim.steps": 12, "optim.beta1": 0.9}, "changed": {"optim.steps": [4, 12]}},
+    ]
+    folder = variant("a")
+    (folder / "history.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert summarise(locate(folder)).given == {"seed", "optim.steps"}
+
+
 def test_released_runs_are_listed_without_jax(variant):
     program = "import sys; from lmc.cli.main import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
     pairs = variant("pairs", {"objective.name": "dpo", "objective.beta": 0.2})
@@ -107,5 +119,8 @@ def test_a_plot_says_what_differs(command, variant, tiny_run, tmp_path, monkeypa
     assert labels == ["a: optim.weight_decay=0.0", "b: optim.weight_decay=0.1", "optim.weight_decay=0.2"]
     assert (panel.get_xscale(), panel.get_yscale()) == ("log", "log")
     assert panel.lines[0].get_xydata().tolist() == [[x["tokens"], x["eval_loss"]] for x in metrics(tiny_run)[1::2]]
+    draw_curves({"": [{"step": 5, "loss": 2.0}, {"step": 50, "loss": 1.0}]}, Layout(log_x=True))
+    ticks = {label.get_text() for label in figures[1].axes[0].get_xticklabels(which="both")}
+    assert ticks >= {"5", "10", "20", "50"} and not any("times" in tick for tick in ticks)
     status, _, err = command("plot", tmp_path, "--metric=grad")
     assert status == 2 and "grad_norm, learning_rate, loss" in err

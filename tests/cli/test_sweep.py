@@ -29,7 +29,19 @@ def test_a_folder_is_named_by_its_values_however_they_are_spelt():
     points = grid(["""data-path="a,b",a/b,a_b,../..,gs://b/c""", "model.moe.layers=[0,1],[1]"], ())
     assert [point.options["data.path"] for point in points[::2]] == ["a,b", "a/b", "a_b", "../..", "gs://b/c"]
     assert len({point.name for point in points}) == 10 and not any("/" in point.name for point in points)
+    assert grid(["fork-from=/home/me/run@4"], ())[0].name.startswith("init.fork=run_4-")  # which W&B gets
     assert load_config([*points[0].words, "--model.moe.experts=2"]).model.moe.layers == (0, 1)
+
+
+def test_the_default_folder_ignores_a_flag_that_no_value_of_the_axes_could_use(sweep):
+    def out(flags):
+        status, printed, err = sweep(*flags.split(), "--slurm=job.sh")
+        assert status == 0, err
+        return printed.split()[-1]
+
+    assert out("--sweep=seed=0") == out("--sweep=seed=0,1 --topk=2 --rotary-dim=4")
+    assert out("--sweep=seed=0 --num-routed-experts=4") != out("--sweep=seed=0 --num-routed-experts=4 --topk=1")
+    assert out("--sweep=num-routed-experts=0 --topk=1") == out("--sweep=num-routed-experts=0,4 --topk=1")
 
 
 @pytest.mark.parametrize(

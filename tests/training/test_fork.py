@@ -1,12 +1,15 @@
 """--fork-from: a new run from another's whole state."""
 
 import json
+import logging
 import shutil
 import signal
 
 import pytest
 
 import lmc
+from lmc.parallel.mesh import build_mesh
+from lmc.training.prepare import prepare
 from lmc.weights.run_folder import RunFolder
 from tests.runs import STEP, checkpoints, checksums, contents, metrics, signal_at, trainer_with_shared_step, write_text
 
@@ -31,6 +34,25 @@ def test_a_fork_with_nothing_changed_is_its_parent_and_leaves_it_alone(parent, c
         assert RunFolder(fork).config().init.fork == f"{parent}@{step}"
     assert checkpoints(fork) == ["12"]  # The step that both share is not the fork's to call best.
     assert contents(parent) == before
+
+
+def test_a_fork_does_not_pass_its_parents_steps_off_as_its_own(parent, command, monkeypatch):
+    with monkeypatch.context() as patch:
+        signal_at(STEP, 1, signal.SIGTERM, patch.setattr)
+        assert command("train", "--fork-from=a@8", "--run-dir=b").status == 128 + signal.SIGTERM
+    [run] = json.loads(command("runs", "b", "--json").out)
+    assert (run["status"], run["best_step"], run["best_loss"]) == ("stopped", None, None)
+    for step in (0, 4):
+        status, _, err = command("train", f"--fork-from=b@{step}")
+        assert status == 2 and f"began as a fork of {parent}@8" in err, err
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_new_seed_that_cannot_reorder_the_data_gets_a_warning(parent, caplog, monkeypatch, shuffle):
+    monkeypatch.setattr("lmc.training.fork.log", logging.getLogger("fork"))
+    config = lmc.load_config({"init.fork": "a@4", "seed": 1, "data.shuffle": shuffle})
+    prepare(config, build_mesh(config.mesh))
+    assert ("read in order" in caplog.text) != shuffle
 
 
 def test_what_a_fork_cannot_change_is_refused_by_name(parent, command, tmp_path):
