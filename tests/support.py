@@ -8,7 +8,9 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.config import Config
-from lmc.config.loading import FIELDS, merge, parse_flags, read_options
+from lmc.config.flags import parse_flags
+from lmc.config.loading import FIELDS, read_options
+from lmc.config.merging import merge
 from lmc.config.resolve import resolve
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind, specs

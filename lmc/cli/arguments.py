@@ -8,7 +8,8 @@ from typing import Any
 from lmc import plugins
 from lmc.config import Config
 from lmc.config.files import recipes
-from lmc.config.loading import FIELDS, parse_flags
+from lmc.config.flags import parse_flags
+from lmc.config.loading import FIELDS
 from lmc.config.megatron import FLAGS
 from lmc.errors import UserError
 from lmc.training.layering import layered, options_in

@@ -5,8 +5,9 @@ import json
 from typing import Any
 
 from lmc.cli.arguments import parse_with_options
-from lmc.cli.signals import one_of_many
+from lmc.cli.job import joined_job
 from lmc.config import Config
+from lmc.text_tables import cell
 
 
 def run(argv: list[str]) -> int:
@@ -17,7 +18,7 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args, options = parse_with_options(parser, argv, ("hosts",))
-    with one_of_many(Config().replace(options).hosts) as leader:
+    with joined_job(Config().replace(options).hosts) as leader:
         from lmc.training.check import check_devices
 
         report = check_devices()
@@ -29,7 +30,7 @@ def run(argv: list[str]) -> int:
 def _as_text(report: dict[str, Any]) -> str:
     """Markdown, which reads well in a terminal and in a bug report."""
     kernels = [
-        [row["op"], row["name"], _shown(row["error"], "{:.1e}"), f"{1000 * row['seconds']:.3g}", _verdict(row)]
+        [row["op"], row["name"], cell(row["error"], ".1e"), f"{1000 * row['seconds']:.3g}", _verdict(row)]
         for row in report["kernels"]
     ]
     kernels += [[row["op"], row["name"], "", "", f"not run: {row['problem']}"] for row in report["skipped"]]
@@ -37,9 +38,9 @@ def _as_text(report: dict[str, Any]) -> str:
         [
             row["name"],
             row["mesh"],
-            _shown(row["tokens_per_second"], "{:,.0f}"),
-            _shown(row["mfu"], "{:.1%}"),
-            _shown(row["peak_bytes"] and row["peak_bytes"] / 2**20, "{:,.0f}"),
+            cell(row["tokens_per_second"], ",.0f"),
+            cell(row["mfu"], ".1%"),
+            cell(row["peak_bytes"] and row["peak_bytes"] / 2**20, ",.0f"),
             f"FAILED: {row['problem']}" if row["problem"] else "trains",
         ]
         for row in report["workloads"]
@@ -47,8 +48,8 @@ def _as_text(report: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     parts = [
         f"Device: {report['devices']} x {report['device']}\nVersions: {versions}",
-        _table(["Op", "Kernel", "Error", "ms", "Result"], sorted(kernels, key=lambda row: row[0])),
-        _table(["Workload", "Mesh", "Tokens/s", "MFU", "Peak MiB", "Result"], workloads),
+        _markdown(["Op", "Kernel", "Error", "ms", "Result"], sorted(kernels, key=lambda row: row[0])),
+        _markdown(["Workload", "Mesh", "Tokens/s", "MFU", "Peak MiB", "Result"], workloads),
         "\n".join(f"- {row['name']}: {row['model']}" for row in report["workloads"]),
     ]
     return "\n\n".join(parts)
@@ -58,11 +59,7 @@ def _verdict(row: dict[str, Any]) -> str:
     return f"WRONG: {row['problem']}" if row["problem"] else "chosen" if row["chosen"] else "right"
 
 
-def _shown(value: float | None, form: str) -> str:
-    return "" if value is None else form.format(value)
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
     """The last column may hold a long message, and so is not padded."""
     widths = [max(3, *(len(row[column]) for row in (header, *rows))) for column in range(len(header) - 1)] + [6]
     lines = [header, ["-" * width for width in widths], *rows]

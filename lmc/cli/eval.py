@@ -3,8 +3,8 @@
 from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
+from lmc.cli.job import joined_job
 from lmc.cli.main import printable, show
-from lmc.cli.signals import one_of_many
 from lmc.config import Config
 from lmc.errors import UserError
 from lmc.escapes import as_json
@@ -19,7 +19,7 @@ def run(argv: list[str]) -> int:
     sections = ("data", "objective", "answers", "mesh", "compute", "hosts", "online_evaluation_config")
     args, overrides = parse_with_options(parser, argv, sections)
     hosts = Config().replace({name: value for name, value in overrides.items() if name.startswith("hosts.")}).hosts
-    with one_of_many(hosts) as leader:
+    with joined_job(hosts) as leader:
         from lmc.inference.evaluation import score_model
         from lmc.weights.opening import open_together
         from lmc.weights.run_source import is_run, parse_ref

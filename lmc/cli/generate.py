@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lmc.cli.arguments import model_parser, parse_with_options
+from lmc.cli.job import joined_job
 from lmc.cli.main import printable
-from lmc.cli.signals import one_of_many
 from lmc.config import Config
 from lmc.data.media.files import ANYWHERE, MediaRoot
 from lmc.data.records import Record
@@ -63,7 +63,7 @@ def run(argv: list[str]) -> int:
     records = None if args.input is None else list(read_records(args.input))
     if records == []:
         raise UserError(f"{args.input} has no records.")
-    with one_of_many(Config().replace(options).hosts) as leader:
+    with joined_job(Config().replace(options).hosts) as leader:
         _generate(args, options, records, leader)
     return 0
 

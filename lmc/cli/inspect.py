@@ -53,7 +53,7 @@ def run(argv: list[str]) -> int:
 
         pairs = chosen_objective(config.objective).pairs
     if config.init.base or config.init.fork or config.objective.teacher:
-        from lmc.training.saved_run import with_models
+        from lmc.training.dry_run import with_models
 
         config, tokenizer = with_models(config)
     data = open_data(config.data, config.seed, tokenizer, model=config.model, pairs=pairs)

@@ -46,10 +46,10 @@ def run(argv: list[str]) -> int:
         raise UserError("--slices needs --topology, which describes one slice.")
 
     from lmc.parallel.mesh import build_mesh, describe_mesh
-    from lmc.training.plan import imagined_mesh, plan, pod_mesh
+    from lmc.training.plan import abstract_mesh, plan, topology_mesh
 
-    real = pod_mesh(config, args.topology, args.slices or 1) if args.topology is not None else None
-    mesh = real or (build_mesh(config.mesh) if args.compile else imagined_mesh(config, args.devices))
+    described = topology_mesh(config, args.topology, args.slices or 1) if args.topology is not None else None
+    mesh = described or (build_mesh(config.mesh) if args.compile else abstract_mesh(config, args.devices))
     result = plan(config, mesh)
     print(json.dumps(dataclasses.asdict(result)) if args.json else _report(result, describe_mesh(mesh)))
     return 1 if result.compiled and not result.compiled.fits else 0

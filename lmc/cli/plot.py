@@ -59,9 +59,9 @@ def run(argv: list[str]) -> int:
 
 def _metrics(name: str) -> dict["epath.Path", list[Line]]:
     """The lines of each run in or under a folder that has any."""
-    from lmc.training.metrics_file import read_metrics
-    from lmc.training.summary import find_runs
-    from lmc.weights.storage import locate, reading
+    from lmc.training.discovery import find_runs
+    from lmc.training.step_lines import read_lines
+    from lmc.weights.storage import locate
 
     folders = find_runs([name])
     if locate(name) in folders:  # and not the runs that may lie inside it
@@ -70,26 +70,23 @@ def _metrics(name: str) -> dict["epath.Path", list[Line]]:
         from lmc.weights.run_source import parse_ref
 
         folders = [parse_ref(name)[0].path]
-    found: dict[epath.Path, list[Line]] = {}
-    for folder in folders:
-        with reading(folder):
-            found[folder] = [drawn_part(line, list(line)) for line in read_metrics(folder / "metrics.jsonl")]
-    if not any(found.values()):
+    lines = {folder: read_lines(folder / "metrics.jsonl") for folder in folders}
+    if not any(lines.values()):
         raise UserError(f"{name} has no metrics to draw: {folders[0] / 'metrics.jsonl'} is missing or empty.")
-    for folder in [folder for folder in found if not found[folder]]:
-        log.warning("%s has no metrics, and is left out.", folder)
-        del found[folder]
-    return found
+    for folder in folders:
+        if not lines[folder]:
+            log.warning("%s has no metrics, and is left out.", folder)
+    return {folder: [drawn_part(line, list(line)) for line in own] for folder, own in lines.items() if own}
 
 
 def _labels(runs: Sequence["Summary"]) -> list[str]:
     """What differs between the runs, after their folders' names where those add something."""
-    from lmc.training.comparison import scale, short_names, shown, telling
+    from lmc.training.comparison import distinguishing, loss_basis, short_names, value_text
 
-    if len({(run.data, run.options.get("objective.name")) for run in runs if scale(run)}) > 1:
+    if len({(run.data, run.options.get("objective.name")) for run in runs if loss_basis(run)}) > 1:
         log.warning("These runs differ in their data, tokenizer or objective, so their losses may not compare.")
-    options = telling(runs, MAX_OPTIONS)
-    labels = [", ".join(f"{name}={shown(run, name)}" for name in options if name in run.options) for run in runs]
+    options = distinguishing(runs, MAX_OPTIONS)
+    labels = [", ".join(f"{name}={value_text(run, name)}" for name in options if name in run.options) for run in runs]
     distinct = len(set(labels)) == len(labels)
     named = []
     for name, label in zip(short_names(runs), labels, strict=True):

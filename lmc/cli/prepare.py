@@ -50,7 +50,7 @@ def run(argv: list[str]) -> int:
 
     tokenizer = None
     if config.init.base or config.init.fork or config.objective.teacher:
-        from lmc.training.saved_run import with_models
+        from lmc.training.dry_run import with_models
 
         config, tokenizer = with_models(config)
     job = Job(config.data, config.model, tokenizer, args.out, args.valid_share)

@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from lmc.cli.arguments import parse_with_options
@@ -14,8 +13,6 @@ from lmc.spreadsheet import as_csv
 
 if TYPE_CHECKING:
     from lmc.training.summary import Summary
-
-MAX_OPTIONS = 6  # columns
 
 
 def add_formats(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +27,8 @@ def run(argv: list[str]) -> int:
     add_formats(parser)
     args, _ = parse_with_options(parser, argv)
 
-    from lmc.training.summary import find_runs, summarise_all
+    from lmc.training.discovery import find_runs
+    from lmc.training.summary import summarise_all
     from lmc.weights.storage import listing, locate, reading
 
     for name in args.folders:
@@ -50,6 +48,7 @@ def _by_numbers(path: object) -> list[Any]:
 
 
 def report(runs: Sequence["Summary"], args: argparse.Namespace) -> None:
+    from lmc.cli.run_table import table
     from lmc.training.comparison import as_records
 
     if args.json:
@@ -61,63 +60,3 @@ def report(runs: Sequence["Summary"], args: argparse.Namespace) -> None:
         print(printable(as_csv(rows)), end="")
     else:
         show(printable(table(runs)))
-
-
-def table(runs: Sequence["Summary"]) -> str:
-    from lmc.training.comparison import SEEDS, differing, over_seeds, scale, short_names, shown, telling
-
-    options, names = telling(runs, MAX_OPTIONS), short_names(runs)
-    scales = list(dict.fromkeys(filter(None, map(scale, runs))))
-
-    def described(run: "Summary", columns: Sequence[str]) -> dict[str, str]:
-        kind = scale(run)
-        data = f"#{scales.index(kind) + 1}" if kind and len(scales) > 1 else ""
-        return {name: shown(run, name) for name in columns} | {"data": data}
-
-    # A sweep's folders already spell their options out.
-    unsaid = [
-        option
-        for option in options
-        if not all(f"{option}={shown(run, option)}" in run.path.name.split(",") for run in runs)
-    ]
-    rows = [{"run": name} | described(run, unsaid) | _progress(run) for name, run in zip(names, runs, strict=True)]
-    parts, groups = [_aligned(rows)], over_seeds(runs)
-    if any(len(group.runs) + group.left_out > 1 for group in groups):
-        rows = []
-        for group in groups:
-            seeds = f"{len(group.runs)}" + f" of {len(group.runs) + group.left_out}" * bool(group.left_out)
-            figures = {"seeds": seeds, "mean best loss": _text(group.mean, ".4f"), "std": _text(group.std, ".4f")}
-            rows.append(described(group.runs[0], [name for name in options if name not in SEEDS]) | figures)
-        parts.append(_aligned(rows))
-    notes = [f"{name}: {run.error}" for name, run in zip(names, runs, strict=True) if run.error]
-    if len(scales) > 1:
-        notes.append("Runs with another number under data had other data, tokenizers or objectives: compare with care.")
-    if any(run.options.get("run.eval_batches") and run.best_loss is not None for run in runs):
-        notes.append("* Evaluations were capped, by run.eval_batches.")
-    if others := [name for name in differing(runs) if name not in options]:
-        notes.append(f"They also differ in {', '.join(others[:3])}{', ...' * (len(others) > 3)}; --csv shows all.")
-    return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
-
-
-def _progress(run: "Summary") -> dict[str, str]:
-    steps, loss = run.options.get("optim.steps"), _text(run.best_loss, ".4f")
-    return {
-        "status": run.status,
-        "step": _text(run.step, "d") + f"/{steps}" * (steps not in (None, run.step) and run.step is not None),
-        "best loss": loss + "*" * bool(loss and run.options.get("run.eval_batches")),
-        "test loss": _text(run.test_loss, ".4f"),
-        "time": "" if run.seconds is None else str(timedelta(seconds=round(run.seconds))),
-        "tokens": _text(run.tokens, ",.0f"),
-        "FLOPs": _text(run.flops, ".2e"),
-    }
-
-
-def _text(number: float | None, form: str) -> str:
-    return "" if number is None else format(number, form)
-
-
-def _aligned(rows: Sequence[dict[str, str]]) -> str:
-    """Under a header, and without the columns that are empty."""
-    columns = [[name, *(row[name] or "-" for row in rows)] for name in rows[0] if any(row[name] for row in rows)]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))

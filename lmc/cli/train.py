@@ -4,8 +4,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from lmc.cli.arguments import parse_run
+from lmc.cli.job import joined_job
 from lmc.cli.main import printable, show
-from lmc.cli.signals import end_stalled_run, one_of_many, stop_requests
+from lmc.cli.signals import end_stalled_run, stop_requests
 from lmc.inference.grading import as_error
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def run(argv: list[str]) -> int:
     config, _ = parse_run(argv, "train")
-    with one_of_many(config.hosts) as leader:
+    with joined_job(config.hosts) as leader:
         with stop_requests() as stop:
             from lmc.cli.progress import Display
             from lmc.training.run import train

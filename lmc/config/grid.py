@@ -19,14 +19,14 @@ MAX_POINTS = 1000  # which is also what a Slurm array may hold by default
 MAX_VALUE, MAX_NAME = 40, 200  # characters in a folder's name
 
 
-class Choice(NamedTuple):
+class AxisValue(NamedTuple):
     option: str
     value: Any  # as JSON's types, so that 1e-3 and 0.001 are one
     words: list[str]  # that give it to `lmc train`
 
 
 class Point(NamedTuple):
-    choices: tuple[Choice, ...]
+    choices: tuple[AxisValue, ...]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def grid(sweeps: Sequence[str], flags: Collection[str]) -> list[Point]:
     return [Point(choices) for choices in itertools.product(*axes)]
 
 
-def _axis(text: str) -> list[Choice]:
+def _axis(text: str) -> list[AxisValue]:
     key, _, listed = text.partition("=")
     try:
         values = parse_yaml(f"[{listed}]", f"--sweep {key}")
@@ -77,18 +77,18 @@ def _axis(text: str) -> list[Choice]:
     return choices
 
 
-def _choice(key: str, given: Any) -> Choice:
+def _choice(key: str, given: Any) -> AxisValue:
     given = "null" if given is None else given
     found = flatten({key: given})
     if isinstance(given, dict) or not found:
         raise UserError(f"--sweep {key}: the key must name one option, and a value with {{}} or ': ' needs quotes.")
     option, value = next(iter(found.items()))
     if isinstance(given, str):
-        return Choice(option, typed(option, value), [f"--{key}={given}"])
+        return AxisValue(option, typed(option, value), [f"--{key}={given}"])
     if not (isinstance(given, list) and accepts(option, tuple)):
         raise UserError(f"--sweep {key}: {option} takes no list. If that is text, put it in quotes.")
     items = [item if isinstance(item, str) else json.dumps(item) for item in given]
-    return Choice(option, typed(option, value), [f"--{key}", *items])
+    return AxisValue(option, typed(option, value), [f"--{key}", *items])
 
 
 def _in_a_name(value: Any) -> str:

@@ -12,22 +12,22 @@ from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Options = dict[str, Any]
+OptionLayer = dict[str, Any]  # of options, by dotted name
 Provider = Literal["mock", "llava_vlm", "video_llava_vlm", "llava_avlm"]
 PLACEHOLDERS = ("<image>", "<video>", "<audio>")
 
 
-def _under(prefix: str, **options: Any) -> Options:
+def _under(prefix: str, **options: Any) -> OptionLayer:
     return {f"{prefix}.{name}": value for name, value in options.items()}
 
 
-def _llama(layers: int, width: int, heads: int, kv_heads: int | None, ffn_width: int, base: float) -> Options:
+def _llama(layers: int, width: int, heads: int, kv_heads: int | None, ffn_width: int, base: float) -> OptionLayer:
     sizes = _under("model", layers=layers, width=width, heads=heads, kv_heads=kv_heads, ffn_width=ffn_width)
     kind = _under("model", norm="rms", activation="silu", gated_mlp=True, bias=False, tie_embeddings=False, dropout=0)
     return sizes | kind | {"model.positions": "rope"} | _under("model.rope", base=base, pairing="halves")
 
 
-def _projector(width: int, norm: str, bias: bool = False) -> Options:
+def _projector(width: int, norm: str, bias: bool = False) -> OptionLayer:
     return _under("model.image.projector", width=width, norm=norm, bias=bias)
 
 
@@ -111,7 +111,7 @@ class OnlineEvaluation(Section):
 FLAGS = dict(Flags.options())
 
 
-def with_online_evaluation(layer: Options) -> Options:
+def with_online_evaluation(layer: OptionLayer) -> OptionLayer:
     """Replace --online-evaluation-config by the `answers` options in its file. `lmc eval` takes this flag too."""
     rest = dict(layer)
     path = rest.pop("online_evaluation_config", None)
@@ -135,7 +135,7 @@ def given_flags(layers: Sequence[Mapping[str, Any]]) -> Flags:
     return validated(Flags, {name: value for layer in layers for name, value in layer.items() if name in FLAGS})
 
 
-def expand(flags: Flags, layers: Sequence[Mapping[str, Any]]) -> list[Options]:
+def expand(flags: Flags, layers: Sequence[Mapping[str, Any]]) -> list[OptionLayer]:
     """The same layers of options, with each flag replaced by what it means where it was last given.
 
     Presets go beneath all else, and an option outranks a flag in the same file or command line.
@@ -178,9 +178,9 @@ def check(flags: Flags, config: Config) -> None:
         log.info("The encoders get no stage of their own: every stage's devices encode a share of the media.")
 
 
-def _presets(flags: Flags, values: Options) -> Options:
+def _presets(flags: Flags, values: OptionLayer) -> OptionLayer:
     """Defaults for the model and the data, less those that a pretrained part decides."""
-    presets: Options = {}
+    presets: OptionLayer = {}
     described = any(values.get(name) for name in ("init.base", "init.image", "model.image.encoder.kind"))
     provider = flags.model_provider
     if flags.dataset_provider and not (provider or described or flags.language_model_type or flags.vision_model_type):
@@ -215,7 +215,7 @@ def _presets(flags: Flags, values: Options) -> Options:
     return presets
 
 
-def _meanings(flags: Flags, values: Options) -> dict[str, Options]:
+def _meanings(flags: Flags, values: OptionLayer) -> dict[str, OptionLayer]:
     """For each flag, the options that it would set."""
     tower = flags.vision_model_type or ""
     if tower.startswith("huggingface") and not values.get("init.image"):
@@ -246,7 +246,7 @@ def _meanings(flags: Flags, values: Options) -> dict[str, Options]:
     }
 
 
-def _rotated(share: float, values: Options) -> int:
+def _rotated(share: float, values: OptionLayer) -> int:
     if share == 1:
         return 0
     if values.get("init.base"):
@@ -258,7 +258,7 @@ def _rotated(share: float, values: Options) -> int:
     return rotated
 
 
-def _positions(flags: Flags, values: Options) -> int | None:
+def _positions(flags: Flags, values: OptionLayer) -> int | None:
     length = str(values.get("data.length") or flags.seq_length)
     if flags.max_position_embeddings and length.isdecimal() and int(length) > flags.max_position_embeddings:
         log.warning("--max-position-embeddings is raised to %s, the length of a row.", length)
@@ -266,7 +266,7 @@ def _positions(flags: Flags, values: Options) -> int | None:
     return flags.max_position_embeddings
 
 
-def _placeholders(flags: Flags, values: Options) -> Options:
+def _placeholders(flags: Flags, values: OptionLayer) -> OptionLayer:
     tokens = []
     for item in flags.hf_assign_unused_tokens:
         token, _, number = item.rpartition(",")
@@ -280,7 +280,7 @@ def _placeholders(flags: Flags, values: Options) -> Options:
     return {"data.special_tokens": [*(values.get("data.special_tokens") or ()), *tokens]} if tokens else {}
 
 
-def _freezing(flags: Flags, values: Options) -> Options:
+def _freezing(flags: Flags, values: OptionLayer) -> OptionLayer:
     """The two flags add to `optim.freeze`, or take from it."""
     # Under an adapter the decoder is frozen already, and its pattern would also match the adapter.
     asked = {"decoder": False if values.get("adapter.kind") else flags.freeze_lm, "image.encoders": flags.freeze_vit}

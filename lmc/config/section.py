@@ -13,6 +13,7 @@ from lmc.config.aliases import with_spellings
 from lmc.errors import UserError
 
 S = TypeVar("S", bound="Section")
+Options = Mapping[str, Any]  # values by dotted name
 
 
 def option(default: Any, description: str, *, role: str = "identity", kind: str | None = None, **bounds: Any) -> Any:

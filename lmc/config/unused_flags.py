@@ -4,14 +4,13 @@ The same option in lmc's own spelling, or in a file, was chosen for that run, an
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from lmc.config.aliases import COMMON, canonical
+from lmc.config.section import Options
 
 log = logging.getLogger(__name__)
-
-Options = Mapping[str, Any]
 
 # In the layer of a command line: the flag that gave each of the options below, where it is the reference trainer's.
 AS_FLAGS = "reference flags"
@@ -76,8 +75,12 @@ def _unused(values: Options, base: Options, other_attention: bool) -> Iterable[t
 def _all_latent(values: Options, base: Options) -> bool:
     if base.get("model.attention") == "mla" and base.get("model.mla.layers") is None:
         return values.get("model.attention") in (None, "mla")
-    kind = values.get("model.attention")
-    latent = kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)
     redrawn = values.get("init.layers") if values.get("init.base") else None
     chosen = redrawn or values.get("model.mla.layers")
-    return latent and (not chosen or str(len(chosen)) == str(values.get("model.layers", base.get("model.layers"))))
+    layers = values.get("model.layers", base.get("model.layers"))
+    return asks_for_mla(values) and (not chosen or str(len(chosen)) == str(layers))
+
+
+def asks_for_mla(values: Options) -> bool:
+    kind = values.get("model.attention")
+    return kind == "mla" if kind else any(name.startswith("model.mla.") for name in values)

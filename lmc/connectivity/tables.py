@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lmc.connectivity.barriers import PATHS, SERIES, Report
+from lmc.text_tables import aligned
 
 SEEN = "which the alignment may have seen"
 DONE = ("step", "split", "held_out", "tokens", "align", "parameterization")
@@ -52,14 +53,14 @@ def as_text(reports: Sequence[Report]) -> str:
         rows = [[*cells(pair), f"{pair['a']}  {pair['b']}"] for pair in first["pairs"]]
         rows += [[*cells(first), "mean ± standard deviation"]] * (count > 1)
         title = f"{units}, on {scored_on(first)}.\nParameterisation of the aligned path: {'; '.join(forms(first))}."
-        return f"{title}\n{_columns([[*header, 'models'], *rows])}"
+        return f"{title}\n{aligned([[*header, 'models'], *rows])}"
     parts = [f"{units}." + f" Means ± standard deviations over {count} pairs." * (count > 1)]
     for title, own in grouped(reports).items():
         rows = [["step", "align", *header, "parameterisation"]]
         for report in own:
             step = "-" if report["step"] is None else str(report["step"])
             rows.append([step, report["align"], *cells(report), "; ".join(forms(report))])
-        parts.append(f"On {title}:\n{_columns(rows)}")
+        parts.append(f"On {title}:\n{aligned(rows)}")
     return "\n\n".join(parts)
 
 
@@ -69,11 +70,6 @@ def grouped(reports: Sequence[Report]) -> dict[str, list[Report]]:
     for report in reports:
         groups.setdefault(scored_on(report), []).append(report)
     return groups
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def barrier_row(report: Report) -> dict[str, Any]:

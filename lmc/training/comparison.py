@@ -41,7 +41,7 @@ def differing(runs: Sequence[Summary]) -> list[str]:
     return sorted(names, key=lambda name: name in SEEDS)
 
 
-def telling(runs: Sequence[Summary], most: int) -> list[str]:
+def distinguishing(runs: Sequence[Summary], most: int) -> list[str]:
     """At most so many of the differing options, for a reader: not those that only follow from others."""
     names = differing(runs)
     given = {name for run in runs for name in (names if run.given is None else run.given)}
@@ -61,7 +61,7 @@ def _values(run: Summary, names: Iterable[str]) -> str:
     return repr([run.options.get(name) for name in names])
 
 
-def scale(run: Summary) -> tuple[Any, ...] | None:
+def loss_basis(run: Summary) -> tuple[Any, ...] | None:
     """Losses are comparable if these are equal: the targets that were scored, the data, tokenizer and objective."""
     objective = sorted((name, repr(value)) for name, value in run.options.items() if name.startswith("objective."))
     return (run.measure, run.data, *objective) if run.measure else None
@@ -74,8 +74,8 @@ def over_seeds(runs: Sequence[Summary]) -> list[Seeds]:
     for run in runs:
         options, seed = _values(run, others), _values(run, SEEDS)
         tried[options].add(seed)
-        if run.status == "finished" and run.best_loss is not None and scale(run):
-            groups[options, scale(run)].setdefault(seed, run)  # a copy of a run is no further sample
+        if run.status == "finished" and run.best_loss is not None and loss_basis(run):
+            groups[options, loss_basis(run)].setdefault(seed, run)  # a copy of a run is no further sample
             counted[options].add(seed)
     return [Seeds([*group.values()], len(tried[options] - counted[options])) for (options, _), group in groups.items()]
 
@@ -102,7 +102,7 @@ def short_names(runs: Sequence[Summary]) -> list[str]:
     return [os.path.join(*run.path.parts[shared:]) for run in runs]
 
 
-def shown(run: Summary, name: str) -> str:
+def value_text(run: Summary, name: str) -> str:
     """An option's value, short enough for a cell or a legend. A path keeps its end."""
     if name not in run.options:
         return ""

@@ -10,19 +10,19 @@ if TYPE_CHECKING:
 
 Line = Mapping[str, Any]
 
-# Each panel's title, and the value that it draws. A panel with no values in any run is left out.
+# The metric of each panel, and its title. A panel with no values in any run is left out.
 PANELS = {
-    "Loss (nats)": "loss",
-    "Exact answers (%)": "eval_exact_match",
-    "VQA accuracy (%)": "eval_vqa_official",
-    "Word error rate (%)": "eval_wer",
-    "Learning rate": "learning_rate",
-    "Gradient norm": "grad_norm",
-    "Tokens per second": "tokens_per_second",
-    "Busiest expert's load (1 is even)": "expert_load_max",
-    "Lowest router entropy (nats)": "router_entropy_min",
+    "loss": "Loss (nats)",
+    "eval_exact_match": "Exact answers (%)",
+    "eval_vqa_official": "VQA accuracy (%)",
+    "eval_wer": "Word error rate (%)",
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+    "expert_load_max": "Busiest expert's load (1 is even)",
+    "router_entropy_min": "Lowest router entropy (nats)",
 }
-DRAWN = ("step", "eval_loss", "eval_capped_batches", *PANELS.values())
+DRAWN = ("step", "eval_loss", "eval_capped_batches", *PANELS)
 LEGEND_IN_PANEL = 2  # runs at most; more would cover their curves
 
 
@@ -56,8 +56,7 @@ def draw_curves(runs: Mapping[str, Sequence[Line]], layout: Layout = USUAL) -> b
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
-    titles = {name: title for title, name in PANELS.items()}
-    found = [name for name in titles if name == "loss" or any(points(lines, name) for lines in runs.values())]
+    found = [name for name in PANELS if name == "loss" or any(points(lines, name) for lines in runs.values())]
     names = layout.metrics or found
     columns = min(len(names), 3 if len(names) > 4 else 2)
     rows = -(-len(names) // columns)
@@ -65,13 +64,13 @@ def draw_curves(runs: Mapping[str, Sequence[Line]], layout: Layout = USUAL) -> b
     figure.subplots_adjust(0.15 / columns, 0.16 / rows, 0.98, 1 - 0.11 / rows, wspace=0.24, hspace=0.4)
     colors = [colormaps["turbo"](n / len(runs)) if len(runs) > 10 else f"C{n}" for n in range(len(runs))]
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place, title=_plain(titles.get(name, name)), xlabel=layout.x)
+        axes = figure.add_subplot(rows, columns, place, title=_without_math(PANELS.get(name, name)), xlabel=layout.x)
         for color, (label, lines) in zip(colors, runs.items(), strict=True):
-            _draw_run(axes, name, lines, layout, color, _plain(label) if len(runs) > 1 else None)
-        _dress(axes, layout, from_zero=not layout.metrics and name != "loss")
+            _draw_run(axes, name, lines, layout, color, _without_math(label) if len(runs) > 1 else None)
+        _style_axes(axes, layout, from_zero=not layout.metrics and name != "loss")
     first = figure.axes[0]
     if len(runs) > LEGEND_IN_PANEL:
-        _legend_below(first, list(map(_plain, runs)), colors, columns)
+        _legend_below(first, list(map(_without_math, runs)), colors, columns)
     elif len(first.lines) > 1 or (first.lines and len(runs) > 1):
         first.legend(frameon=False, fontsize="small")
     picture = io.BytesIO()
@@ -103,7 +102,7 @@ def _counts_at(steps: Sequence[int], lines: Sequence[Line], name: str) -> Any:
     return np.array(steps) * np.interp(steps, known, np.divide(counts, known))
 
 
-def _dress(axes: "Axes", layout: Layout, from_zero: bool) -> None:
+def _style_axes(axes: "Axes", layout: Layout, from_zero: bool) -> None:
     from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
     if layout.log_x:
@@ -136,7 +135,7 @@ def _legend_below(axes: "Axes", labels: list[str], colors: list[Any], panels: in
     axes.figure.legend(handles=handles, frameon=False, fontsize="small", **place)
 
 
-def _plain(text: str) -> str:
+def _without_math(text: str) -> str:
     return text.replace("$", r"\$")
 
 

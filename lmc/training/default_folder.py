@@ -13,7 +13,7 @@ from lmc.config.identity import SCHEDULE, differences, is_fixed, listed, run_nam
 from lmc.data.opened import Data
 from lmc.errors import UserError
 from lmc.parallel import hosts
-from lmc.training.saved_run import SavedRun, fingerprint_now, place_of
+from lmc.training.saved_run import SavedRun, fingerprint_now, fingerprints_in, place_of
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import parse_ref
 from lmc.weights.source import Source
@@ -32,9 +32,8 @@ class Start(NamedTuple):
     teacher: Source | None = None
 
     @property
-    def fingerprints(self) -> tuple[str, str | None, str | None]:
-        base, teacher = ((self.inputs.get(name) or {}).get("fingerprint") for name in ("base", "teacher"))
-        return self.inputs["data"], base, teacher
+    def fingerprints(self) -> tuple[str | None, str | None, str | None]:
+        return fingerprints_in(self.inputs)
 
 
 def find_run(command: Config, resolve: Callable[[Config, SavedRun], Start]) -> tuple[SavedRun | None, str | None]:
@@ -102,7 +101,7 @@ def _relation(run: SavedRun, start: Start) -> str | None:
     if fixed.keys() - sized_by_data or not run.folder.steps() or config.run.restore:
         return None
     notes = run.checkpoint.notes if run.checkpoint else {}
-    if (notes.get("data"), run.base_fingerprint, run.teacher and run.teacher.fingerprint) == start.fingerprints:
+    if run.fingerprints == start.fingerprints:
         changes = {name: pair for name, pair in others.items() if name in (*SCHEDULE, "compute.dtype")}
         how = listed(changes) or "another command began it"
         steps_left = run.checkpoint and run.checkpoint.step < (config.optim.steps or 0)

@@ -14,7 +14,7 @@ from lmc.inference.sampling import Sampling
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.training.loop import Loop, named
-from lmc.training.resume import saved_arrays
+from lmc.training.saved_state import saved_arrays
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import PARAMS
 from lmc.weights.opening import open_model

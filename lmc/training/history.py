@@ -1,6 +1,5 @@
 """history.jsonl: a line for each command that a run was started with, and what it changed."""
 
-import json
 import os
 from datetime import UTC, datetime
 from typing import Any
@@ -9,9 +8,8 @@ from pydantic_core import to_jsonable_python
 
 from lmc.config import Config
 from lmc.config.identity import Differences
-from lmc.training.metrics_file import read_metrics
+from lmc.training.step_lines import read_lines, write_lines
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.storage import reading, write_file, writing
 
 MODELS = ("init.base", "init.image", "init.audio", "init.projector")
 TEACHER = "objective.teacher"
@@ -33,8 +31,7 @@ def _anchored(ref: str) -> str:
 
 
 def read_history(folder: RunFolder) -> list[HistoryLine]:
-    with reading(folder.history):
-        return [line for line in read_metrics(folder.history) if isinstance(line.get("options"), dict)]
+    return [line for line in read_lines(folder.history) if isinstance(line.get("options"), dict)]
 
 
 def add_to_history(folder: RunFolder, old: RunFolder | None, step: int, command: Config, changes: Differences) -> None:
@@ -44,5 +41,4 @@ def add_to_history(folder: RunFolder, old: RunFolder | None, step: int, command:
     if changes or not lines or lines[-1]["options"] != options:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         lines.append({"step": step, "time": now, "changed": to_jsonable_python(changes), "options": options})
-    with writing(folder.history):
-        write_file(folder.history, "".join(f"{json.dumps(line)}\n" for line in lines))
+    write_lines(folder.history, lines)

@@ -5,17 +5,16 @@ Nothing here imports JAX, since it runs before the flags are checked.
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from lmc.config import Config
 from lmc.config.data import DATA_SET
 from lmc.config.files import parse_saved_config
-from lmc.config.loading import WORKED_OUT, merge, read_options
+from lmc.config.loading import WORKED_OUT, read_options
+from lmc.config.merging import merge
+from lmc.config.section import Options
 from lmc.config.unused_flags import AS_FLAGS
 from lmc.errors import UserError
-
-Options = Mapping[str, Any]
 
 PARENT_FILE = "parent.yaml"
 # Where a run reads and writes. A fork that took these over would write into its parent.

@@ -32,7 +32,7 @@ from lmc.training.interrupts import Interrupts
 from lmc.training.meter import Meter
 from lmc.training.metrics_file import MetricsFile
 from lmc.training.probing import Probes
-from lmc.training.resume import saved_arrays
+from lmc.training.saved_state import saved_arrays
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Progress, Trackers

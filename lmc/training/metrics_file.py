@@ -1,48 +1,33 @@
 """metrics.jsonl: one line for each step that has something to report."""
 
-import json
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etils import epath
 
 from lmc.errors import TransientError
 from lmc.escapes import as_json
-from lmc.weights.storage import exists, is_remote, write_file, writing
-
-if TYPE_CHECKING:  # reading needs no JAX
-    from lmc.weights.run_folder import RunFolder
+from lmc.training.step_lines import read_lines
+from lmc.weights.run_folder import RunFolder
+from lmc.weights.storage import is_remote, write_file, writing
 
 log = logging.getLogger(__name__)
 
 UPLOAD_SECONDS = 60  # a bucket's objects cannot grow, so the whole file goes up each time, in the background
 
 
-def read_metrics(path: epath.Path) -> list[dict[str, Any]]:
-    """The sound lines of a metrics file. A kill or a full disk can leave the last one torn."""
-    lines = []
-    for text in path.read_bytes().splitlines() if exists(path) else ():
-        try:
-            line = json.loads(text)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(line)
-    return lines
-
-
 class MetricsFile:
-    """Starts from the lines of `history` up to step `start`, since the later ones are about to be made again.
+    """Starts from the lines of `earlier` up to step `start`, since the later ones are about to be made again.
 
     Flush before saving a checkpoint: then every step appears once, wherever the process is killed.
     """
 
-    def __init__(self, folder: "RunFolder", start: int, history: epath.Path, forked: bool = False) -> None:
+    def __init__(self, folder: RunFolder, start: int, earlier: epath.Path, forked: bool = False) -> None:
         self._folder = folder
         with writing(folder.metrics):
-            lines = [line for line in read_metrics(history) if line["step"] <= start]
+            lines = [line for line in read_lines(earlier) if line["step"] <= start]
             if forked:  # the final scores are those of the parent's best checkpoint
                 lines = [{k: v for k, v in line.items() if not k.startswith(("best_", "test_"))} for line in lines]
             self._encoded = [_encode(line) for line in lines]

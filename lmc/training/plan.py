@@ -23,7 +23,8 @@ from lmc.parallel.axes import MESH_AXES, batch_sharding
 from lmc.parallel.mesh import build_mesh, check_mesh, mesh_shape
 from lmc.parallel.topologies import MAX_DEVICES, answering_for, card_of, described_devices
 from lmc.training import memory
-from lmc.training.saved_run import open_teacher, run_on_disk, with_models
+from lmc.training.dry_run import run_on_disk, with_models
+from lmc.training.saved_run import open_teacher
 from lmc.training.step import Trainer
 from lmc.training.traffic import Collective, Program
 from lmc.weights.frozen_models import check_teacher, with_teachers_model
@@ -66,7 +67,7 @@ class Plan:
 
 
 def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
-    """With a mesh of real or `pod_mesh` devices, the step is also compiled."""
+    """With a mesh of real or `topology_mesh` devices, the step is also compiled."""
     trainer = planned_trainer(config, mesh)
     config, model, state = trainer.config, trainer.model, trainer.abstract_state
     total, active = count_parameters(model)
@@ -87,7 +88,7 @@ def plan(config: Config, mesh: Mesh | AbstractMesh) -> Plan:
     )
 
 
-def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
+def abstract_mesh(config: Config, count: int | None) -> AbstractMesh:
     """The mesh on `count` devices; by default on those here, or on the fewest that it needs if those will not do."""
     whole, needed = math.prod(getattr(config.mesh, name) or 1 for name in MESH_AXES), _fewest_devices(config)
     count = count or (jax.device_count() if jax.device_count() % whole == 0 else whole)
@@ -97,7 +98,7 @@ def imagined_mesh(config: Config, count: int | None) -> AbstractMesh:
     return AbstractMesh(tuple(shape.values()), tuple(shape))
 
 
-def pod_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
+def topology_mesh(config: Config, topology: str, slices: int = 1) -> Mesh:
     """The mesh on GPUs or a TPU pod that need not exist: programs compile for its devices, but cannot run."""
     devices = described_devices(topology, slices)
     if len(devices) < (needed := _fewest_devices(config)):

@@ -3,7 +3,6 @@
 It holds nothing from the environment, and no address of a package or a git remote.
 """
 
-import json
 import platform
 import re
 import subprocess
@@ -17,7 +16,7 @@ from typing import Any
 
 from etils import epath
 
-from lmc.weights.storage import exists, reading, write_file, writing
+from lmc.training.step_lines import read_lines, write_lines
 
 FILE = "starts.jsonl"
 CHECKOUT = Path(__file__).parents[2]
@@ -39,8 +38,7 @@ def record_start(folder: epath.Path, step: int, words: Sequence[str] | None, dev
         "processes": len({device.process_index for device in devices}),
         "packages": _packages(),
     }
-    with writing(folder / FILE):
-        write_file(folder / FILE, "".join(f"{json.dumps(each)}\n" for each in [*read_starts(folder), line]))
+    write_lines(folder / FILE, [*read_starts(folder), line])
 
 
 def lmc_version() -> str | None:
@@ -50,12 +48,7 @@ def lmc_version() -> str | None:
 
 
 def read_starts(folder: epath.Path) -> list[dict[str, Any]]:
-    starts = []
-    with reading(folder / FILE):
-        for text in (folder / FILE).read_bytes().splitlines() if exists(folder / FILE) else ():
-            with suppress(ValueError):
-                starts.append(json.loads(text))
-    return starts
+    return read_lines(folder / FILE)
 
 
 def _git_state() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Between a train state and a checkpoint: what is saved, which one a run continues from, and whether it may."""
+"""Which checkpoint a run continues from, and whether it may: its own, one that it restores, or its parent's."""
 
 import logging
 from dataclasses import replace
@@ -9,11 +9,11 @@ import jax
 from lmc.config import Config
 from lmc.config.identity import SCHEDULE, Differences, differences, listed
 from lmc.errors import UserError
-from lmc.ops.quantized import is_quantized
 from lmc.parallel import hosts
+from lmc.training.saved_state import saved_arrays
 from lmc.training.state import TrainState
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter, open_all
+from lmc.weights.checkpoints import Checkpoint, CheckpointWriter, open_all
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, parse_ref
 from lmc.weights.run_status import best_of, saved_steps
@@ -51,26 +51,6 @@ class Origin(NamedTuple):
             checkpoints.keep_last()
 
 
-def _name(path: Any) -> str:
-    name = jax.tree_util.keystr(path, simple=True, separator=".")
-    part, _, rest = name.partition(".")
-    return PARAMS + rest if part in ("trainable", "frozen", "buffers") else name
-
-
-def saved_arrays(state: TrainState, config: Config) -> dict[str, Any]:
-    """The leaves of a real or abstract state that go into a checkpoint, by name. An adapter leaves its base out."""
-    added = tuple(f"{part}." for part in config.adapter.new_parts)
-    frozen = {name: leaf for name, leaf in state.frozen.items() if name.startswith(added) or not config.adapter.kind}
-    kept = state._replace(frozen=frozen, beside={})
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(kept)}
-
-
-def state_from(arrays: dict[str, jax.Array], abstract: TrainState) -> TrainState:
-    return jax.tree.map_with_path(
-        lambda path, _: arrays[_name(path)], abstract._replace(beside={}), is_leaf=is_quantized
-    )
-
-
 def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:
     """Load the newest sound checkpoint of the run's own, or else `run.restore`'s or its parent's. None means step 0.
 
@@ -89,8 +69,7 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
         return None
 
     saved = folder.config()
-    identity_changes, other_changes = differences(saved, config)
-    changes = {name: pair for name, pair in other_changes.items() if not name.startswith(NOT_REPORTED)}
+    identity_changes, changes = differences(saved, config)[0], changed_settings(saved, config)
     if identity_changes:
         aside = " Or --fresh moves this one aside." if str(folder.path) == config.run.dir else ""
         raise UserError(
@@ -117,6 +96,11 @@ def find_origin(config: Config, folder: RunFolder, inputs: dict[str, Any], abstr
     if str(folder.path) != config.run.dir:
         raise Damaged(f"run.restore: {config.run.restore} has no sound checkpoint. Choose another step or run.")
     raise Damaged(f"{folder.path} has no sound checkpoint. Nothing was deleted; --fresh moves the run aside.")
+
+
+def changed_settings(old: Config, new: Config) -> Differences:
+    """Of the options that may change, other than those that say where the run is."""
+    return {name: pair for name, pair in differences(old, new)[1].items() if not name.startswith(NOT_REPORTED)}
 
 
 def _fork_origin(config: Config, inputs: dict[str, Any], abstract: TrainState) -> Origin | None:

@@ -1,29 +1,20 @@
 """Whether a run that exists is the one that a command asks for, and whether any of its work is left."""
 
-import logging
-
 from lmc.config import Config
-from lmc.config.identity import SCHEDULE, Differences, differences, listed
+from lmc.config.identity import SCHEDULE, differences, listed
 from lmc.parallel.mesh import build_mesh
 from lmc.training.default_folder import Start
-from lmc.training.metrics_file import read_metrics
 from lmc.training.prepare import prepare
-from lmc.training.resume import NOT_REPORTED
+from lmc.training.resume import changed_settings
 from lmc.training.saved_run import SavedRun
+from lmc.training.step_lines import read_lines
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import listing, locate, reading
-
-log = logging.getLogger(__name__)
 
 
 def resolved(command: Config) -> Start:
     """What a command would train. This opens its data and models, and so finds most mistakes, but compiles nothing."""
     return prepare(command, build_mesh(command.mesh))
-
-
-def changed_settings(run: SavedRun, start: Start) -> Differences:
-    changes = differences(run.config, start.config)[1]
-    return {name: pair for name, pair in changes.items() if not name.startswith(NOT_REPORTED)}
 
 
 def conflict(run: SavedRun, command: Config, start: Start) -> str | None:
@@ -34,8 +25,8 @@ def conflict(run: SavedRun, command: Config, start: Start) -> str | None:
     if changes:
         return listed(changes)
     if run.checkpoint:
-        then = run.checkpoint.notes.get("data"), run.base_fingerprint, run.teacher and run.teacher.fingerprint
-        for part, old, new in zip(("data or tokenizer", "base", "teacher"), then, start.fingerprints, strict=True):
+        parts = "data or tokenizer", "base", "teacher"
+        for part, old, new in zip(parts, run.fingerprints, start.fingerprints, strict=True):
             if old != new:
                 return f"its {part} is not what this command gives"
     return None
@@ -46,8 +37,8 @@ def is_complete(run: SavedRun, start: Start) -> bool:
     if not (run.checkpoint and run.finished) or run.checkpoint.notes.get("eval_owed"):
         return False
     splits, output = start.data.splits, start.config.adapter.output
+    last = (read_lines(run.folder.metrics) or [{}])[-1]
     with reading(run.folder.path):
-        last = (read_metrics(run.folder.metrics) or [{}])[-1]
         exported = not output or bool(listing(locate(output)))
     scored = "valid" not in splits or run.checkpoint.score is not None
     has_finals = "test" in splits or ("valid" in splits and run.config.run.eval_batches)
@@ -62,4 +53,5 @@ def already_trained(command: Config) -> bool:
     if not run.finished:
         return False
     start = resolved(command)
-    return not conflict(run, command, start) and not changed_settings(run, start) and is_complete(run, start)
+    differs = conflict(run, command, start) or changed_settings(run.config, start.config)
+    return not differs and is_complete(run, start)

@@ -26,7 +26,8 @@ from lmc.training.metrics_file import MetricsFile
 from lmc.training.prepare import prepare
 from lmc.training.probing import Probes
 from lmc.training.provenance import record_start
-from lmc.training.resume import Origin, find_origin, state_from
+from lmc.training.resume import Origin, find_origin
+from lmc.training.saved_state import state_from
 from lmc.training.state import TrainState
 from lmc.training.step import Trainer
 from lmc.training.trackers import Tracker, Trackers, asked_for

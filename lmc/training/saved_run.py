@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 from lmc.config import Config
 from lmc.config.loading import WORKED_OUT
-from lmc.data.tokenizers import Tokenizer, load_tokenizer
+from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import RunError, UserError
 from lmc.parallel import hosts
 from lmc.training.history import MODELS, TEACHER, HistoryLine, as_given, read_history
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.frozen_models import reopen_teacher
-from lmc.weights.init_base import apply_base, apply_saved, decided_by_bases
+from lmc.weights.init_base import decided_by_bases
 from lmc.weights.opening import open_model, open_together
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_source import choose_checkpoint, is_run, parse_ref
 from lmc.weights.source import BaseRef, Source
-from lmc.weights.storage import is_remote
 
 CANNOT_OPEN = (UserError, RunError, OSError)
 
@@ -50,12 +49,16 @@ class SavedRun(NamedTuple):
 
     @property
     def base_fingerprint(self) -> str | None:
-        return ((self.checkpoint.notes.get("base") if self.checkpoint else None) or {}).get("fingerprint")
+        return self.fingerprints[1]
 
     @property
     def teacher(self) -> BaseRef | None:
         noted = self.checkpoint.notes.get("teacher") if self.checkpoint else None
         return BaseRef(**noted | {"name": self.config.objective.teacher}) if noted else None
+
+    @property
+    def fingerprints(self) -> tuple[str | None, str | None, str | None]:
+        return fingerprints_in(self.checkpoint.notes if self.checkpoint else {})
 
     @property
     def fork(self) -> dict[str, Any] | None:
@@ -87,7 +90,7 @@ class SavedRun(NamedTuple):
         if teacher and self.teacher and fingerprint_now(teacher) not in (None, self.teacher.fingerprint):
             return f"{teacher} now means other weights"
         for name in (name for name in MODELS if name != "init.base"):
-            for ref, pinned in zip(_listed(given[name]), _listed(saved[name]), strict=False):
+            for ref, pinned in zip(_as_list(given[name]), _as_list(saved[name]), strict=False):
                 with suppress(*CANNOT_OPEN):
                     if is_run(ref) and not pinned.endswith(f"@{choose_checkpoint(*parse_ref(ref)).step}"):
                         return f"{ref} now means other weights"
@@ -105,8 +108,8 @@ class SavedRun(NamedTuple):
         """
         given, saved, own = command.flat(), self.config.flat(), {}
         for name in names:
-            refs, pinned = _listed(given[name]), _listed(saved[name])
-            known = [pinned, *(_listed(line["options"].get(name)) for line in self.history)]
+            refs, pinned = _as_list(given[name]), _as_list(saved[name])
+            known = [pinned, *(_as_list(line["options"].get(name)) for line in self.history)]
             if command.run.dir or command.run.restore:  # the folder leaves no doubt
                 known += [[place_of(ref) + choice for ref in pinned] for choice in ("", "@best", "@last")]
             elif self.first_command is None:
@@ -120,7 +123,7 @@ class SavedRun(NamedTuple):
         given = list(command.data.revisions)
         if not given and (command.run.dir or command.run.restore):
             return True
-        return given in [_listed(line["options"].get("data.revisions")) for line in self.history]
+        return given in [_as_list(line["options"].get("data.revisions")) for line in self.history]
 
     def has_models_of(self, command: Config) -> bool:
         given, saved = command.flat(), self.config.flat()
@@ -160,30 +163,6 @@ class SavedRun(NamedTuple):
         return {name: openable(x) if isinstance(x, str) else tuple(map(openable, x)) for name, x in own.items()}
 
 
-def with_models(command: Config) -> tuple[Config, Tokenizer | None]:
-    """For a command that only looks at a run: its options under its bases, and the tokenizer of a base or teacher."""
-    if command.init.fork:
-        parent = run_on_disk(command) or SavedRun.open(parse_ref(command.init.fork)[0])
-        return parent.on_own_models(command), load_tokenizer(parent.folder.tokenizer)
-    run = run_on_disk(command) if any(command.flat()[name] for name in (*MODELS, TEACHER)) else None
-    if run and run.began_like(command):
-        config = apply_saved(command, run.config)
-        tokenizer = load_tokenizer(run.folder.tokenizer) if command.init.base else None
-    else:
-        config, base = apply_base(command)
-        tokenizer = base.tokenizer if base else None
-    teacher = None if tokenizer or command.data.tokenizer else open_teacher(command, run)
-    return config, teacher.tokenizer if teacher else tokenizer
-
-
-def run_on_disk(command: Config) -> SavedRun | None:
-    """The run that a command names, which knows its models. A bucket may be out of reach from where it is planned."""
-    place = command.run.dir
-    if not place or is_remote(place) or command.run.fresh or not RunFolder(place).steps():
-        return None
-    return SavedRun.open(RunFolder(place))
-
-
 def open_teacher(command: Config, run: SavedRun | None) -> Source | None:
     """The command's teacher, as `run` knows it if it began with that one. All hosts call this."""
     if not command.objective.teacher:
@@ -191,6 +170,12 @@ def open_teacher(command: Config, run: SavedRun | None) -> Source | None:
     if run and (known := run.teacher) and run.own_models(command, [TEACHER]):
         return hosts.together(lambda: reopen_teacher(run.folder, known))
     return open_together(command.objective.teacher)
+
+
+def fingerprints_in(notes: dict[str, Any]) -> tuple[str | None, str | None, str | None]:
+    """Of the data, the base and the teacher, in a checkpoint's notes."""
+    base, teacher = ((notes.get(name) or {}).get("fingerprint") for name in ("base", "teacher"))
+    return notes.get("data"), base, teacher
 
 
 def fingerprint_now(ref: str) -> str | None:
@@ -208,5 +193,5 @@ def place_of(ref: str) -> str:
     return re.sub("@[^/@]+$", "", ref)
 
 
-def _listed(refs: Any) -> list[str]:
+def _as_list(refs: Any) -> list[str]:
     return [refs] if isinstance(refs, str) else list(refs or ())

@@ -1,10 +1,8 @@
-"""Finding runs, and reading how far each has come and what it cost. This writes nothing, and needs no JAX."""
+"""How far a run has come and what it cost. This writes nothing, and needs no JAX."""
 
 import fcntl
 import json
-import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,14 +14,10 @@ from etils import epath
 from lmc.config.values import saved_options
 from lmc.errors import RunError, UserError
 from lmc.training.layering import fork_step
-from lmc.training.metrics_file import read_metrics
+from lmc.training.step_lines import read_lines
 from lmc.weights.run_status import FAILURE, LOCK, MANIFEST, best_of, parse_manifest, saved_steps
-from lmc.weights.storage import exists, is_remote, listing, locate, reading
+from lmc.weights.storage import exists, is_remote, reading
 
-log = logging.getLogger(__name__)
-
-SIGNS = {"config.yaml", "metrics.jsonl", "history.jsonl", "checkpoints", "tokenizer"}
-OWN_FOLDERS = ("checkpoints", "tokenizer", "kept-", "tensorboard", "profile", "answers")
 OF_TRAINING = ("optim.", "run.", "mesh.", "objective.", "init.", "wandb.")
 READERS = 8  # a bucket is slow to answer, but answers many at once
 
@@ -53,32 +47,6 @@ class _Saved(NamedTuple):
     notes: dict[str, Any]
 
 
-def find_runs(places: Sequence[str]) -> list[epath.Path]:
-    """The run folders in or under these places, each once."""
-    seen = set[str]()
-    return [path for place in places for path in _walk(locate(place), seen)]
-
-
-def _walk(folder: epath.Path, seen: set[str]) -> Iterator[epath.Path]:
-    real = str(folder) if is_remote(folder) else os.path.realpath(folder)  # a link may lead in a circle
-    if real in seen:
-        return
-    seen.add(real)
-    try:
-        with reading(folder):
-            names = listing(folder)
-    except UserError as error:
-        log.warning("%s", str(error).partition(". ")[0])
-        return
-    is_run = FAILURE in names or len(SIGNS.intersection(names)) > 1
-    if is_run:
-        yield folder
-    for name in names:
-        is_own = is_run and (name.startswith(OWN_FOLDERS) or name.endswith((".yaml", ".json", ".jsonl", ".png")))
-        if not (is_own or name.startswith(".")) and (is_remote(folder) or os.path.isdir(folder / name)):
-            yield from _walk(folder / name, seen)
-
-
 def summarise_all(folders: Sequence[epath.Path]) -> list[Summary]:
     with ThreadPoolExecutor(READERS) as pool:
         return list(pool.map(summarise, folders))
@@ -96,10 +64,10 @@ def summarise(folder: epath.Path) -> Summary:
             options = dict(failure["options"])
             return Summary(folder, "running" if held else failure["status"], failure["error"], options, set(options))
         run.options = saved_options((folder / "config.yaml").read_bytes(), str(folder / "config.yaml"))
-        if history := read_metrics(folder / "history.jsonl"):
+        if history := read_lines(folder / "history.jsonl"):
             changed = {name for line in history for name in line.get("changed", ())}
             run.given = {*history[0].get("options", ()), *changed}  # `lmc train RUN` repeats every option
-        lines, saved = read_metrics(folder / "metrics.jsonl"), _checkpoints(run)
+        lines, saved = read_lines(folder / "metrics.jsonl"), _checkpoints(run)
         run.step = max([0, *(line["step"] for line in lines), *(each.step for each in saved)])
         _add_cost(run, lines)
         _add_best(run, lines, saved)

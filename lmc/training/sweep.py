@@ -12,7 +12,8 @@ from lmc.config import Config
 from lmc.config.identity import listed
 from lmc.errors import UserError
 from lmc.training.default_folder import Start
-from lmc.training.reuse import changed_settings, conflict, is_complete, resolved
+from lmc.training.resume import changed_settings
+from lmc.training.reuse import conflict, is_complete, resolved
 from lmc.training.saved_run import SavedRun
 from lmc.training.summary import summarise
 from lmc.weights.run_folder import RunFolder
@@ -59,7 +60,8 @@ def _task(config: Config, folder: RunFolder, spare: list[SavedRun], varied: set[
         return Task(command, _is_done(run, start))
     for run in spare:
         axes = {*varied, "compute.dtype", *re.findall(r"([\w.]+)=", f"{folder.path.name},{run.folder.path.name}")}
-        if run.checkpoint and not conflict(run, command, start) and not axes & changed_settings(run, start).keys():
+        changes = changed_settings(run.config, start.config)
+        if run.checkpoint and not conflict(run, command, start) and axes.isdisjoint(changes):
             spare.remove(run)
             log.info("%s is the run in %s.", folder.path.name, run.folder.path)
             return Task(config.replace({"run.dir": str(run.folder.path)}), _is_done(run, start))
@@ -67,7 +69,7 @@ def _task(config: Config, folder: RunFolder, spare: list[SavedRun], varied: set[
 
 
 def _is_done(run: SavedRun, start: Start) -> bool:
-    changes, summary = changed_settings(run, start), summarise(run.folder.path)
+    changes, summary = changed_settings(run.config, start.config), summarise(run.folder.path)
     if summary.status == "diverged":
         return bool(summary.error) and not changes
     if summary.status != "finished" or not is_complete(run, start):

@@ -19,7 +19,7 @@ from lmc.config.section import nested
 from lmc.data.hub import is_hub_name
 from lmc.errors import import_extra
 from lmc.training.curves import draw_curves, drawn_part
-from lmc.training.metrics_file import read_metrics
+from lmc.training.step_lines import read_lines
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.storage import exists, write_file
 
@@ -64,7 +64,7 @@ class Curves(Tracker):
     def start(self, config: Config, folder: RunFolder, step: int) -> None:
         self._folder, self._drawn = folder, time.monotonic()
         self._drawing: Thread | None = None
-        self._lines = {line["step"]: drawn_part(line) for line in read_metrics(folder.metrics)}
+        self._lines = {line["step"]: drawn_part(line) for line in read_lines(folder.metrics)}
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         self._lines[step] = self._lines.get(step, {"step": step}) | drawn_part(values)

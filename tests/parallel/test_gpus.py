@@ -73,7 +73,7 @@ class Step:
 def compiled(recipe, topology, *changes):
     options = {name: value for change in changes for name, value in change.items()}
     config = lmc.load_config(recipe, options)
-    trainer = plan.planned_trainer(config, plan.pod_mesh(config, topology))
+    trainer = plan.planned_trainer(config, plan.topology_mesh(config, topology))
     text = plan.compiled_step(trainer).as_text()
     return Step(trainer, text, Program(text))
 

@@ -10,7 +10,7 @@ import pytest
 import tensorstore
 from jax.errors import JaxRuntimeError
 
-from lmc.cli import signals
+from lmc.cli import job, signals
 from lmc.config import HostsConfig
 from lmc.errors import RunError, TransientError, UserError
 from lmc.parallel import hosts
@@ -171,9 +171,9 @@ def test_one_host_s_error_gives_the_others_the_same_status(monkeypatch, kind):
 )
 def test_a_failure_of_the_devices_or_the_network_ends_with_75_and_its_whole_cause(monkeypatch, capsys, error, left):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(signals, "_leave", leave := Mock())
+    monkeypatch.setattr(job, "_leave", leave := Mock())
     monkeypatch.setattr(signals.threading, "Timer", Mock())
-    with pytest.raises(type(error)), signals.one_of_many(HostsConfig()):
+    with pytest.raises(type(error)), job.joined_job(HostsConfig()):
         raise error
     assert leave.call_args_list == [call(75)] * left and (str(error) in capsys.readouterr().err) == left
 
@@ -181,8 +181,8 @@ def test_a_failure_of_the_devices_or_the_network_ends_with_75_and_its_whole_caus
 @pytest.mark.parametrize(("distributed", "raised"), [(True, TransientError), (False, JaxRuntimeError)])
 def test_a_device_s_failure_may_pass_in_a_launched_job_of_one_host_too(monkeypatch, distributed, raised):
     monkeypatch.setattr(hosts, "join", Mock())
-    monkeypatch.setattr(signals, "_reserve_standard_output", Mock())
-    with pytest.raises(raised, match="has halted"), signals.one_of_many(HostsConfig(distributed=distributed)):
+    monkeypatch.setattr(job, "_reserve_standard_output", Mock())
+    with pytest.raises(raised, match="has halted"), job.joined_job(HostsConfig(distributed=distributed)):
         raise JaxRuntimeError("UNAVAILABLE: a chip of the slice has halted")
 
 

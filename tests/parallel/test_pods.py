@@ -14,7 +14,7 @@ from lmc.cli.plan import COMPILE_ONLY
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import specs
 from lmc.ops import loss
-from lmc.training.plan import planned_trainer, pod_mesh, traced_step
+from lmc.training.plan import planned_trainer, topology_mesh, traced_step
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")]
 SMALL = "--n_layer 2 --n_embd 256 --n_head 2 --n_inner 512 --dropout 0 --dataset text"
@@ -46,7 +46,7 @@ def test_no_work_is_repeated_on_64_chips(recipe, topology, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 2**40)
     unrolled = "--n_layer 2 --compute.scan_layers false --batch-size 64 --optim.accumulate 1"
     config = parse_run(f"{recipe} {unrolled}".split(), "plan")[0]
-    trainer = planned_trainer(config, pod_mesh(config, topology))
+    trainer = planned_trainer(config, topology_mesh(config, topology))
     compiled = traced_step(trainer).lower().compile()
 
     text, tokens = compiled.as_text(), config.data.row_length

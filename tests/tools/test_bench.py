@@ -13,7 +13,8 @@ import jax
 import numpy as np
 import pytest
 
-from lmc.config.loading import merge, read_options
+from lmc.config.loading import read_options
+from lmc.config.merging import merge
 from lmc.data.prompts import Prompt
 from lmc.errors import RunError
 from lmc.inference.generation import Decoding

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from lmc.training.metrics_file import read_metrics
+from lmc.training.step_lines import read_lines
 from tests.runs import TINY, checksums, metrics
 
 
@@ -22,7 +22,7 @@ def wait_for(condition, alive, pause=0.01):
 
 
 def last_step(folder):
-    return max((line["step"] for line in read_metrics(folder / "metrics.jsonl")), default=0)
+    return max((line["step"] for line in read_lines(folder / "metrics.jsonl")), default=0)
 
 
 @contextmanager

@@ -21,7 +21,8 @@ from lmc.errors import RunError
 from lmc.training import loop, metrics_file, trackers
 from lmc.training.curves import drawn_part
 from lmc.training.meter import Meter
-from lmc.training.metrics_file import MetricsFile, read_metrics
+from lmc.training.metrics_file import MetricsFile
+from lmc.training.step_lines import read_lines
 from lmc.weights.run_folder import RunFolder
 from tests.runs import STEP, TINY, before_call, checksums, metrics, signal_at
 
@@ -140,7 +141,7 @@ def test_each_step_has_one_line_of_strict_json(tmp_path):
         file.add(3, {"c": 3_000_000_001})
     lines = [json.loads(text, parse_constant=pytest.fail) for text in folder.metrics.read_text().splitlines()]
     expected = [{"step": 1, "a": 1}, {"step": 2, "a": 2, "b": None}, {"step": 3, "a": [0.1, None], "c": 3_000_000_001}]
-    assert lines == read_metrics(folder.metrics) == expected
+    assert lines == read_lines(folder.metrics) == expected
 
 
 def test_a_bucket_gets_the_lines_in_the_background_and_a_failed_upload_is_made_up_for(tmp_path, monkeypatch):
@@ -186,10 +187,10 @@ def test_the_curves_of_a_resumed_run_are_kept_in_memory_and_equal_its_file(comma
     folder, drawn, reads = shutil.copytree(tiny_run, tmp_path / "run"), [], []
     monkeypatch.setattr(trackers, "draw_curves", lambda runs: drawn.append(runs[""]) or b"")
     monkeypatch.setattr(trackers, "REDRAW_SECONDS", -1)
-    before_call("lmc.training.trackers.read_metrics", reads.append, monkeypatch.setattr)
+    before_call("lmc.training.trackers.read_lines", reads.append, monkeypatch.setattr)
     assert command("train", folder / "config.yaml", "--max_step=16").status == 0
     assert len(drawn) > 1 and reads == [1]
-    assert drawn[-1] == [drawn_part(line) for line in read_metrics(folder / "metrics.jsonl")]
+    assert drawn[-1] == [drawn_part(line) for line in read_lines(folder / "metrics.jsonl")]
 
 
 def test_plot_draws_each_runs_own_numbers(command, tiny_run, tmp_path, monkeypatch):

@@ -57,10 +57,10 @@ def compile_layer(gpus: int, exchange: str | None) -> Any:
     from lmc.model.sublayers import LayerArgs
     from lmc.parallel.axes import batch_sharding, param_sharding
     from lmc.parallel.compiler_flags import compiler_flags
-    from lmc.training.plan import UNTUNED, pod_mesh
+    from lmc.training.plan import UNTUNED, topology_mesh
 
     config = lmc.load_config("moe-16b", {"mesh.fsdp": 1, "mesh.expert": gpus})
-    model, moe, mesh = config.model, config.model.moe, pod_mesh(config, f"h100:{gpus}")
+    model, moe, mesh = config.model, config.model.moe, topology_mesh(config, f"h100:{gpus}")
     active_width = (moe.chosen + moe.shared_experts) * (moe.expert_width or 0)
     args = LayerArgs(model, LayerSpec(), config.compute.replace({"experts": "batched", "exchange": exchange or "auto"}))
     layer: Any = Moe(args) if exchange else Mlp(args, active_width, bias=False)

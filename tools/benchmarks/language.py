@@ -12,7 +12,8 @@ from benchmarks.loops import train_lmc, train_torch
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Side
-from lmc.config.loading import merge, read_options
+from lmc.config.loading import read_options
+from lmc.config.merging import merge
 
 Options = dict[str, Any]
 ALPHABET = string.ascii_letters + " \n.,;:!?'-&$3"

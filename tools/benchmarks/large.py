@@ -21,7 +21,8 @@ from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Clock, Side
 from lmc.cli import process
-from lmc.config.loading import merge, read_options
+from lmc.config.loading import read_options
+from lmc.config.merging import merge
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 256
 MODERN: Options = {

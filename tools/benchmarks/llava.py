@@ -13,7 +13,7 @@ from benchmarks.loops import train_lmc, train_torch
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Clock, Side
-from lmc.config.loading import merge
+from lmc.config.merging import merge
 
 ROWS, LENGTH, SIDE, PATCH, VOCABULARY = 8, 256, 224, 16, 320
 PICTURES, PICTURE_SIZE = 64, (500, 375)

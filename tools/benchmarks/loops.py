@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.turns import Clock
 from lmc.config import Config
-from lmc.config.loading import merge
+from lmc.config.merging import merge
 
 ENDLESS = 10**9
 LEARNING_RATE = 1e-3

@@ -11,7 +11,8 @@ from benchmarks.loops import ENDLESS, LEARNING_RATE, train_lmc
 from benchmarks.report import Row
 from benchmarks.setting import Bench
 from benchmarks.turns import Clock, Side
-from lmc.config.loading import merge, read_options
+from lmc.config.loading import read_options
+from lmc.config.merging import merge
 
 WORDS = [" the", " cat", " sat", " on", " a", " mat", " and", " dog"]  # each is one token
 PAIRS, PROMPT, ANSWER = 4, 32, 32  # in a step; and in tokens, with the end token

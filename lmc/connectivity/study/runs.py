@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lmc.config import Config
-from lmc.config.loading import merge
+from lmc.config.merging import merge
 from lmc.connectivity.study.catalogue import FORKS, PARTS, STUDIES, Study
 from lmc.errors import UserError
 from lmc.training.layering import layered
