@@ -127,12 +127,12 @@ def generate(
 
     What is None comes from the model's own generation settings, unless `generation_config` is off.
     """
-    from lmc.inference.generation_config import Request
+    from lmc.inference.generation_config import DecodingRequest
     from lmc.inference.sampling import Sampling
 
     stops = (stop,) if isinstance(stop, str) else stop
     sampling = Sampling(temperature, top_k, top_p, min_p)
-    request = Request(max_new_tokens, sampling, repetition_penalty, seed, stops, batch_size)
+    request = DecodingRequest(max_new_tokens, sampling, repetition_penalty, seed, stops, batch_size)
     decoding = request.for_model(model._served.source) if generation_config else request.decoding
     served, given = model._served, [prompts] if isinstance(prompts, str | Mapping) else prompts
     encoded = [served.typed_prompt(prompt, chat, f"Prompt {number}") for number, prompt in enumerate(given, 1)]

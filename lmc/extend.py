@@ -26,4 +26,4 @@ from lmc.training.probing import Snapshot
 from lmc.training.update import OptimizerArgs
 from lmc.weights.families._llama_like import LlamaLike
 from lmc.weights.huggingface.family import Family
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout

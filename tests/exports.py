@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from lmc.data.tokenizers import END, Vocabulary
 from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
-from lmc.weights.huggingface.tables import place
+from lmc.weights.huggingface.weight_names import place
 from lmc.weights.loading import load_weights
 from lmc.weights.opening import open_model
 from lmc.weights.source import BaseRef, Source

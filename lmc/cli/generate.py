@@ -69,13 +69,15 @@ def run(argv: list[str]) -> int:
 
 
 def _generate(args: argparse.Namespace, options: dict[str, Any], records: list[Record] | None, leader: bool) -> None:
-    from lmc.inference.generation_config import Request
+    from lmc.inference.generation_config import DecodingRequest
     from lmc.inference.sampling import Sampling
     from lmc.inference.serving import Served
     from lmc.weights.opening import open_together
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
-    request = Request(args.max_new_tokens, sampling, args.repetition_penalty, args.seed, args.stop, args.batch_size)
+    request = DecodingRequest(
+        args.max_new_tokens, sampling, args.repetition_penalty, args.seed, args.stop, args.batch_size
+    )
     served = Served(open_together(args.model, args.base, not args.no_adapter), options)
     decoding = request.decoding if args.no_generation_config else request.for_model(served.source)
     if records is None:

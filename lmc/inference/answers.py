@@ -79,7 +79,7 @@ class AnswerEvaluator:
         """What a score is taken on. Two scores can be compared if these are equal."""
         asked = [[each.text, each.references, [Path(file).name for file in each.files]] for each in self.questions]
         decoding = [self.max_new_tokens, self.options.temperature, self.options.top_k, self.options.top_p]
-        sampled = "a sample of " * ("questions_unsampled" in self.counts)
+        sampled = "a sample of " if "questions_unsampled" in self.counts else ""
         return f"{score} on {sampled}{len(asked)} questions (data {hash_of([asked, decoding])[:8]})"
 
     def run(
@@ -110,7 +110,7 @@ class AnswerEvaluator:
         groups: dict[str, list[tuple[str, list[str]]]] = {}
         mixed = len({question.kind for question in self.questions}) > 1
         for question, answer in zip(questions, answers, strict=True):
-            for group in ["", *[f"_{question.kind}"] * mixed]:
+            for group in ("", f"_{question.kind}") if mixed else ("",):
                 groups.setdefault(group, []).append((answer, question.references))
         return {name + key + suffix: score(groups[key]) for name, score in self.scores.items() for key in groups}
 

@@ -1,4 +1,4 @@
-"""What `lmc eval` does: choosing a saved model's data, loading it, and scoring its loss and its answers."""
+"""What `lmc eval` does: loading a saved model, and scoring its loss and its answers."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from lmc.inference.answers import AnswerEvaluator
 from lmc.inference.perplexity import eval_batch_size, evaluate
 from lmc.inference.scored_data import open_scored
 from lmc.inference.scoring_config import DATA, QUESTIONS, scoring_config
-from lmc.model.decoder import Decoder, shared_decoder
+from lmc.model.decoder import Decoder
 from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import Params
 from lmc.objectives import chosen_objective
@@ -51,7 +51,6 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
     if data:
         usage = replace(usage, slots=data.slots(scored), segments=partial(_first_segments, data, scored, usage))
     model, params = load_weights(source, mesh, choose_kernels(config, mesh, usage))
-    model = shared_decoder(model.config, model.adapter, model.compute)
     result: dict[str, Any] = {"step": source.step}
     if data:
         teacher, beside = None, {}
@@ -59,15 +58,17 @@ def score_model(source: Source, overrides: Mapping[str, Any], split: str | None 
             beside["reference"] = _reference(source, model, mesh)
         if config.objective.teacher:
             teacher, beside["teacher"] = _teacher(config, source, mesh, usage)
-        score = evaluate(model, params, data, scored, mesh, rows, objective, teacher=teacher, beside=beside)
-        if not score.tokens:
+
+        def scores(split: str) -> dict[str, Any]:
+            return evaluate(model, params, data, split, mesh, rows, objective, teacher=teacher, beside=beside)._asdict()
+
+        numbers = scores(scored)
+        if not numbers["tokens"]:
             raise UserError(f"{config.data.path} has no targets to score in its {part} split.")
-        numbers = {name: value for name, value in score._asdict().items() if name != "capped"}
+        del numbers["capped"]
         result |= {"split": part, "held_out": held_out, "objective": config.objective.name, **numbers}
         for name, further in data.valid_sets.items():
-            own = evaluate(
-                model, params, data, further, mesh, rows, objective, teacher=teacher, beside=beside
-            )._asdict()
+            own = scores(further)
             result |= {f"eval_{number}/{name}": own[number] for number in ("loss", "ppl", "bits_per_byte", "tokens")}
         result["vocab_size"] = source.model.vocab_size
     if answers:
@@ -95,8 +96,7 @@ def _teacher(config: Config, source: Source, mesh: Mesh, usage: Usage) -> tuple[
     else:
         teacher = open_together(name)
     check_teacher(config, source.tokenizer, teacher, mesh)
-    model, params = load_weights(teacher, mesh, choose_kernels(with_teachers_model(config, teacher), mesh, usage))
-    return shared_decoder(model.config, model.adapter, model.compute), params
+    return load_weights(teacher, mesh, choose_kernels(with_teachers_model(config, teacher), mesh, usage))
 
 
 def _first_segments(data: Data, split: str, usage: Usage) -> np.ndarray:

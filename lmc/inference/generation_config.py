@@ -18,7 +18,7 @@ from lmc.weights.source import Source
 log = logging.getLogger(__name__)
 
 
-class Request:
+class DecodingRequest:
     """What a user asks for, checked at once. What is None, also within `sampling`, is left to the model."""
 
     def __init__(

@@ -35,7 +35,7 @@ class HarnessModel(TemplateLM):
         super().__init__()
         self.served, self._tokenizer = served, served.tokenizer
         self._chat_openings: set[str] = set()  # the harness does not say which of its requests are chats
-        self.batch_size = Decoding(batch_size=batch_size).batch_size
+        self.batch_size = Decoding(batch_size=batch_size).batch_size  # which checks it
         self.max_length = int(served.source.model.max_positions or 0)
 
     @property

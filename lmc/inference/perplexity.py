@@ -55,7 +55,7 @@ def loss_measure(score: Score, data: Data, split: str) -> str:
     """What a loss was taken on. Two losses can be compared if these are equal."""
     apart = f", {data.config.eval_stride} apart" if data.config.eval_stride else ""
     targets = f"{score.tokens} targets in rows of {data.config.eval_row_length}{apart}"
-    return f"{'a sample of ' * score.capped}{targets} (data {data.digest(split)[:8]})"
+    return f"{'a sample of ' if score.capped else ''}{targets} (data {data.digest(split)[:8]})"
 
 
 def eval_batch_size(config: Config, mesh: Mesh) -> int:

@@ -20,8 +20,7 @@ PLACES = ("dataset", "path", "mixture")
 # The other options that say which records there are, and which of them validate.
 READING = (
     *("subset", "splits", "holdout", "skip_other_files", "text_field", "field_map", "streaming", "stream_buffer"),
-    *("revisions", "skip_bad", "skip_sample_loader", "media_root", "caption_prompts", "cache_dir"),
-    "documents",
+    *("revisions", "skip_bad", "skip_sample_loader", "media_root", "caption_prompts", "cache_dir", "documents"),
 )
 
 

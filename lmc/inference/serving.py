@@ -18,7 +18,7 @@ from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import Params
 from lmc.ops.kernel_cases import Usage
 from lmc.parallel.mesh import build_mesh, check_mesh, row_multiple
-from lmc.weights.edits import Edits, find_edits, placed
+from lmc.weights.edits import Edits, find_edits, place_edits
 from lmc.weights.loading import load_weights
 from lmc.weights.source import Source
 
@@ -64,7 +64,7 @@ class Served:
     def loaded(self) -> tuple[Decoder, Params]:
         """The model with its kernels, and its weights as decoding holds them."""
         model, params = self._loaded
-        return model, params | placed(self.edits, params)
+        return model, params | place_edits(self.edits, params)
 
     @cached_property
     def _loaded(self) -> tuple[Decoder, Params]:

@@ -104,9 +104,8 @@ def read(folder: epath.Path, stored: Mapping[str, ArrayInfo], wanted: Mapping[st
     """Load and verify the `wanted` arrays, each with the sharding and type of its ShapeDtypeStruct."""
     if not wanted:
         return {}
-    anywhere = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     target = {
-        name: jax.ShapeDtypeStruct(like.shape, jnp.dtype(stored[name].dtype), sharding=like.sharding or anywhere)
+        name: jax.ShapeDtypeStruct(like.shape, jnp.dtype(stored[name].dtype), sharding=like.sharding)
         for name, like in wanted.items()
     }
     problem: tuple[bool, str] | None = None
@@ -214,9 +213,8 @@ def readable_path(folder: epath.Path) -> Iterator[epath.Path]:
     from orbax.checkpoint import type_handlers
 
     places = (epath.Path(migration.stray_arrays(str(folder))), folder)
-    parts = {
-        name: place / name for place in places for name in listing(place) if name != "d"
-    }  # d/ has the index's data
+    parts = {name: place / name for place in places for name in listing(place)}
+    parts.pop("d", None)  # the index's own data
     with tempfile.TemporaryDirectory(prefix="lmc-") as scratch:
         for name, part in parts.items():
             os.symlink(part, epath.Path(scratch, name))

@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +18,12 @@ from etils import epath
 from jax import Array, process_count
 
 from lmc.config.migration import FORMAT_VERSION, current_notes
+from lmc.data.fingerprint import hash_of
 from lmc.errors import UserError
 from lmc.parallel import hosts
 from lmc.weights import arrays
 from lmc.weights.arrays import ArrayInfo, Damaged
-from lmc.weights.run_status import MANIFEST, best_of, checksum, parse_manifest, saved_steps
+from lmc.weights.run_status import MANIFEST, best_of, parse_manifest, saved_steps
 from lmc.weights.storage import copy_tree, free_name, is_remote, is_storage_error, listing, write_file, writing
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Checkpoint:
     def write_manifest(self) -> None:
         manifest = {name: value for name, value in vars(self).items() if name != "path"}
         manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION} | manifest))  # as a reader will see it
-        write_file(self.path / MANIFEST, json.dumps({"digest": checksum(manifest)} | manifest))
+        write_file(self.path / MANIFEST, json.dumps({"digest": hash_of(manifest)} | manifest))
 
     def read(self, wanted: Mapping[str, Any]) -> dict[str, Array]:
         """The verified arrays for these ShapeDtypeStructs, on whatever mesh their shardings name."""
@@ -67,10 +68,19 @@ class Checkpoint:
         except Damaged as error:
             raise Damaged(f"Checkpoint {self.path} is damaged: {error}.") from None
 
+    def read_params(self, wanted: Mapping[str, Any]) -> dict[str, Array]:
+        """As `read`, by the model's own names."""
+        found = self.read({PARAMS + name: like for name, like in wanted.items()})
+        return {name: found[PARAMS + name] for name in wanted}
+
+    @property
+    def param_names(self) -> frozenset[str]:
+        return frozenset(name.removeprefix(PARAMS) for name in self.entries if name.startswith(PARAMS))
+
     @property
     def fingerprint(self) -> str:
         """A hash of the model's weights."""
-        return checksum({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
+        return hash_of({name: entry for name, entry in self.entries.items() if name.startswith(PARAMS)})
 
 
 def open_all(folder: epath.Path, steps: Iterable[int]) -> list[Checkpoint]:
@@ -223,6 +233,15 @@ class CheckpointWriter:
                     log.info("Removing %s, which an earlier run left unfinished.", self.folder / marker.stem)
                     _remove(self.folder / marker.stem)
         return saved_steps(self.folder)
+
+
+def write_params(
+    folder: epath.Path, params: Mapping[str, Array], notes: dict[str, Any], check_owner: Callable[[], None]
+) -> None:
+    """Save bare weights as the checkpoint of step 0. All hosts call this."""
+    with closing(CheckpointWriter(folder, check_owner)) as writer:
+        writer.save(0, {PARAMS + name: array for name, array in params.items()}, notes)
+        writer.wait()
 
 
 def _marker(path: epath.Path) -> epath.Path:

@@ -29,7 +29,7 @@ def find_edits(saved: Params, params: Mapping[str, Any]) -> Edits:
     return edits
 
 
-def placed(edits: Edits, likes: Mapping[str, Any]) -> Params:
+def place_edits(edits: Edits, likes: Mapping[str, Any]) -> Params:
     """The edits that `likes` names, each with the type and sharding of its entry there."""
     params = {}
     for name in sorted(edits.keys() & likes.keys()):
@@ -40,10 +40,11 @@ def placed(edits: Edits, likes: Mapping[str, Any]) -> Params:
 
 def with_edits(source: Source, edits: Edits) -> Source:
     """The fingerprint changes, so that no adapter takes the edited model for its base."""
+    if not edits:
+        return source
 
     def read(wanted: Abstract) -> Params:
         others = {name: like for name, like in wanted.items() if name not in edits}
-        return (source.read(others) if others else {}) | placed(edits, wanted)
+        return (source.read(others) if others else {}) | place_edits(edits, wanted)
 
-    edited = dataclasses.replace(source, read=read, fingerprint=lambda: "edited", checkpoint="edited")
-    return edited if edits else source
+    return dataclasses.replace(source, read=read, fingerprint=lambda: "edited", checkpoint="edited")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -16,7 +16,7 @@ from lmc.model.parameters import Params
 from lmc.parallel import hosts
 from lmc.parallel.mesh import check_splits
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, CheckpointWriter
+from lmc.weights.checkpoints import Checkpoint, write_params
 from lmc.weights.loading import abstract_params
 from lmc.weights.opening import on_disk, open_model
 from lmc.weights.run_folder import RunFolder, write_run
@@ -60,7 +60,7 @@ def reopen_teacher(folder: RunFolder, known: BaseRef) -> Source:
     """The teacher that a run began with: the copy that it keeps, or else the original if that has not changed."""
     with suppress(UserError, Damaged):
         if exists(folder.kept_teacher):
-            kept = open_model(on_disk(folder.kept_teacher, str(known.fingerprint)))
+            kept = open_model(on_disk(folder.kept_teacher, lambda: known))
             # An adapter is kept as a checkpoint, which has checksums of its own and knows its base.
             if kept.base or kept.fingerprint() == known.fingerprint:
                 return dataclasses.replace(kept, name=known.name, fingerprint=lambda: str(known.fingerprint))
@@ -95,9 +95,7 @@ def keep_teacher(folder: RunFolder, teacher: Source, mesh: Mesh) -> None:
 
 def keep_reference(folder: RunFolder, params: Params) -> None:
     """All hosts call this, with the first values of the weights that the run changes."""
-    with closing(CheckpointWriter(folder.kept_reference, folder.check_owner)) as writer:
-        writer.save(0, {PARAMS + name: array for name, array in params.items()}, {})
-        writer.wait()
+    write_params(folder.kept_reference, params, {}, folder.check_owner)
 
 
 def has_reference(folder: RunFolder) -> bool:
@@ -112,6 +110,4 @@ def read_reference(folder: RunFolder, abstract: Abstract) -> Params:
             "start a new run from this one with --init-from."
         )
     checkpoint = hosts.together(lambda: Checkpoint.open(folder.kept_reference / "0"))
-    names = [name for name in abstract if PARAMS + name in checkpoint.entries]
-    arrays = checkpoint.read({PARAMS + name: abstract[name] for name in names})
-    return {name: arrays[PARAMS + name] for name in names}
+    return checkpoint.read_params({name: abstract[name] for name in sorted(checkpoint.param_names & abstract.keys())})

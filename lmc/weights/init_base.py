@@ -1,8 +1,6 @@
 """The options that a run takes over from its base: the architecture, and any adapter."""
 
-from typing import Any
-
-from lmc.config import Config, ModelConfig
+from lmc.config import Config
 from lmc.config.aliases import with_spellings
 from lmc.config.model import TRAINING_ONLY, check_layers
 from lmc.config.patterns import matches
@@ -11,10 +9,9 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.weights.init_media import account_for_parts, find_parts, media_options
 from lmc.weights.opening import open_model
+from lmc.weights.redrawing import Options, redrawn_options
 from lmc.weights.source import Source
 from lmc.weights.upcycling import upcycled_options
-
-Options = dict[str, Any]  # by dotted name
 
 
 def apply_base(config: Config) -> tuple[Config, Source | None]:
@@ -67,11 +64,8 @@ def _row_length(config: Config, positions: int) -> Options:
 
 def _check_tokenizer(config: Config, source: Source) -> None:
     name, own = config.data.tokenizer, source.tokenizer
-    if (
-        not name
-        or name == own.unit
-        or (config.data.bpe_size and source.config and name == source.config.data.tokenizer)
-    ):
+    same_bpe = config.data.bpe_size and source.config and name == source.config.data.tokenizer
+    if not name or name == own.unit or same_bpe:
         return
     if name in ("char", "byte") or config.data.bpe_size or load_tokenizer(name).fingerprint != own.fingerprint:
         raise UserError(f"--tokenizer {name} is not the tokenizer of {source.name}, whose own is used: leave it out.")
@@ -100,49 +94,14 @@ def _architecture(config: Config, source: Source) -> tuple[Options, str | None]:
         model |= upcycled_options(config, source)
     redraw: str | None = config.init.redraw
     if studied:
-        moe = {name: value for name, value in given.items() if name.startswith("moe.")}
-        mla = {name: value for name, value in given.items() if name.startswith("mla.") or name == "attention"}
-        if not {base.attention, given.get("attention")} <= {None, "ordinary", "mla"}:
-            mla = {}  # a plug-in's attention is that of every layer, so it cannot be swapped in some
-        redraw = redraw or _changed_part(base, moe, mla, studied)
-        if moe and redraw != "attention":
-            routed = moe.get("moe.experts", base.moe.experts) > 0
-            model |= _swap(source, model, moe, "moe", set(studied), routed)
-        if mla and redraw != "ffn":
-            latent = mla.pop("attention", None) != "ordinary"
-            model |= _swap(source, model, mla, "mla", set(studied), latent)
-            model["attention"] = "mla" if latent or model["mla.layers"] else "ordinary"
-            given.pop("attention", None)
+        redraw, changes = redrawn_options(base, given, studied, redraw)
+        model |= changes
+        if "attention" in changes:
+            given.pop("attention", None)  # it was meant for the redrawn layers alone
     if given.get("ffn") == ("moe" if model["moe.experts"] else "mlp") and not model["ffn"]:
         del given["ffn"]  # it only names what the base has by default
     _refuse_contradictions("model", given, model, source)
     return model, redraw
-
-
-def _changed_part(base: ModelConfig, moe: Options, mla: Options, studied: tuple[int, ...]) -> str:
-    """Which part the given options change: ffn, attention or both. Options equal to the base's do not count."""
-
-    def changes(given: Options, kind: str, present: tuple[int, ...]) -> bool:
-        if any(value not in (None, base.flat()[name]) for name, value in given.items()):
-            return True
-        return bool(given and present) and f"{kind}.layers" not in given and not set(studied) <= set(present)
-
-    ffn, attention = changes(moe, "moe", base.moe_layers), changes(mla, "mla", base.mla_layers)
-    if not (ffn or attention):
-        ffn, attention = bool(moe), bool(mla)
-    return "both" if ffn == attention else "ffn" if ffn else "attention"
-
-
-def _swap(source: Source, model: Options, given: Options, kind: str, studied: set[int], wanted: bool) -> Options:
-    """Options that give the studied layers experts or latent attention, or take them away."""
-    kept = set(getattr(source.model, f"{kind}_layers")) - studied
-    sizes = {name: value for name, value in given.items() if name != f"{kind}.layers"}
-    if kept:  # the base's other layers fix the sizes, since a model has one set of them
-        _refuse_contradictions("model", sizes, model, source)
-    layers = tuple(sorted(kept | studied if wanted else kept))
-    if not layers:
-        return {name: value for name, value in Config().model.flat().items() if name.startswith(f"{kind}.")}
-    return sizes | {f"{kind}.layers": layers}
 
 
 def _adapter(config: Config, source: Source, vocab_size: int) -> Options:

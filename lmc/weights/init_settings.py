@@ -22,12 +22,11 @@ def first_inherited(config: Config, base: Source | None, tokenizer: Tokenizer) -
 
 
 def _settings_beside(tokenizer: str, revision: str | None) -> Inherited:
+    from lmc.weights.huggingface.auxiliary_configs import read_inherited
     from lmc.weights.huggingface.files import Folder
-    from lmc.weights.huggingface.inherited import read_inherited
 
     run = RunFolder(tokenizer)
     if is_remote(run.path) or (run.has_begun() and exists(run.tokenizer)):
         return run.inherited()
-    return read_inherited(
-        Folder(tokenizer if exists(locate(tokenizer)) else str(download_tokenizer(tokenizer, revision)))
-    )
+    folder = tokenizer if exists(locate(tokenizer)) else str(download_tokenizer(tokenizer, revision))
+    return read_inherited(Folder(folder))

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lmc.config import ComputeConfig
 from lmc.config.patterns import matches
 from lmc.config.schema import QUANTIZED
-from lmc.model.decoder import DEFAULT_COMPUTE, Decoder
+from lmc.model.decoder import DEFAULT_COMPUTE, Decoder, shared_decoder
 from lmc.model.parameters import Params, Spec, specs
 from lmc.ops.quantized import held_as, is_quantized, quantized_shapes, unquantized
 from lmc.parallel.axes import param_sharding
@@ -85,6 +85,6 @@ def load_weights(
     source: Source, mesh: Mesh | None = None, compute: ComputeConfig = DEFAULT_COMPUTE, dtype: str | None = None
 ) -> tuple[Decoder, Params]:
     """The abstract model and its weights, on `mesh` or on one device. `dtype` is as for `abstract_params`."""
-    model = Decoder(source.model, source.adapter, compute)
+    model = shared_decoder(source.model, source.adapter, compute)
     frozen = specs(model).keys() - (source.names or ())
     return model, read_held(source, abstract_params(model, mesh, frozen, dtype))

@@ -17,7 +17,7 @@ from lmc.parallel import hosts
 from lmc.weights.arrays import Damaged
 from lmc.weights.loading import read_resized
 from lmc.weights.run_source import is_run, open_run, parse_ref
-from lmc.weights.source import Abstract, Source
+from lmc.weights.source import Abstract, BaseRef, Source
 from lmc.weights.storage import copy_tree, exists, is_remote, locate, writing
 
 
@@ -93,26 +93,20 @@ def _open_base(adapter: str, moved: bool, kept: str | None, name: str) -> Source
 def _find_kept_base(ref: str) -> str | None:
     """The copy's path, if `ref` is an adapter's run that keeps one, or an export of such a run."""
     if not is_run(ref):
-        from lmc.weights.huggingface.opening import kept_base_of
+        from lmc.weights.huggingface.export_notes import kept_base_of
 
         return kept_base_of(ref) if os.path.isdir(locate(ref)) else None
     folder = parse_ref(ref)[0]
-    if not folder.keeps_base():
-        return None
-    needs_disk = is_remote(folder.path) and exists(folder.kept_base / "config.json")
-    base = open_run(ref).base if needs_disk else None
-    return _fetched(folder.kept_base, str(base.fingerprint)) if base else str(folder.kept_base)
+    return on_disk(folder.kept_base, lambda: open_run(ref).base) if folder.keeps_base() else None
 
 
-def on_disk(kept: epath.Path, fingerprint: str) -> str:
-    """The name by which a run's copy of a model opens."""
-    return _fetched(kept, fingerprint) if is_remote(kept) and exists(kept / "config.json") else str(kept)
-
-
-def _fetched(kept: epath.Path, fingerprint: str) -> str:
-    """Safetensors are read from a disk, so each machine fetches them from the bucket once."""
+def on_disk(kept: epath.Path, original: Callable[[], BaseRef | None]) -> str:
+    """The name by which a run's copy of a model opens. Each machine fetches safetensors from a bucket once."""
+    known = original() if is_remote(kept) and exists(kept / "config.json") else None
+    if known is None:
+        return str(kept)
     cache = locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lmc/bases"
-    folder = cache / hash_of(fingerprint)
+    folder = cache / hash_of(str(known.fingerprint))
     with writing(cache):
         if not exists(folder):
             os.makedirs(cache, 0o700, exist_ok=True)
@@ -141,7 +135,13 @@ def _joined(adapter: Source, base: Source) -> Source:
         return from_base | (adapter.read(from_adapter) if from_adapter else {})
 
     assert adapter.base is not None
-    under = adapter.base._replace(name=base.name)
-    adapter = dataclasses.replace(adapter, base_model=base.model, base_stop_ids=() if base.config else base.stop_ids)
-    inherited = adapter.inherited.over(base.inherited)
-    return dataclasses.replace(adapter, read=read, base=under, inherited=inherited, files=base.files, kept=base.kept)
+    return dataclasses.replace(
+        adapter,
+        read=read,
+        base=adapter.base._replace(name=base.name),
+        base_model=base.model,
+        base_stop_ids=() if base.config else base.stop_ids,
+        inherited=adapter.inherited.over(base.inherited),
+        files=base.files,
+        kept=base.kept,
+    )

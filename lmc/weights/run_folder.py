@@ -17,7 +17,7 @@ from lmc.data.tokenizers import Tokenizer
 from lmc.errors import RunError, UserError
 from lmc.model.parameters import Params
 from lmc.parallel import hosts
-from lmc.weights.checkpoints import PARAMS, CheckpointWriter
+from lmc.weights.checkpoints import write_params
 from lmc.weights.inherited import Inherited
 from lmc.weights.run_status import FAILURE, LOCK, note_failure, saved_steps
 from lmc.weights.source import Files, Source
@@ -244,7 +244,4 @@ def write_run(
         if hosts.on_leader(run.steps):
             raise UserError(f"{run.path} already holds a run. Choose another folder.")
         run.begin(config.replace({"run.dir": str(run.path)}), tokenizer, base_files, like.inherited if like else None)
-        writer = CheckpointWriter(run.checkpoints, run.check_owner)
-        writer.save(0, {PARAMS + name: array for name, array in params.items()}, {"base": base and base._asdict()})
-        writer.wait()
-        writer.close()
+        write_params(run.checkpoints, params, {"base": base and base._asdict()}, run.check_owner)

@@ -8,7 +8,7 @@ from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.parameters import Params
 from lmc.weights.arrays import Damaged
-from lmc.weights.checkpoints import PARAMS, Checkpoint, open_all
+from lmc.weights.checkpoints import Checkpoint, open_all
 from lmc.weights.run_folder import RunFolder
 from lmc.weights.run_status import MANIFEST, best_of
 from lmc.weights.source import Abstract, BaseRef, Source
@@ -64,11 +64,10 @@ def open_run(ref: str) -> Source:
 
     def read(wanted: Abstract) -> Params:
         try:
-            arrays = checkpoint.read({PARAMS + name: like for name, like in wanted.items()})
+            return checkpoint.read_params(wanted)
         except Damaged as error:
             others = [f"@{step}" for step in folder.steps() if step != checkpoint.step]
             raise Damaged(f"{error} The run's other checkpoints: {', '.join(others) or 'none'}.") from None
-        return {name: arrays[PARAMS + name] for name in wanted}
 
     def files() -> dict[str, epath.Path]:
         settings = filter(exists, [folder.inherited_file])
@@ -79,7 +78,7 @@ def open_run(ref: str) -> Source:
     if config.adapter.kind:
         # config.yaml knows where the base was last seen, which may be newer than the checkpoint.
         base = BaseRef(**checkpoint.notes.get("stands_on", checkpoint.notes["base"] | {"name": config.init.base}))
-        names = frozenset(name.removeprefix(PARAMS) for name in checkpoint.entries if name.startswith(PARAMS))
+        names = checkpoint.param_names
     return Source(
         name=f"{folder.path}@{checkpoint.step}",
         model=config.model.without_mtp(),

@@ -1,6 +1,5 @@
 """What a run's folder says of its checkpoints and of how it ended. Reading that needs no JAX."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from etils import epath
 
 from lmc.config.migration import READABLE, check_version
+from lmc.data.fingerprint import hash_of
 from lmc.errors import DivergedError, RunError, UserError
 from lmc.weights.storage import listing, reading, write_file
 
@@ -35,15 +35,11 @@ def saved_steps(folder: epath.Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal() and f"{name}.unfinished" not in names)
 
 
-def checksum(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def parse_manifest(content: bytes, checkpoint: epath.Path) -> dict[str, Any]:
     """Raises `ValueError` if it is damaged."""
     manifest = json.loads(content)
     digest = manifest.pop("digest", None)
-    if all(digest != checksum(manifest | {"format_version": version}) for version in READABLE):
+    if all(digest != hash_of(manifest | {"format_version": version}) for version in READABLE):
         check_version(manifest, f"Checkpoint {checkpoint}")  # a newer one must not be set aside as damaged
         raise ValueError("it does not match its checksum")
     return dict(manifest)

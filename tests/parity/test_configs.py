@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import lmc
-from lmc.weights.huggingface.family import families, find_counterpart, read_config
+from lmc.weights.huggingface.counterpart import find_counterpart
+from lmc.weights.huggingface.family import families, read_config
 from tests.exports import LETTERS, edit_json
 from tests.parity.reference import IDS, assert_match, reloaded, saved, their_logits
 

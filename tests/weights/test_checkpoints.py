@@ -33,7 +33,9 @@ def save(writer, step, score=None, measure="all", **notes):
 
 
 def load(path, dtype=jnp.float32):
-    return Checkpoint.open(locate(path)).read({"params.w": jax.ShapeDtypeStruct(VALUES.shape, dtype)})["params.w"]
+    one_device = NamedSharding(Mesh(jax.devices()[:1], ("a",)), PartitionSpec())
+    like = jax.ShapeDtypeStruct(VALUES.shape, dtype, sharding=one_device)
+    return Checkpoint.open(locate(path)).read_params({"w": like})["w"]
 
 
 @pytest.fixture

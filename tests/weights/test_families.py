@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from lmc.errors import UserError
+from lmc.weights.huggingface.counterpart import find_counterpart
 from lmc.weights.huggingface.export import export
-from lmc.weights.huggingface.family import find_counterpart
 from lmc.weights.huggingface.tokenizer import tokenizer_files
 from lmc.weights.opening import open_model
 from tests.exports import LETTERS, edit_json, edit_tensors, loaded

@@ -57,7 +57,7 @@ def test_each_family_comes_back_as_it_left(exports, family):
 
 
 def test_shards_load_onto_a_mesh_in_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmc.weights.huggingface.export.SHARD_BYTES", 3000)
+    monkeypatch.setattr("lmc.weights.huggingface.safetensors_io.SHARD_BYTES", 3000)
     source, params = in_memory(FAMILIES["deepseek_v3"])
     export(source, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 3
@@ -309,7 +309,7 @@ def test_an_export_replaces_only_an_export_and_only_when_whole(copy_of, monkeypa
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Free some space"):
-        patch.setattr("lmc.weights.huggingface.export.save_file", full_disk)
+        patch.setattr("lmc.weights.huggingface.safetensors_io.save_file", full_disk)
         export(source, folder, overwrite=True)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     assert list(folder.parent.iterdir()) == [folder]

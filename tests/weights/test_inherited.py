@@ -10,7 +10,7 @@ import pytest
 from lmc.config import Config
 from lmc.data.tokenizers import BYTES, END
 from lmc.errors import UserError
-from lmc.inference.generation_config import Request
+from lmc.inference.generation_config import DecodingRequest
 from lmc.inference.sampling import Sampling
 from lmc.model.adapters import is_adapter
 from lmc.weights.huggingface.export import export
@@ -112,7 +112,7 @@ def test_a_tokenizer_brings_its_settings_from_a_run_or_the_hub(base, hub, tmp_pa
 
 def test_the_users_flags_win_over_the_models_settings(base, command):
     def decoding(sampling, limit=None, penalty=None):
-        return Request(limit, sampling, penalty, 0, ["!"], 8).for_model(open_model(base))
+        return DecodingRequest(limit, sampling, penalty, 0, ["!"], 8).for_model(open_model(base))
 
     own = decoding(Sampling())
     assert (own.sampling, own.penalties.repetition) == (Sampling(0.6, 50, 0.9, 0), 1.2)
@@ -132,7 +132,7 @@ def test_a_wrong_setting_is_named_when_it_is_needed(base, tmp_path):
     edit_json((folder := shutil.copytree(base, tmp_path / "base")) / "generation_config.json", top_p="most")
     source = open_model(folder)
     with pytest.raises(UserError, match="wrong top_p"):
-        Request(None, Sampling(), None, 0, (), 8).for_model(source)
+        DecodingRequest(None, Sampling(), None, 0, (), 8).for_model(source)
 
 
 def test_a_longer_context_lifts_the_tokenizers_limit(base):

@@ -5,9 +5,10 @@ import pytest
 
 from lmc.config.migration import continuing
 from lmc.data.tokenizers import load_tokenizer
+from lmc.errors import UserError
 from lmc.weights.huggingface.export import export
 from lmc.weights.init_base import apply_base
-from tests.exports import GPT2, LETTERS, in_memory, loaded
+from tests.exports import FAMILIES, GPT2, LETTERS, in_memory, loaded
 from tests.support import load_config
 
 
@@ -79,6 +80,15 @@ def test_options_that_repeat_the_base_s_redraw_nothing_more(tiny_run, flags, par
     first_release = command.replace({"data.holdout": "tail", "init.redraw": "both"})
     for again in (command, command.replace({"data.holdout": "tail"})):
         assert apply_base(continuing(again, first_release))[0].init.redraw == "both"
+
+
+def test_the_experts_of_other_layers_fix_the_options_of_redrawn_ones(tmp_path):
+    export(in_memory(FAMILIES["mixtral"])[0], tmp_path / "base")
+    command = load_config([f"--init-from={tmp_path}/base", "--lmc-layer-indices=0"])
+    unset = command.replace({"model.moe.experts": 4, "model.moe.normalize": None})
+    assert apply_base(unset)[0].model.moe.normalizes
+    with pytest.raises(UserError, match="is 8, but 4 in the base"):
+        apply_base(command.replace({"model.moe.experts": 8}))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.family import Family
 from lmc.weights.huggingface.rope import FULL, SLIDING, read_rope, write_rope
-from lmc.weights.huggingface.tables import WeightNames
+from lmc.weights.huggingface.weight_names import WeightNames
 
 QK_NORMS: WeightNames = {
     "layers.#.attention.query_norm": "model.layers.#.self_attn.q_norm",

@@ -13,11 +13,12 @@ from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
 from lmc.weights.huggingface.config_json import Options, Settings, write_activation
+from lmc.weights.huggingface.counterpart import find_counterpart
 from lmc.weights.huggingface.encoders import FILTERS, SIZES, UNUSED_IN_TOWER, tower_names
-from lmc.weights.huggingface.family import Architecture, Conversion, Family, find_counterpart, find_family
+from lmc.weights.huggingface.family import Architecture, Conversion, Family, find_family
 from lmc.weights.huggingface.files import IMAGE_PROCESSOR
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
-from lmc.weights.huggingface.tables import with_prefixes
+from lmc.weights.huggingface.weight_names import with_prefixes
 
 PLACEHOLDER = "<image>"
 

@@ -2,10 +2,10 @@
 
 from lmc.config import ModelConfig
 from lmc.plugins import register
-from lmc.weights.families._llama_like import LlamaLike
+from lmc.weights.families._llama_like import LlamaLike, layer_numbers
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.family import Architecture
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout
 
 
 @register("family", "deepseek_v2")
@@ -44,7 +44,7 @@ class DeepseekV2(LlamaLike):
         require(settings, num_key_value_heads=(settings["num_attention_heads"],))
         options = super().read(settings)
         options |= {"mla.q_rank": settings["q_lora_rank"] or 0, "attention_bias": settings.get("attention_bias")}
-        dense, layers = settings["first_k_dense_replace"], min(settings["num_hidden_layers"], 2**16)
+        dense, layers = settings["first_k_dense_replace"], len(layer_numbers(settings))
         if dense >= layers or not settings["n_routed_experts"]:
             return options
 

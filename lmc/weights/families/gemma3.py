@@ -6,7 +6,7 @@ from lmc.plugins import register
 from lmc.weights.families.gemma3_text import Gemma3Text
 from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.family import Architecture, Family
-from lmc.weights.huggingface.tables import with_prefixes
+from lmc.weights.huggingface.weight_names import with_prefixes
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,6 @@ class Gemma3(Family):
         text = dict(settings.get("text_config") or {})
         if text.pop("final_logit_softcapping", None):
             log.warning("The model's final_logit_softcapping has no effect beside a tower, here as in transformers.")
-        model, names, *_ = Gemma3Text().describe(
-            text | {"tie_word_embeddings": bool(settings.get("tie_word_embeddings", True))}
-        )
+        text["tie_word_embeddings"] = bool(settings.get("tie_word_embeddings", True))
+        model, names, *_ = Gemma3Text().describe(text)
         return Architecture(model, with_prefixes(names, {"": "language_model."}), self.ignored, self.prefixes)

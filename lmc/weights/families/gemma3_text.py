@@ -7,7 +7,7 @@ from lmc.plugins import register
 from lmc.weights.families._llama_like import NO_PADDING, QK_NORMS, LlamaLike, layer_types, read_windows, write_windows
 from lmc.weights.huggingface.config_json import Options, Settings
 from lmc.weights.huggingface.rope import SLIDING, read_layer_ropes, write_layer_ropes
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout
 
 log = logging.getLogger(__name__)
 

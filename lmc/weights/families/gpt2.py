@@ -3,7 +3,9 @@
 from lmc.plugins import register
 from lmc.weights.huggingface.config_json import Options, Settings
 from lmc.weights.huggingface.family import Family
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout
+
+FUSED = TensorLayout("transformer.h.#.attn.c_attn", inputs_first=True)
 
 
 @register("family", "gpt2")
@@ -42,9 +44,9 @@ class Gpt2(Family):
         "final_norm": "transformer.ln_f",
         "head": "lm_head",
         "layers.#.attention_norm": "transformer.h.#.ln_1",
-        "layers.#.attention.query": TensorLayout("transformer.h.#.attn.c_attn", inputs_first=True),
-        "layers.#.attention.key": TensorLayout("transformer.h.#.attn.c_attn", inputs_first=True),
-        "layers.#.attention.value": TensorLayout("transformer.h.#.attn.c_attn", inputs_first=True),
+        "layers.#.attention.query": FUSED,
+        "layers.#.attention.key": FUSED,
+        "layers.#.attention.value": FUSED,
         "layers.#.attention.out": TensorLayout("transformer.h.#.attn.c_proj", inputs_first=True),
         "layers.#.ffn_norm": "transformer.h.#.ln_2",
         "layers.#.ffn.up": TensorLayout("transformer.h.#.mlp.c_fc", inputs_first=True),

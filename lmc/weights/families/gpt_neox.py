@@ -8,7 +8,7 @@ from lmc.plugins import register
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.family import Family
 from lmc.weights.huggingface.rope import PARTIAL, read_rope, write_rope
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout
 
 FUSED = TensorLayout("gpt_neox.layers.#.attention.query_key_value", by_head=True)
 

@@ -5,7 +5,7 @@ from lmc.plugins import register
 from lmc.weights.families._llama_like import LlamaLike, check_routing, layer_types, read_windows, write_windows
 from lmc.weights.huggingface.config_json import Options, Settings, require
 from lmc.weights.huggingface.rope import read_rope
-from lmc.weights.huggingface.tables import TensorLayout
+from lmc.weights.huggingface.weight_names import TensorLayout
 
 YARN = dict(rope_type="yarn", factor=32.0, truncate=False, original_max_position_embeddings=4096)
 ACTIVATIONS = {1.702: "quick_gelu", 1.0: "silu"}  # by the factor within the sigmoid. hidden_act is never read.

@@ -2,8 +2,9 @@
 
 from lmc.config import ModelConfig
 from lmc.plugins import register
-from lmc.weights.families._llama_like import LlamaLike, read_windows, write_layer_types
+from lmc.weights.families._llama_like import LlamaLike, layer_numbers, read_windows, write_layer_types
 from lmc.weights.huggingface.config_json import Options, Settings
+from lmc.weights.huggingface.rope import FULL, SLIDING
 
 
 @register("family", "qwen2")
@@ -16,9 +17,9 @@ class Qwen2(LlamaLike):
 
     def read(self, settings: Settings) -> Options:
         window = settings["sliding_window"] if settings.get("use_sliding_window") else None
-        layers, first = min(settings["num_hidden_layers"], 2**16), settings["max_window_layers"]
-        implied = ["sliding_attention" if window and layer >= first else "full_attention" for layer in range(layers)]
-        return super().read(settings) | read_windows(window, settings.get("layer_types") or implied, layers)
+        layers, first = layer_numbers(settings), settings["max_window_layers"]
+        implied = [SLIDING if window and layer >= first else FULL for layer in layers]
+        return super().read(settings) | read_windows(window, settings.get("layer_types") or implied, len(layers))
 
     def write(self, model: ModelConfig) -> Settings:
         # Older versions of transformers read only the number of the first layer with a window.

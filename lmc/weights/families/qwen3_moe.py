@@ -27,10 +27,8 @@ class Qwen3Moe(LlamaLike):
 
     def read(self, settings: Settings) -> Options:
         """Unlike Qwen3, it has the window in all layers or in none."""
-        window, layers = (
-            settings["sliding_window"] if settings.get("use_sliding_window") else None,
-            layer_numbers(settings),
-        )
+        window = settings["sliding_window"] if settings.get("use_sliding_window") else None
+        layers = layer_numbers(settings)
         require(settings, layer_types=([SLIDING if window else FULL] * len(layers),))
         options = super().read(settings) | {"window": window}
         dense, step = settings.get("mlp_only_layers") or (), settings["decoder_sparse_step"]

@@ -14,8 +14,17 @@ from lmc.model.parameters import Params, Spec, specs
 from lmc.model.vision import VisionTower
 from lmc.weights.huggingface.config_json import Options, Settings, parsing, read_activation, require
 from lmc.weights.huggingface.family import families
-from lmc.weights.huggingface.files import Folder, Tensors
-from lmc.weights.huggingface.tables import TensorLayout, WeightNames, links, place, reader, weight_name, with_prefixes
+from lmc.weights.huggingface.files import Folder
+from lmc.weights.huggingface.safetensors_io import Tensors
+from lmc.weights.huggingface.weight_names import (
+    TensorLayout,
+    WeightNames,
+    links,
+    place,
+    reader,
+    weight_name,
+    with_prefixes,
+)
 from lmc.weights.source import Abstract
 
 SIZES = {"num_hidden_layers": "layers", "hidden_size": "width", "num_attention_heads": "heads"}

@@ -1,30 +1,23 @@
-"""A model's files, in a folder or on the hub: JSON, and safetensors read a tensor at a time."""
+"""A model's files, in a folder or on the hub."""
 
 import glob
-import hashlib
 import json
 import os
-import re
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
-import numpy as np
 from etils import epath
-from safetensors import SafetensorError, safe_open
 
 from lmc.data.hub import is_hub_name, small_files
 from lmc.data.tokenizers.published import FILES as TOKENIZER_FILES
 from lmc.errors import UserError, import_extra, suggestion
-from lmc.weights.huggingface import mxfp4
 from lmc.weights.storage import exists, locate, reading
 
 CONFIG, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOTES = "lmc.json"  # in an export: its files, the checkpoint that it holds, and how its prompts are laid out
-NOTED_OPTIONS = ("video.", "max_positions")  # of the model, which that file may also hold
 PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 VIDEO_PROCESSOR, CHAT_TEMPLATES = "video_preprocessor_config.json", "additional_chat_templates"
 SMALL_FILES = (
@@ -35,7 +28,6 @@ SMALL_FILES = (
 )
 MAX_JSON_BYTES = 2**26  # the index of a model with many experts has tens of megabytes
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Folder:
@@ -62,11 +54,11 @@ class Folder:
         self.path = path  # the hub's cache names a snapshot after its commit
         self.name = f"{self._repository}@{path.name}" if self.on_hub else str(path)
 
-    def files(self, tensors: "Tensors") -> dict[str, epath.Path]:
-        """Those that lmc reads, with the config last."""
+    def files(self, weights: Iterable[Path]) -> dict[str, epath.Path]:
+        """Those that lmc reads: the given `weights` and the small ones, with the config last."""
         small = [name for name in SMALL_FILES if name != CONFIG and self.has(name)]
         small += [f"{CHAT_TEMPLATES}/{path.name}" for path in self.chat_templates()]
-        names = [*(path.name for path in tensors.paths), *small, CONFIG]
+        names = [*(path.name for path in weights), *small, CONFIG]
         return {name: epath.Path(self.path, name) for name in names}
 
     def has(self, name: str) -> bool:
@@ -143,87 +135,5 @@ def _from_hub(fetch: Callable[[], str], failure: str, advice: str) -> Path:
         raise UserError(f"{failure} ({reason.rstrip('.')}). {advice}") from None
 
 
-class Tensors:
-    """The tensors of one safetensors file, or of the shards that its index lists. MXFP4 is seen unpacked."""
-
-    def __init__(self, folder: Folder, name: str = WEIGHTS) -> None:
-        self.where, index = folder.name, f"{name}.index.json"
-        names = [name]
-        if folder.has(index) and not folder.has(name):
-            listed = folder.json(index).get("weight_map")
-            names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
-            if not names or any(Path(shard).name != shard for shard in names):
-                raise UserError(f"The weight_map of {folder.name}/{index} must name files in the same folder.")
-        self.paths = [folder.weights(shard) for shard in names]
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.metadata: dict[str, str] = {}
-        self._places: dict[str, Path] = {}
-        for path in self.paths:
-            with _open(path) as file:
-                self.metadata |= file.metadata() or {}
-                for key in file.keys():  # noqa: SIM118
-                    if key in self._places:
-                        raise UserError(f"{key} is in both {self._places[key]} and {path}. Fetch the model again.")
-                    self._places[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
-        self.shapes = mxfp4.unpacked_shapes(self.shapes)
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._places:
-            return mxfp4.unpack(*(self._read(name + ending, ("U8",)) for ending in (mxfp4.BLOCKS, mxfp4.SCALES)))
-        return self._read(name, FLOATS)
-
-    def _read(self, name: str, kinds: tuple[str, ...]) -> np.ndarray:
-        # A file that stayed open would keep every page that was read in this process's memory.
-        with _open(self._places[name]) as file:
-            kind = file.get_slice(name).get_dtype()
-            if kind not in kinds:
-                raise UserError(
-                    f"{name} in {self.where} has the type {kind}. Quantised weights are read only in MXFP4."
-                )
-            return np.asarray(file.get_tensor(name))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256("".join(sorted(map(_digest, self.paths))).encode()).hexdigest()
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "np")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is damaged or incomplete ({error}). Fetch or copy it again.") from None
-
-
-def _digest(path: Path) -> str:
-    stored = path.resolve()
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
-        return stored.name  # the hub's cache names a large file after its SHA-256
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def relative_name(base: str, export: Path) -> str:
-    """How an export names a local base. Exports get shared, so it is ../NAME where a path would reveal too much."""
-    if not os.path.isabs(base):
-        return base
-    place = Path(os.path.realpath(Path(base).parent), Path(base).name)
-    shared = Path(os.path.commonpath([place, export]))
-    if shared == Path(shared.root) or Path.home().name in place.parent.relative_to(shared).parts:
-        return f"../{place.name}"
-    return os.path.relpath(place, export)
-
-
-def name_from_here(base: str) -> str | None:
-    """PEFT follows a local base's path from the working directory. Given only if it lies within, and names no home."""
-    place, here = Path(os.path.realpath(Path(base).parent), Path(base).name), Path.cwd()
-    if not (os.path.isabs(base) and place.is_relative_to(here)) or here == Path(here.root):
-        return None
-    path = place.relative_to(here)
-    return None if Path.home().name in path.parent.parts else f"./{path}"
-
-
-def full_name(base: str, export: Path) -> str:
-    """The inverse of `relative_name`."""
-    if base.partition("/")[0] != "..":
-        return base
-    return os.path.normpath(os.path.join(os.path.realpath(export), base))
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()

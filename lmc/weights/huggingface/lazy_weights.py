@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmc.config import AdapterConfig, ModelConfig
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.layers import Adaptable, Linear, Table
 from lmc.model.parameters import Spec, bind, dotted, specs
+from lmc.weights.loading import abstract_params
 from lmc.weights.source import Source
 
 Arrays = dict[str, np.ndarray]
@@ -31,14 +31,13 @@ class LazyWeights(NamedTuple):
 
 
 def weights_of(source: Source) -> LazyWeights:
-    own = specs(Decoder(source.model, source.adapter))
-    one_device = NamedSharding(Mesh(jax.local_devices()[:1], ("data",)), PartitionSpec())
-    abstract = {name: jax.ShapeDtypeStruct(spec.shape, "float32", sharding=one_device) for name, spec in own.items()}
+    model = Decoder(source.model, source.adapter)
+    abstract = abstract_params(model, None)
 
     def fetch(names: Iterable[str]) -> Arrays:
         return {name: np.asarray(value) for name, value in source.read({n: abstract[n] for n in names}).items()}
 
-    return LazyWeights(source.model, source.adapter, own, fetch)
+    return LazyWeights(source.model, source.adapter, specs(model), fetch)
 
 
 def merged(weights: LazyWeights) -> LazyWeights:

@@ -14,9 +14,11 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.base_paths import full_name
 from lmc.weights.huggingface.config_json import Settings, parsing
-from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder, Tensors, full_name
-from lmc.weights.huggingface.tables import check_tensors, place
+from lmc.weights.huggingface.files import ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Folder
+from lmc.weights.huggingface.safetensors_io import Tensors
+from lmc.weights.huggingface.weight_names import place
 from lmc.weights.source import BaseRef, Source
 
 MODEL_TYPE = "lmc"
@@ -47,7 +49,7 @@ def open_native(folder: Folder, settings: Settings) -> Source:
     tensors = Tensors(folder, ADAPTER_WEIGHTS if base else WEIGHTS)
     shapes = {name: spec.shape for name, spec in specs(Decoder(model, adapter)).items()}
     own = {name: shape for name, shape in shapes.items() if not base or is_adapter(name) or name in tensors.shapes}
-    check_tensors(tensors, own)
+    tensors.check(own)
     return Source(
         name=folder.name,
         model=model,
@@ -57,5 +59,5 @@ def open_native(folder: Folder, settings: Settings) -> Source:
         fingerprint=lambda: tensors.fingerprint,
         base=base,
         names=frozenset(own) if base else None,
-        files=None if folder.on_hub else lambda: folder.files(tensors),
+        files=None if folder.on_hub else lambda: folder.files(tensors.paths),
     )

@@ -8,20 +8,20 @@ from functools import cache
 
 import numpy as np
 
-from lmc.config import AdapterConfig, Config, ModelConfig
-from lmc.config.data import DataConfig
-from lmc.config.migration import check_version
+from lmc.config import AdapterConfig
 from lmc.data.tokenizers import load_tokenizer
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Params, specs
-from lmc.weights.huggingface.config_json import Settings, parsing
+from lmc.weights.huggingface.auxiliary_configs import read_inherited
+from lmc.weights.huggingface.config_json import Settings
+from lmc.weights.huggingface.export_notes import read_prompting, with_noted_options
 from lmc.weights.huggingface.family import Architecture, read_config
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, NOTED_OPTIONS, NOTES, Folder, Tensors, full_name
-from lmc.weights.huggingface.inherited import read_inherited
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, NOTES, Folder
 from lmc.weights.huggingface.native import MODEL_TYPE, open_native
 from lmc.weights.huggingface.peft.reading import open_peft
-from lmc.weights.huggingface.tables import links, reader, weight_name, with_prefixes
+from lmc.weights.huggingface.safetensors_io import Tensors
+from lmc.weights.huggingface.weight_names import links, reader, weight_name, with_prefixes
 from lmc.weights.source import Abstract, Source
 
 log = logging.getLogger(__name__)
@@ -30,54 +30,19 @@ log = logging.getLogger(__name__)
 def open_pretrained(ref: str, moved: str | None, open_base: Callable[[str], Source]) -> Source:
     """A PEFT adapter cannot be read without its base, which may have `moved`."""
     folder = Folder(ref)
-    prompting = _read_prompting(folder)
+    prompting = read_prompting(folder)
     if folder.has(ADAPTER_CONFIG):
         source = open_peft(folder, moved, open_base)
     else:
         settings = folder.settings()
         source = (open_native if settings.get("model_type") == MODEL_TYPE else _open_transformers)(folder, settings)
-    checkpoint = folder.optional(NOTES).get("checkpoint")
-    source = dataclasses.replace(source, model=_with_noted_options(source.model, folder))
-    return dataclasses.replace(source, prompting=prompting, inherited=read_inherited(folder), checkpoint=checkpoint)
-
-
-def kept_base_of(export: str) -> str | None:
-    """For an adapter's export in a local folder: where its run keeps a copy of the base."""
-    folder = Folder(export)
-    kept = folder.optional(NOTES).get("kept_base")
-    return full_name(kept, folder.path) if isinstance(kept, str) else None
-
-
-def _with_noted_options(model: ModelConfig, folder: Folder) -> ModelConfig:
-    options = folder.optional(NOTES).get("model", {})
-    with parsing(f"{folder.name}/{NOTES} is damaged. Its model"):
-        for name, value in options.items():
-            if not name.startswith(NOTED_OPTIONS) or (
-                name == "max_positions" and (model.positions == "learned" or not value)
-            ):
-                raise UserError(f"{name} has no place there.")
-        return model.replace(options) if options else model
-
-
-def _read_prompting(folder: Folder) -> Settings:
-    """The data options with which an export of ours lays its prompts out."""
-    where = f"{folder.name}/{NOTES}"
-    prompting: Settings = check_version(folder.optional(NOTES), where).get("data", {})
-    with parsing(f"{where} is damaged. Its data"):
-        layout = {
-            "dataset",
-            "format",
-            "prompt_format",
-            "extend_template",
-            "question_system",
-            "task_templates",
-            "length",
-        }
-        unknown = (prompting.keys() - layout) & DataConfig.model_fields.keys()  # Other keys are the format's own.
-        if unknown:
-            raise UserError(f"{min(unknown)} has no place there.")
-        Config().data.replace(prompting)
-    return prompting
+    return dataclasses.replace(
+        source,
+        model=with_noted_options(source.model, folder),
+        prompting=prompting,
+        inherited=read_inherited(folder),
+        checkpoint=folder.optional(NOTES).get("checkpoint"),
+    )
 
 
 def _open_transformers(folder: Folder, settings: Settings) -> Source:
@@ -102,7 +67,7 @@ def _open_transformers(folder: Folder, settings: Settings) -> Source:
         tokenizer=load_tokenizer(folder.path),
         read=lambda wanted: checked()(wanted),
         fingerprint=lambda: tensors().fingerprint,
-        files=None if folder.on_hub else lambda: folder.files(tensors()),
+        files=None if folder.on_hub else lambda: folder.files(tensors().paths),
     )
 
 

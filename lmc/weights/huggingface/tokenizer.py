@@ -7,8 +7,8 @@ from lmc.data.templates import ChatTemplate
 from lmc.data.tokenizers import Tokenizer, Vocabulary
 from lmc.data.tokenizers.pretrained import Pretrained
 from lmc.errors import UserError, import_extra
+from lmc.weights.huggingface.auxiliary_configs import REPLY_PARSERS
 from lmc.weights.huggingface.files import CHAT_TEMPLATES
-from lmc.weights.huggingface.inherited import REPLY_PARSERS
 from lmc.weights.inherited import Inherited
 
 

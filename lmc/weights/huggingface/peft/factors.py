@@ -10,7 +10,7 @@ from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.settings import REPEATABLE, initialisation, rank_and_scale
 from lmc.weights.huggingface.peft.tensors import AdapterTensors
-from lmc.weights.huggingface.tables import Link
+from lmc.weights.huggingface.weight_names import Link
 
 Reading = tuple[Options, Callable[[str], Arrays]]  # the adapter's options, and a reader of one module's parameters
 

@@ -17,7 +17,7 @@ from lmc.model.adapters import FUSED_TARGETS
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Spec, specs
 from lmc.weights.huggingface.lazy_weights import Arrays
-from lmc.weights.huggingface.tables import Link, TensorLayout, WeightNames, links, weight_name
+from lmc.weights.huggingface.weight_names import Link, TensorLayout, WeightNames, links, weight_name
 
 PREFIX = "base_model.model."
 LINEAR_FACTORS, LOOKUP_FACTORS = (".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B")
@@ -166,8 +166,8 @@ def target_of(link: Link) -> str:
 def shortest(chosen: Collection[str], among: Collection[str]) -> list[str]:
     """Names of modules, without the layer's number where the module is chosen in every layer that has it."""
     inner = {name: re.sub(r".*\.\d+\.", "", name) for name in among}
-    partial = {inner[name] for name in among if name not in chosen}
-    return sorted({name if inner[name] in partial else inner[name] for name in chosen})
+    not_everywhere = {inner[name] for name in among if name not in chosen}
+    return sorted({name if inner[name] in not_everywhere else inner[name] for name in chosen})
 
 
 def scales_input(link: Link) -> bool:

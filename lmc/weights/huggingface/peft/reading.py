@@ -11,9 +11,11 @@ from lmc.errors import UserError
 from lmc.model.adapters import is_adapter
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import specs
+from lmc.weights.huggingface.base_paths import full_name
 from lmc.weights.huggingface.config_json import Settings, parsing
-from lmc.weights.huggingface.family import decoder_modules, find_counterpart
-from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder, Tensors, full_name
+from lmc.weights.huggingface.counterpart import find_counterpart
+from lmc.weights.huggingface.family import decoder_modules
+from lmc.weights.huggingface.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NOTES, WEIGHTS, Folder
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, paired_in_halves, weights_of, with_pairing
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.factors import read_adapter
@@ -22,7 +24,8 @@ from lmc.weights.huggingface.peft.tensors import AdapterTensors
 from lmc.weights.huggingface.peft.towers import read_folded, with_processor
 from lmc.weights.huggingface.peft.vocabulary import read_tables
 from lmc.weights.huggingface.peft.writing import FINGERPRINT, STEP
-from lmc.weights.huggingface.tables import Link, place, with_prefixes
+from lmc.weights.huggingface.safetensors_io import Tensors
+from lmc.weights.huggingface.weight_names import Link, place, with_prefixes
 from lmc.weights.source import BaseRef, Source
 
 

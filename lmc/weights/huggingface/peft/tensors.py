@@ -8,13 +8,11 @@ import numpy as np
 from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Settings
 from lmc.weights.huggingface.encoders import UNUSED_IN_TOWER
-from lmc.weights.huggingface.files import Tensors
 from lmc.weights.huggingface.peft.modules import DOWN, GATE_UP, PREFIX, in_memory
 from lmc.weights.huggingface.peft.settings import is_named
-from lmc.weights.huggingface.tables import check_tensors
+from lmc.weights.huggingface.safetensors_io import Tensors
 
 FUSED_EXPERTS = r"(.*\.experts)(\.base_layer)?(\.lora_[AB]\.weight)"
-
 TOWER = r"\.(vision_tower|multi_modal_projector)\."  # whose adapters no text passes through
 
 
@@ -55,7 +53,7 @@ class AdapterTensors:
     def take(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """A tensor that is needed before the whole file can be checked."""
         self.expect({name: shape})
-        check_tensors(self._tensors, {self.keys.get(name, PREFIX + name): shape}, ignored="")
+        self._tensors.check({self.keys.get(name, PREFIX + name): shape}, ignored="")
         return self[name]
 
     def check(self) -> None:
@@ -65,4 +63,4 @@ class AdapterTensors:
             if first in self._expected:
                 expected[name] = self._expected[first]
         stored = {self.keys.get(name, PREFIX + name): shape for name, shape in expected.items()}
-        check_tensors(self._tensors, stored, self._ignored)
+        self._tensors.check(stored, self._ignored)

@@ -7,13 +7,14 @@ import numpy as np
 from lmc.config import AdapterConfig, ModelConfig
 from lmc.errors import UserError
 from lmc.weights.huggingface.config_json import Settings
-from lmc.weights.huggingface.family import find_counterpart, find_family
+from lmc.weights.huggingface.counterpart import find_counterpart
+from lmc.weights.huggingface.family import find_family
 from lmc.weights.huggingface.files import IMAGE_PROCESSOR
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.factors import read_adapter
 from lmc.weights.huggingface.peft.tensors import AdapterTensors
-from lmc.weights.huggingface.tables import Link
+from lmc.weights.huggingface.weight_names import Link
 
 
 def read_folded(

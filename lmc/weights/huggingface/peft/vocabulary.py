@@ -13,14 +13,16 @@ TOKEN_ROWS = ".trainable_tokens_delta"  # despite its name, it holds the rows th
 Modules = dict[str, str]  # their names for our `embed` and `head`
 
 
-class Tables(NamedTuple):
+class Embeddings(NamedTuple):
     size: int
     tied: bool
     new_tokens: int
     values: Arrays  # what the base cannot supply
 
 
-def read_tables(file: AdapterTensors, settings: Settings, base: LazyWeights, modules: Modules, tokens: int) -> Tables:
+def read_tables(
+    file: AdapterTensors, settings: Settings, base: LazyWeights, modules: Modules, tokens: int
+) -> Embeddings:
     """`tokens` is the size of the adapter's tokenizer, if that has more than the base's."""
     tied, width = base.model.tie_embeddings, base.model.width
     stored, trained = _stored(file, settings, modules, tied), _trained_rows(settings, modules, tied)
@@ -31,7 +33,7 @@ def read_tables(file: AdapterTensors, settings: Settings, base: LazyWeights, mod
     file.expect({f"{module}.weight": (size, width) for module in modules.values() if is_copied(settings, module)})
     stays_tied = tied and not _adapted_apart(file, settings, modules)
     if not (stored or trained):
-        return Tables(size, stays_tied, 0, {})
+        return Embeddings(size, stays_tied, 0, {})
 
     tables, kept = {}, {}
     for ours, theirs in modules.items():
@@ -57,7 +59,7 @@ def read_tables(file: AdapterTensors, settings: Settings, base: LazyWeights, mod
     first = min(partial.values(), default=size)
     values = {f"{ours}.table": table[:first] for ours, table in tables.items() if ours not in partial}
     values |= {f"{ours}.added": table[first:].copy() for ours, table in tables.items() if first < size}
-    return Tables(size, "head" not in tables, size - first, values)
+    return Embeddings(size, "head" not in tables, size - first, values)
 
 
 def _stored(file: AdapterTensors, settings: Settings, modules: Modules, tied: bool) -> dict[str, str]:

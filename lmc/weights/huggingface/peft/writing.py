@@ -11,7 +11,7 @@ from lmc.weights.huggingface.family import Conversion
 from lmc.weights.huggingface.lazy_weights import Arrays, LazyWeights, merged
 from lmc.weights.huggingface.peft import modules as peft
 from lmc.weights.huggingface.peft.modules import module_of
-from lmc.weights.huggingface.tables import Link, WeightNames, layout_of
+from lmc.weights.huggingface.weight_names import Link, WeightNames, layout_of
 from lmc.weights.source import BaseRef
 
 FINGERPRINT, STEP = "lmc_base_fingerprint", "lmc_base_step"

@@ -1,4 +1,4 @@
-"""Reading a folder's generation, tokenizer and processor settings."""
+"""Reading the configs that lie beside config.json: those of generation, the tokenizer and the processor."""
 
 from typing import Any
 

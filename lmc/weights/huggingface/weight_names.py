@@ -10,7 +10,7 @@ to one tensor. Modules with the same counterpart are fused there, in the table's
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 
 from lmc.errors import UserError
 from lmc.model.parameters import Params, Spec
-from lmc.weights.huggingface.files import Tensors
+from lmc.weights.huggingface.safetensors_io import Tensors
 from lmc.weights.source import Abstract
 
 LEAVES = {"kernel": "weight", "scale": "weight", "table": "weight", "bias": "bias"}
@@ -168,32 +168,9 @@ def with_prefixes(names: WeightNames, changes: Mapping[str, str]) -> WeightNames
     return {ours: moved(theirs) for ours, theirs in names.items()}
 
 
-def check_tensors(tensors: Tensors, expected: Mapping[str, tuple[int, ...]], ignored: str = "(?!)") -> None:
-    """Refuse files that do not hold just these shapes, and tensors in whose names the pattern `ignored` is found."""
-    held = tensors.shapes
-    problems = {
-        "Missing": expected.keys() - held.keys(),
-        "Unexpected": [
-            name for name in held.keys() - expected.keys() if all(held[name]) and not re.search(ignored, name)
-        ],
-        "Wrong shape": [
-            f"{name} is {list(held[name])}, not {list(shape)}"
-            for name, shape in expected.items()
-            if held.get(name, shape) != shape
-        ],
-    }
-    lines = [f"{kind} ({len(names)}): {_some(names)}" for kind, names in problems.items() if names]
-    if lines:
-        raise UserError("\n".join([f"The weights of {tensors.where} do not fit its config.", *lines]))
-
-
-def _some(names: Collection[str], most: int = 20) -> str:
-    return ", ".join(sorted(names)[:most]) + (", ..." if len(names) > most else "")
-
-
-def reader(tensors: Tensors, linked: Mapping[str, Link], ignored: str = "(?!)") -> Callable[[Abstract], Params]:
+def reader(tensors: Tensors, linked: Mapping[str, Link], ignored: str) -> Callable[[Abstract], Params]:
     """Check the files, and return a `Source.read`. The host holds one parameter at a time."""
-    check_tensors(tensors, {name: link.shape for name, link in linked.items()}, ignored)
+    tensors.check({name: link.shape for name, link in linked.items()}, ignored)
     holders: dict[str, list[str]] = {}
     for theirs, link in linked.items():
         for ours in link.members:
@@ -208,5 +185,4 @@ def reader(tensors: Tensors, linked: Mapping[str, Link], ignored: str = "(?!)") 
 
 def place(value: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Give each of this host's devices its slice of `value`, in the type asked for."""
-    sharding = like.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    return jax.make_array_from_callback(like.shape, sharding, lambda at: np.asarray(value[at], like.dtype, "C"))
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda at: np.asarray(value[at], like.dtype, "C"))
