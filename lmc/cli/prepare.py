@@ -44,8 +44,7 @@ def run(argv: list[str]) -> int:
         raise UserError("--sbatch needs --executor slurm.")
     if config.objective != Config().objective and plugins.find("objective", config.objective.name).pairs:
         raise UserError("Shards cannot hold the preference pairs that this objective needs: train on the records.")
-    import_extra("datatrove", "prepare")
-    from lmc.data.preparing import executors
+    execute = _executor(args.executor, args.sbatch)
     from lmc.data.preparing.job import Job
 
     tokenizer = None
@@ -56,18 +55,24 @@ def run(argv: list[str]) -> int:
     job = Job(config.data, config.model, tokenizer, args.out, args.valid_share)
     missing, total = job.missing(), len(job.tasks)
     log.info("%d of %d tasks are to do.", len(missing), total)
-    sbatch = dict(option.lstrip("-").partition("=")[::2] for option in args.sbatch)
-    execute: dict[str, Callable[..., None]] = {
-        "local": executors.run_locally,
-        "slurm": partial(executors.run_on_slurm, options=sbatch),
-        "ray": executors.run_on_ray,
-    }
     workers = args.workers or config.data.workers
     with _progress(job.done, total):
-        manifest = job.run(missing, args.plugin, partial(execute[args.executor], workers=workers))
+        manifest = job.run(missing, args.plugin, partial(execute, workers=workers))
     print(*map(spelt_out, _table(manifest)), sep="\n")
     log.info("To train on them: %s", shlex.join(["--dataset", "tokens", "--data-path", job.out]))
     return 0
+
+
+def _executor(name: str, sbatch: list[str]) -> Callable[..., None]:
+    if name == "local":
+        from lmc.data.preparing.executors import run_locally
+
+        return run_locally
+    import_extra("datatrove", "prepare" if name == "slurm" else "ray")
+    from lmc.data.preparing.clusters import run_on_ray, run_on_slurm
+
+    options = dict(option.lstrip("-").partition("=")[::2] for option in sbatch)
+    return partial(run_on_slurm, options=options) if name == "slurm" else run_on_ray
 
 
 @contextmanager

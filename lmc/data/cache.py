@@ -38,8 +38,8 @@ ALWAYS_HASHED = 2**28  # Above this many bytes, files are hashed again only when
 SETTLED_SECONDS = 2  # A file written more recently could change again within the resolution of its timestamps.
 PRIVATE = 0o700
 KEPT_MAPPED = 2**25  # A larger array gives its pages back after each use.
-# Yields pieces to append to named arrays, and stores JSON metadata in the dict of facts that it is given.
-Build = Callable[[dict[str, Any]], Iterable[dict[str, np.ndarray]]]
+ArrayChunk = dict[str, np.ndarray]  # what to append to the arrays of these names
+Build = Callable[[dict[str, Any]], Iterable[ArrayChunk]]  # It stores JSON in the dict of facts that it is given.
 
 
 class Arrays(NamedTuple):
@@ -51,11 +51,11 @@ class Arrays(NamedTuple):
 def in_memory(build: Build) -> Arrays:
     """What the cache would hold, for data that is not kept."""
     facts: dict[str, Any] = {}
-    pieces = defaultdict(list)
+    chunks = defaultdict(list)
     for arrays in build(facts):
         for name, array in arrays.items():
-            pieces[name].append(array)
-    return Arrays({name: np.concatenate(own) for name, own in pieces.items()}, facts, "")
+            chunks[name].append(array)
+    return Arrays({name: np.concatenate(own) for name, own in chunks.items()}, facts, "")
 
 
 def _hash_files(paths: Sequence[Path]) -> str:

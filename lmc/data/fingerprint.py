@@ -29,6 +29,10 @@ def hash_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
 def data_fingerprint(tokenizer: str, sources: Iterable[tuple[str, Any, float]]) -> str:
     """Each source gives the digest of its arrays, its key if it is a stream or else None, and its share."""
     return hash_of([tokenizer, list(sources)])

@@ -45,6 +45,10 @@ class Folder:
 Place = File | Folder
 
 
+def size_of(file: File) -> int:
+    return file.size if isinstance(file, RemoteFile) else file.stat().st_size
+
+
 def is_listed(name: str) -> bool:
     return is_address(name) or is_pattern(name)
 

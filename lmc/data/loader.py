@@ -10,7 +10,7 @@ from lmc.config.model import ModelConfig
 from lmc.data.cache import DiskCache
 from lmc.data.encode import ExampleEncoder
 from lmc.data.opened import Data
-from lmc.data.options import check_options, format_context, picked, slot_layout
+from lmc.data.options import check_options, format_context, picked, slot_layout, source_opener
 from lmc.data.rows.split_rows import RowOptions, SplitRows
 from lmc.data.sources.corpora import RULES
 from lmc.data.sources.opening import SourceOpener
@@ -19,7 +19,7 @@ from lmc.data.token_cache import SplitTokens
 from lmc.data.tokenizer_choice import new_tokenizer, trained_tokenizer
 from lmc.data.tokenizers import BYTES, END, Tokenizer
 from lmc.data.tokens.agreement import check_tokenizer, own_tokenizer, without_applied
-from lmc.data.tokens.opening import holds_tokens, open_tokens, open_valid_tokens
+from lmc.data.tokens.opening import holds_tokens, open_tokens
 from lmc.data.tokens.stored_rows import StoredRows
 from lmc.errors import UserError
 
@@ -48,33 +48,16 @@ def open_data(
     With `pairs`, rows hold both sides of whole preference pairs.
     """
     cache, model = DiskCache(config.cache_dir), model or ModelConfig()
-    opener = picked(SourceOpener, config, cache=cache, media_kinds=list(model.slot_tokens), whole_file=whole_file)
-    sources, further = list[DataSource](), list[DataSource]()
-    for dataset, path, weight in config.sources:
-        stored = holds_tokens(dataset, path)
-        sources += [open_tokens(path, weight, config, whole_file)] if stored else opener.open(dataset, path, weight)
+    opener = source_opener(config, cache, list(model.slot_tokens), whole_file=whole_file)
+    sources = [source for place in config.sources for source in _sources(opener, config, *place)]
     present = [split for split in SPLIT_NAMES if any(split in source.splits for source in sources)]
     wanted = list(splits or (present if whole_file else dict.fromkeys(["train", *present])))
-    for split in wanted:
-        lacking = [source for source in sources if split not in source.splits]
-        if split not in present or (split == "train" and lacking):
-            fix = ". In a folder, name the training files train.*" * (split == "train")
-            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
+    _check_splits(sources, present, wanted)
     named = config.valid_sources if valid_sets or not splits else {}
-    for name, (dataset, path) in named.items():
-        stored = holds_tokens(dataset, path)
-        further += [open_valid_tokens(name, path, config)] if stored else opener.open_valid(name, dataset, path)
+    further = [source for name, place in named.items() for source in _valid_set(opener, config, name, *place)]
     sets = [VALID_SET + name for name in named]
-    for part in (
-        source.splits[split] for source in sources + further for split in wanted + sets if split in source.splits
-    ):
-        if pairs and part.stored:
-            raise UserError(f"The objective needs preference pairs, which tokens cannot hold: {part.name}")
-        if pairs and part.kind != "chat":
-            raise UserError(
-                f"The objective needs preference pairs, and {part.name} is read as {part.kind}. "
-                "Give --dataset chat, and records with 'chosen' and 'rejected'."
-            )
+    if pairs:
+        _check_pairs(sources + further, wanted + sets)
     training, every = "train" in wanted, sources + further
     check_options(without_applied(config, every) if training else config, every, training, list(model.slot_tokens))
     tokenizer = run_tokenizer(config, model, sources, tokenizer, cache, pairs=pairs)
@@ -104,6 +87,40 @@ def open_data(
     data = Data(config, ExampleEncoder(tokenizer, slot_layout(config, model)), rows, wanted + sets)
     cache.trim(config.cache_gb)
     return data
+
+
+def _sources(opener: SourceOpener, config: DataConfig, dataset: str, path: str, weight: float) -> list[DataSource]:
+    if holds_tokens(dataset, path):
+        return [open_tokens(path, weight, config, opener.whole_file)]
+    return list(opener.open(dataset, path, weight))
+
+
+def _valid_set(opener: SourceOpener, config: DataConfig, name: str, dataset: str, path: str) -> list[DataSource]:
+    """All of data with one split, or else the split that validates, or the test split."""
+    sources = _sources(opener.for_valid_set(dataset, path), config, dataset, path, 1.0)
+    first = sources[0].splits
+    split = "test" if "test" in first and ("valid" not in first or first["valid"].held_out) else "valid"
+    return [own._replace(splits={VALID_SET + name: own.splits[split]}) for own in sources if split in own.splits]
+
+
+def _check_splits(sources: Sequence[DataSource], present: Sequence[str], wanted: Sequence[str]) -> None:
+    """Every source must train, but one that validates or tests is enough."""
+    for split in wanted:
+        lacking = [source for source in sources if split not in source.splits]
+        if split not in present or (split == "train" and lacking):
+            fix = ". In a folder, name the training files train.*" * (split == "train")
+            raise UserError(f"{lacking[0].path} has no {split} split, only {' and '.join(lacking[0].splits)}{fix}")
+
+
+def _check_pairs(sources: Sequence[DataSource], wanted: Sequence[str]) -> None:
+    for split in [source.splits[name] for source in sources for name in wanted if name in source.splits]:
+        if split.stored:
+            raise UserError(f"The objective needs preference pairs, which tokens cannot hold: {split.name}")
+        if split.kind != "chat":
+            raise UserError(
+                f"The objective needs preference pairs, and {split.name} is read as {split.kind}. "
+                "Give --dataset chat, and records with 'chosen' and 'rejected'."
+            )
 
 
 def _tokens_with(

@@ -14,8 +14,9 @@ from lmc.config.data import DataConfig
 from lmc.data.encode import ExampleEncoder
 from lmc.data.fingerprint import data_fingerprint, hash_of
 from lmc.data.media.files import KINDS, MediaRoot
+from lmc.data.options import check_prompt_format
 from lmc.data.records import Record
-from lmc.data.report import REDUCED, SKIPPED, TOO_LONG, TRUNCATED, Report
+from lmc.data.report import Report
 from lmc.data.rows.collate import Collator
 from lmc.data.rows.lanes import Laned
 from lmc.data.rows.order import Draws, Mixture, Undecoded, gather
@@ -23,6 +24,7 @@ from lmc.data.rows.prefetch import TrainBatches
 from lmc.data.rows.split_rows import SplitRows
 from lmc.data.sampling import consecutive
 from lmc.data.sources.splits import VALID_SET, WINDOWED, Split
+from lmc.data.tally import REDUCED, SKIPPED, TOO_LONG, TRUNCATED
 from lmc.data.templates import EXTENDED, template_name
 from lmc.data.tokens.order import ColumnMixture
 from lmc.errors import UserError
@@ -44,17 +46,14 @@ class Data:
         # Every split is read before any is found too short, since a fault in a record may be the cause.
         for report in [own.report(split) for split in wanted for own in rows[split]]:
             report.check_targets()
-        if "train" in wanted and config.prompt_format and (config.prompt_format == "none") == bool(self.prompt_format):
-            raise UserError(
-                f"data.prompt_format {config.prompt_format} does not apply to this data. Chats need a layout, and a "
-                "prompt and completion get none: to make them a chat, give --data.field_map instruction=prompt"
-            )
+        if "train" in wanted:
+            check_prompt_format(config.prompt_format, has_chats=bool(self.prompt_format))
         self.valid_sets = {split.removeprefix(VALID_SET): split for split in rows if split.startswith(VALID_SET)}
-        if self.valid_sets and "valid" in wanted and rows["valid"][1:]:
-            for name in sorted(self.valid_sets.keys() & self.eval_rows("valid").keys()):
-                raise UserError(
-                    f"data.valid: eval_loss/{name} is the loss of a source of the mixture. Choose another name"
-                )
+        mixed = self.eval_rows("valid") if self.valid_sets and "valid" in wanted and rows["valid"][1:] else {}
+        if taken := sorted(self.valid_sets.keys() & mixed.keys()):
+            raise UserError(
+                f"data.valid: eval_loss/{taken[0]} is the loss of a source of the mixture. Choose another name"
+            )
         per_epoch = self._draws(None).per_epoch if "train" in wanted else None  # A stream's length is unknown.
         self.steps_per_epoch = per_epoch and per_epoch / config.batch_size
 

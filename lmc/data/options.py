@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 from lmc import plugins
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
+from lmc.data.cache import DiskCache
 from lmc.data.formats import FormatContext
 from lmc.data.listing import is_listed, is_one_file
 from lmc.data.media.files import KINDS, Limits
 from lmc.data.media.slots import SlotLayout
+from lmc.data.sources.opening import SourceOpener
 from lmc.data.sources.splits import WINDOWED, DataSource
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
@@ -23,6 +25,12 @@ def picked(stage: Callable[..., T], config: DataConfig, **others: Any) -> T:
     """A stage's values: the `others`, and for each of its remaining fields the option of that name."""
     names = inspect.signature(stage).parameters.keys() - others.keys()
     return stage(**{name: getattr(config, name) for name in names}, **others)
+
+
+def source_opener(
+    config: DataConfig, cache: DiskCache, media_kinds: Sequence[str] = (), *, whole_file: bool = False
+) -> SourceOpener:
+    return picked(SourceOpener, config, cache=cache, media_kinds=media_kinds, whole_file=whole_file, holds_out=True)
 
 
 def format_context(
@@ -82,3 +90,12 @@ def check_options(config: DataConfig, sources: Sequence[DataSource], training: b
     for name, (met, need) in needs.items():
         if not met and getattr(config, name) != DataConfig.model_fields[name].default:
             raise UserError(f"data.{name} does not apply to this data: it needs {need}")
+
+
+def check_prompt_format(prompt_format: str | None, *, has_chats: bool) -> None:
+    """Whether records are chats is known only once they have been read."""
+    if prompt_format and (prompt_format == "none") == has_chats:
+        raise UserError(
+            f"data.prompt_format {prompt_format} does not apply to this data. Chats need a layout, and a "
+            "prompt and completion get none: to make them a chat, give --data.field_map instruction=prompt"
+        )

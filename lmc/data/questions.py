@@ -12,9 +12,9 @@ from lmc.data.formats._media import listed_media
 from lmc.data.media.files import KINDS, MediaRoot, Medium, PlacedMedium
 from lmc.data.prompts import Prompt, Prompter
 from lmc.data.records import BadRecord, Record, text_of
-from lmc.data.report import Tally
 from lmc.data.rows.order import shuffled
 from lmc.data.sources.readers import read_records
+from lmc.data.tally import Tally
 
 BRIEFLY = "Answer the question using a single word or phrase."
 Located = tuple[Record, MediaRoot]  # a record, and the folder from which its paths start
@@ -72,7 +72,7 @@ def _from_textvqa(fields: Any, root: MediaRoot) -> Any:
 
 def prepare(records: Iterable[Located], prompter: Prompter) -> list[Question]:
     """Every medium is decoded once now, so that none fails after hours of training."""
-    tally = Tally({}, prompter.skip_bad)
+    tally = Tally(prompter.skip_bad)
     made = (each for record, root in records for each in tally.converted([record], partial(_question, prompter, root)))
     return [question for question in made if REJECTED not in question.example.notes]
 

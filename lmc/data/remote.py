@@ -17,7 +17,8 @@ T = TypeVar("T")
 PATIENCE = 120.0  # seconds for which one request is tried again
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15.0
 FIRST_BLOCK, BLOCK = 2**18, 2**24  # bytes in one request of a file that is read in order
-TAGS = ("ETag", "md5Hash", "crc32c", "generation", "blob_id", "xet_hash")  # Those of the contents survive a copy.
+# Hashes of the contents come first, as they survive a copy.
+VERSION_TAGS = ("ETag", "md5Hash", "crc32c", "generation", "blob_id", "xet_hash")
 
 
 class Store(NamedTuple):
@@ -157,7 +158,7 @@ def _at_commit(store: Any, address: str) -> str | None:
 
 
 def _version(facts: Mapping[str, Any]) -> str:
-    return next((str(facts[tag]).strip('"') for tag in TAGS if facts.get(tag)), "")
+    return next((str(facts[tag]).strip('"') for tag in VERSION_TAGS if facts.get(tag)), "")
 
 
 def read_range(file: RemoteFile, start: int, stop: int) -> bytes:

@@ -1,69 +1,18 @@
-"""What the data holds, for people to read: counts for each split, bad records, and rows as text."""
+"""What the data holds, for people to read: counts for each split, and rows as text."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmc.batch import Batch
 from lmc.data.example import Span
 from lmc.data.media.files import MediaFile, Medium
-from lmc.data.records import BadRecord, Record
+from lmc.data.tally import TOO_LONG, TRUNCATED
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
-
-SHOWN = 5  # Records behind each count whose places are kept.
-SKIPPED = "bad records skipped"
-TRUNCATED = "records truncated"
-TOO_LONG = "records left out as too long"
-REDUCED = "records with fewer tiles"
-NO_TARGETS = "records left with nothing to train on"
-IN_WINDOWS = "records scored in several windows"
-T = TypeVar("T")
-
-
-class Tally:
-    """Counts skipped and truncated records in `facts`, and allows `skip_bad` bad ones."""
-
-    def __init__(self, facts: dict[str, Any], skip_bad: int) -> None:
-        self.facts, self.skip_bad = facts, skip_bad
-        self.counts = facts["counts"] = Counter[str]()
-        self.places = facts["places"] = dict[str, list[str]]()
-
-    def note(self, event: str, place: str) -> None:
-        self.counts[event] += 1
-        if self.counts[event] <= SHOWN:
-            self.places.setdefault(event, []).append(place)
-
-    def skip(self, fault: str) -> None:
-        self.note(SKIPPED, fault)
-        if self.counts[SKIPPED] > self.skip_bad:
-            too_many = f"That is more than data.skip_bad ({self.skip_bad}). The first: {self.places[SKIPPED][0]}"
-            advice = too_many if self.skip_bad else "Fix it, or allow N bad records with --data.skip_bad N"
-            raise UserError(f"{fault}{'' if fault.endswith(('.', '?')) else '.'} {advice}")
-
-    def add(self, later: Mapping[str, Any]) -> None:
-        """Take in the counts, places, formats and longest record of a later part of the same split."""
-        self.counts.update(later["counts"])
-        for event, places in later["places"].items():
-            self.places[event] = [*self.places.get(event, ()), *places][:SHOWN]
-        formats = self.facts["formats"]
-        formats |= {name: chats or formats.get(name, False) for name, chats in later["formats"].items()}
-        self.facts["longest"] = max(self.facts["longest"], later["longest"])
-
-    def converted(self, records: Iterable[Record], convert: Callable[[Record], T]) -> Iterator[T]:
-        """What `convert` makes of each record that is not bad."""
-        for record in records:
-            self.counts["records read"] += 1
-            try:
-                yield convert(record)
-            except BadRecord as error:
-                self.skip(f"{record.where}: {error}")
-            except UserError as error:
-                raise UserError(f"{record.where}: {error}") from None
 
 
 def counted(count: int, what: str) -> str:
@@ -88,7 +37,7 @@ class Report(NamedTuple):
 
     @classmethod
     def of(cls, split: str, source: str, facts: Mapping[str, Any], tokens: int, trained: int | None) -> "Report":
-        """From the `facts` that tokenising left."""
+        """From the `facts` of a `Tally`."""
         counts = {what: count for what, count in facts["counts"].items() if count}
         formats, unused = list(facts["formats"]), list(facts["unused"])
         return cls(split, source, formats, tokens, trained, counts, facts["places"], unused_fields=unused)

@@ -23,7 +23,8 @@ def pinned_revisions(config: DataConfig, earlier: DataConfig | None, has_tokeniz
     tokenizer = config.tokenizer or "byte"
     if tokenizer not in ("char", "byte") and not os.path.exists(os.path.expanduser(tokenizer)):
         names += filter(is_hub_name, [tokenizer])
-    for name in sorted(config.revision_of.keys() - set(names)):
+    if unknown := config.revision_of.keys() - set(names):
+        name = min(unknown)
         raise UserError(
             f"data.revisions names {name}, which the run does not take from the hub.{suggestion(name, names)} "
             "A bare --data.revisions clears it."

@@ -1,7 +1,9 @@
 """Sharing long work among processes, since templates and formats hold Python's lock."""
 
+import os
 import pickle
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +17,29 @@ R = TypeVar("R")
 ALONE_SECONDS = 2.0  # A process takes about a second to start, so short work is done without any.
 LEAST_SECONDS = 0.015  # of CPU time for an item, below which sending it costs about as much as it saves
 BUSY = 0.75  # If a tokenizer's own threads keep this share of the cores at work, processes would gain nothing.
-IDLE_SECONDS = 180  # after which a worker ends, as it must if its parent was killed
 MOST = 32
 ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 _function: Any = None  # in a worker
+
+
+def worker_count(asked: int | None) -> int:
+    """By default one for each core that affinity and a container's quota allow."""
+    from loky import cpu_count  # slow to import, and most runs need no workers
+
+    return asked or min(MOST, cpu_count())
+
+
+def process_pool(function: Callable[[Any], Any], workers: int) -> Any:
+    """An executor in whose processes `work` calls the `function`. They end when this one does, even if it is killed."""
+    # loky's processes are neither forks, which JAX's threads would deadlock, nor do they run the user's script again.
+    from loky import ProcessPoolExecutor
+
+    arguments = pickle.dumps(function), os.getpid()
+    return ProcessPoolExecutor(workers, initializer=_begin, initargs=arguments, env=ONE_THREAD)
+
+
+def work(item: Any) -> Any:
+    return _function(item)
 
 
 def shared(function: Callable[[T], R], items: Iterable[T], workers: int | None) -> Iterator[tuple[T, R | None]]:
@@ -32,19 +53,13 @@ def shared(function: Callable[[T], R], items: Iterable[T], workers: int | None) 
         yield item, None
         used, seconds = used + time.process_time() - before, time.monotonic() - began
         if workers != 1 and seconds >= ALONE_SECONDS and used >= count * LEAST_SECONDS:
-            from loky import cpu_count  # which heeds affinity, and a container's quota
-
-            workers = workers or min(MOST, cpu_count())
+            workers = worker_count(workers)
             if workers > 1 and time.process_time() - spent < BUSY * workers * seconds:
                 yield from _in_pool(function, items, workers)
 
 
 def _in_pool(function: Callable[[T], R], items: Iterator[T], workers: int) -> Iterator[tuple[T, R | None]]:
-    # loky's processes are neither forks, which JAX's threads would deadlock, nor do they run the user's script again.
-    from loky import ProcessPoolExecutor
-
-    packed = [pickle.dumps(function)]
-    pool = ProcessPoolExecutor(workers, timeout=IDLE_SECONDS, initializer=_begin, initargs=packed, env=ONE_THREAD)
+    pool = process_pool(function, workers)
     waiting = deque[tuple[T, Future[R]]]()
     with ThreadPoolExecutor(1) as background:
         started = background.submit(pool.submit, int)
@@ -53,7 +68,7 @@ def _in_pool(function: Callable[[T], R], items: Iterator[T], workers: int) -> It
                 if not _is_ready(started):
                     yield item, None
                     continue
-                waiting.append((item, pool.submit(_work, item)))
+                waiting.append((item, pool.submit(work, item)))
                 if len(waiting) > 2 * workers:
                     yield _finished(*waiting.popleft())
             while waiting:
@@ -72,11 +87,14 @@ def _finished(item: T, result: Future[R]) -> tuple[T, R | None]:
     return item, None if result.exception() else result.result()
 
 
-def _begin(packed: bytes) -> None:
+def _begin(packed: bytes, parent: int) -> None:
     global _function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report.
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     _function = pickle.loads(packed)
 
 
-def _work(item: Any) -> Any:
-    return _function(item)
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

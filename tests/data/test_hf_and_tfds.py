@@ -223,6 +223,7 @@ def test_an_arrow_file_is_read_and_a_text_file_streams_its_lines(tmp_path, datas
     assert opened(next((tmp_path / "saved").glob("*.arrow")), "hf", length=64).fingerprint == expected.fingerprint
     lines = write(tmp_path / "a.txt", "\r\n\r\n".join(record["text"] for record in DOCUMENTS).encode("utf-16"))
     assert_same(*(steps(opened(path, "hf", streaming=True), 9) for path in (lines, tmp_path / "a.jsonl")))
+    assert_same(*(steps(opened(lines, "hf", streaming=True, text_field=name), 9) for name in ("body", "text")))
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -17,7 +17,7 @@ from lmc.data.cache import DiskCache
 from lmc.data.loader import open_data
 from lmc.data.preparing import plan
 from lmc.data.preparing.worker import Worker
-from lmc.data.report import IN_WINDOWS
+from lmc.data.tally import IN_WINDOWS
 from lmc.data.tokenizers import BYTES
 from lmc.data.tokens import stored_rows
 from lmc.errors import UserError
@@ -280,13 +280,25 @@ def test_any_number_of_workers_writes_the_same_bytes(prepare, tmp_path, document
 
 
 @pytest.mark.slow
+def test_a_killed_worker_ends_the_command_which_then_goes_on(prepare, tmp_path, documents):
+    """Every process loads the plug-in, and a worker that does so while the file `armed` exists is killed."""
+    armed = write(tmp_path / "armed", "")
+    code = f"import os\nif os.getpid() != {os.getpid()} and os.path.exists({str(armed)!r}): os.kill(os.getpid(), 9)"
+    flags = ["--workers=2", f"--plugin={write(tmp_path / 'killer.py', code)}"]
+    assert "A worker was killed" in prepare(documents, *flags, status=75).err
+    armed.unlink()
+    prepare(documents, *flags)
+    assert_trains_alike(tmp_path / "out", documents)
+
+
+@pytest.mark.slow
 def test_slurm_gets_an_array_that_does_the_job(prepare, tmp_path, documents, monkeypatch):
     """The stand-in for sbatch keeps the script, and runs it for each index."""
     script = 'cp "${@: -1}" script; for i in 0 1; do SLURM_ARRAY_TASK_ID=$i SLURM_NODELIST=a bash script || exit; done'
     write(tmp_path / "bin/sbatch", f"#!/bin/bash\n{script}; echo Submitted batch job 7").chmod(0o755)
     write(tmp_path / "bin/scontrol", "#!/bin/bash\necho a").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setattr("lmc.data.preparing.executors.ARRAY", 2)
+    monkeypatch.setattr("lmc.data.preparing.clusters.ARRAY", 2)
     monkeypatch.chdir(tmp_path)
     prepare(documents)
     prepare(documents, "--executor=slurm", "--sbatch=--partition=cpu", out=tmp_path / "slurm")

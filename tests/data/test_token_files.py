@@ -12,7 +12,7 @@ from lmc.config.data import DataConfig
 from lmc.data.loader import open_data
 from lmc.data.tokenizers import BYTES, END
 from lmc.data.tokens import shards, stored_rows
-from lmc.data.tokens.storage import File
+from lmc.data.tokens.storage import SizedFile
 from lmc.errors import UserError
 from tests.data.samples import assert_same, everything, prose, steps, subword_tokenizer, targets, write
 
@@ -244,7 +244,7 @@ def test_a_host_reads_only_the_blocks_of_its_rows_and_ahead(tmp_path, in_blocks,
     monkeypatch.setattr("lmc.data.tokens.opening.SAMPLE", 4)
     nanogpt(tmp_path / "train", [np.random.default_rng(0).integers(1, 256, 256 * 160 + 1)])
     nanogpt(tmp_path / "val", DOCUMENTS[:2])
-    starts, array = [], File.array
+    starts, array = [], SizedFile.array
 
     def noted(file, dtype, start, stop, offset):
         starts.append(start)
@@ -254,7 +254,7 @@ def test_a_host_reads_only_the_blocks_of_its_rows_and_ahead(tmp_path, in_blocks,
     for rows in ([0, 1], [2, 3]):
         data = opened(tmp_path)
         with monkeypatch.context() as patch:
-            patch.setattr(File, "array", noted)
+            patch.setattr(SizedFile, "array", noted)
             steps(data, 64 * 2 - 8, rows=rows)  # most of two groups, by when the third has been asked for
             for result in list(data._rows["train"][0]._blocks[0].text._blocks.values()):
                 result.wait()

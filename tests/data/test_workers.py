@@ -24,7 +24,7 @@ def from_workers(monkeypatch):
     for name, value in {"ALONE_SECONDS": 0, "LEAST_SECONDS": 0, "BUSY": 10**6, "_finished": noted}.items():
         monkeypatch.setattr(workers, name, value)
     monkeypatch.setattr(workers, "_is_ready", lambda started: True)
-    monkeypatch.setattr(token_cache, "GROUP", 2**13)
+    monkeypatch.setattr(token_cache, "GROUP_BYTES", 2**13)
     monkeypatch.setattr("lmc.data.tokenizers.pretrained.STRETCH", 64)
     return done
 

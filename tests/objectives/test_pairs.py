@@ -6,7 +6,8 @@ import pytest
 
 from lmc.config.data import DataConfig
 from lmc.data.loader import open_data
-from lmc.data.report import TOO_LONG, TRUNCATED, read_row
+from lmc.data.report import read_row
+from lmc.data.tally import TOO_LONG, TRUNCATED
 from lmc.errors import UserError
 from tests.data.media import making
 

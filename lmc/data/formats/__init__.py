@@ -9,7 +9,7 @@ from lmc import plugins
 from lmc.config.data import TaskTemplate
 from lmc.data.example import REJECTED, Example, Span
 from lmc.data.files import existing, read_text
-from lmc.data.formats._media import TAGS, listed_turns, mark_media, place_media
+from lmc.data.formats._media import MARKS_AS_TAGS, listed_turns, mark_media, place_media
 from lmc.data.records import BadRecord, Fields, WatchedFields, has, parse_json, text_of
 from lmc.data.templates import ROLES, Chat, ChatTemplate, Turn, stop_ids
 from lmc.data.tokenizers import Tokenizer
@@ -91,11 +91,11 @@ class FormatContext:
         chat = Chat(shown, tools, variables or {})
         spans, notes = self.template.render(chat, prompt=self.asking)
         spans = place_media(spans, placed)
-        question = next((turn.content for turn in reversed(shown) if turn.role != "assistant"), "").translate(TAGS)
+        question = next((turn.content for turn in reversed(shown) if turn.role != "assistant"), "")
         if self.asking:
             answer = self.template.answer_text(chat, turns[-1]) if answered else ""
             spans.append(Span(answer, trained=True, literal=True))
-        ends = stop_ids(self.tokenizer, self.template)
+        question, ends = question.translate(MARKS_AS_TAGS), stop_ids(self.tokenizer, self.template)
         return Example(spans, references, question, self.template.start_ids, ends, notes=notes, unused=unused)
 
     def _check(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> list[str]:
@@ -105,8 +105,9 @@ class FormatContext:
             if turn.role not in ROLES:
                 raise BadRecord(f"turn {number} is from {turn.role!r}, which is none of {', '.join(ROLES)}")
             telling = turn.extra.keys() & TELLING_FIELDS
-            for name in sorted(name for name in telling if not reads(name)):
-                raise BadRecord(f"turn {number} has the field {name!r}, which this chat template does not read")
+            for name in sorted(telling):
+                if not reads(name):
+                    raise BadRecord(f"turn {number} has the field {name!r}, which this chat template does not read")
             if turn.role in ("user", "assistant") and not (turn.content.strip() or turn.calls or telling):
                 last = turn.role == "assistant" and number == len(turns)
                 raise BadRecord("the last answer is empty" if last else f"turn {number} is empty")

@@ -11,7 +11,7 @@ from lmc.data.formats._media import listed_media
 from lmc.data.formats._tools import listed_tools, lists_tools
 from lmc.data.formats._turns import as_turns, part_text, read_turns
 from lmc.data.records import BadRecord, Fields, first_given, given_name, has, is_given, structured, texts_of
-from lmc.data.templates.turns import REASONING_FIELDS, alternating
+from lmc.data.templates.turns import REASONING_FIELDS
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 CHAT_FIELDS = (*SYSTEM_FIELDS, *REASONING_FIELDS, "tools", "history")  # which only a chat has a place for
@@ -106,4 +106,5 @@ def history(fields: Fields) -> list[Fields]:
 
 
 def in_turn(texts: Sequence[Any]) -> list[Fields]:
-    return [{"role": turn.role, "content": turn.content} for turn in alternating(texts)]
+    """A user's turn, an answer, and so on."""
+    return [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]

@@ -28,7 +28,7 @@ MEDIA_NAMES = [name for names in MEDIA_FIELDS.values() for name in names]
 # What says which part of a medium is meant: NeMo's names, and those of Qwen's parts.
 SEGMENT_FIELDS = ("offset", "channel_selector", "video_start", "video_end")
 MOVING = (".gif", ".webp", ".avif")  # A picture with such an ending may be a video in itself.
-TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
+MARKS_AS_TAGS = {ord(mark): f"<{kind}>" for kind, mark in MARKS.items()}
 
 
 def listed_turns(fields: Fields) -> Any:
@@ -98,8 +98,9 @@ def medium(kind: str, value: Any) -> Medium:
         return Medium(kind, _file(kind, value))
     if kind == "audio":
         return Medium(kind, _file(kind, value)._replace(segment=_segment(value)))
-    for name in filter(value.get, ("offset", "video_start", "video_end")):
-        raise BadRecord(f"its {kind} sets {name!r}, but only whole ones are read: cut the file")
+    for name in ("offset", "video_start", "video_end"):
+        if value.get(name):
+            raise BadRecord(f"its {kind} sets {name!r}, but only whole ones are read: cut the file")
     return medium(kind, value.get("bytes") or value.get("path") or value.get("url"))
 
 
@@ -165,8 +166,8 @@ def mark_media(
     turns: list[Turn], listed: Mapping[str, Sequence[Any]], kinds: Collection[str]
 ) -> tuple[list[Turn], dict[str, list[Medium]]]:
     """The turns with a mark for each tag of the `kinds` that the model reads, and each kind's media in order."""
-    for kind in sorted(listed.keys() - set(kinds)):
-        raise BadRecord(f"it has {kind}, but the model reads only {', '.join(['text', *kinds])}")
+    if unread := listed.keys() - set(kinds):
+        raise BadRecord(f"it has {min(unread)}, but the model reads only {', '.join(['text', *kinds])}")
     if kinds and any(re.search("[\ufdd0-\ufdd6]", turn.content) for turn in turns):
         raise BadRecord("its text has a Unicode noncharacter (U+FDD0 to U+FDD6)")
     if list(listed) == ["video"] and not any("<video" in turn.content for turn in turns):  # as LLaVA's data has it

@@ -8,7 +8,7 @@ from lmc.data.formats.questions import draw
 from lmc.data.records import BadRecord, Fields, has, texts_of
 
 CAPTIONS = ("caption", "captions", "text", "txt", "transcription", "sentence", "label")
-REQUESTS = {"image": "Describe the image.", "video": "Describe the video.", "audio": "Transcribe the audio."}
+DEFAULT_REQUESTS = {"image": "Describe the image.", "video": "Describe the video.", "audio": "Transcribe the audio."}
 
 
 @detected("captions", 20, listed_media)
@@ -22,7 +22,7 @@ def captions(fields: Fields, context: FormatContext) -> Example:
         )
     about = "\n".join(texts)
     request = "".join(texts_of(fields, "instruction", "prompt", "query", "problem")[:1])
-    request = request or draw(context.requests or [REQUESTS[next(iter(media))]], about[::-1]) + "\n"
+    request = request or draw(context.requests or [DEFAULT_REQUESTS[next(iter(media))]], about[::-1]) + "\n"
     return chat_of(fields, exchange(fields, request, draw(texts or [""], about)), context, references=texts)
 
 

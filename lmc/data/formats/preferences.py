@@ -13,14 +13,15 @@ from lmc.data.formats.completions import completed
 from lmc.data.formats.instructions import asked_turns
 from lmc.data.records import BadRecord, Fields, first_given, given_name, has, text_of
 
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+CHOSEN_FIELDS = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED_FIELDS = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
 ASKERS = ("system", "developer", "user")
 
 
 def _fits(fields: Fields) -> bool:
     """One side may be empty, so that no other format takes what is left for a good answer."""
-    return all(any(name in fields for name in side) for side in (CHOSEN, REJECTED)) and has(fields, *CHOSEN, *REJECTED)
+    has_both = all(any(name in fields for name in side) for side in (CHOSEN_FIELDS, REJECTED_FIELDS))
+    return has_both and has(fields, *CHOSEN_FIELDS, *REJECTED_FIELDS)
 
 
 @detected("preferences", 0, _fits)
@@ -29,12 +30,12 @@ def preferences(fields: Fields, context: FormatContext) -> Example:
         fields = fields | fields["input"] | {"input": None}
     if has(fields, "history"):
         fields = fields | {"history": as_context(history(fields))}
-    chosen = _answer(fields, CHOSEN)
+    chosen = _answer(fields, CHOSEN_FIELDS)
     prompt, shared = _prompt(fields, chosen, context)
     example = completed(fields, prompt, chosen[shared:], context)
     if not context.pairs:
         return example
-    rejected = _answer(fields, REJECTED)
+    rejected = _answer(fields, REJECTED_FIELDS)
     if rejected[:shared] == chosen[:shared]:
         rejected = rejected[shared:]
     if rejected == []:
@@ -49,7 +50,7 @@ def _prompt(fields: Fields, chosen: Any, context: FormatContext) -> tuple[Any, i
     """A text or a list of turns, and how much of the start of `chosen` only repeats it."""
     turns = as_turns(listed_turns(fields) if is_chat(fields) else fields.get("prompt")) or []
     if isinstance(chosen, list) and role_of(chosen[0]) in ASKERS:  # It has the prompt too.
-        rejected = as_turns(first_given(fields, *REJECTED))
+        rejected = as_turns(first_given(fields, *REJECTED_FIELDS))
         if not rejected or (context.pairs and role_of(rejected[0]) not in ASKERS):
             rejected = chosen
         shared = min(len(os.path.commonprefix([[*map(repr, chosen)], [*map(repr, rejected)]])), len(chosen) - 1)  # noqa: RUF071
@@ -63,7 +64,7 @@ def _prompt(fields: Fields, chosen: Any, context: FormatContext) -> tuple[Any, i
     if has(fields, *REQUESTS, *DETAILS) or not isinstance(chosen, str):
         return asked_turns(fields), 0
     # Two whole texts, as in Anthropic's HH-RLHF. Their prompt is what they share, up to the last speaker's name.
-    both = [chosen, str(_answer(fields, REJECTED))]
+    both = [chosen, str(_answer(fields, REJECTED_FIELDS))]
     common = os.path.commonprefix(both)  # noqa: RUF071
     prompt = re.match(r".*\n\nAssistant:|.*\S(?=\s)|", common, re.DOTALL)
     size = prompt.end() if prompt else 0

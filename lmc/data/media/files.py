@@ -70,6 +70,14 @@ class MediaRoot:
             )
         return place
 
+    def state(self, path: str) -> list[int] | None:
+        """A file's size and time, which tell the cache when it has changed."""
+        try:
+            status = self.checked(path).stat()
+        except (OSError, BadRecord):
+            return None
+        return [status.st_size, status.st_mtime_ns]
+
 
 ANYWHERE = MediaRoot(Path(), also=(Path("/"),))  # for the files that a user names in a command or a call
 

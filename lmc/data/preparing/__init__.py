@@ -1,1 +1,1 @@
-"""`lmc prepare`: a source is divided into tasks, each of which writes its own shards, and datatrove runs them."""
+"""`lmc prepare`: a source is divided into tasks, each of which writes its own shards."""

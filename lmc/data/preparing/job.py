@@ -14,14 +14,16 @@ from lmc.config.addresses import is_address, is_pattern, refuse_secrets
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
 from lmc.data.cache import DiskCache
-from lmc.data.fingerprint import hash_of
+from lmc.data.fingerprint import hash_of, token_dtype
 from lmc.data.loader import longest_row, run_tokenizer
-from lmc.data.options import check_options
+from lmc.data.options import check_options, check_prompt_format
+from lmc.data.preparing.executors import Step
 from lmc.data.preparing.plan import plan_source, tasks_of
 from lmc.data.preparing.worker import RECEIPTS, Orders
-from lmc.data.report import SKIPPED, Report, Tally
+from lmc.data.report import Report
 from lmc.data.revisions import pinned_revisions
 from lmc.data.sources.splits import WINDOWED
+from lmc.data.tally import SKIPPED, Tally
 from lmc.data.templates import template_name
 from lmc.data.tokenizers import Tokenizer
 from lmc.data.tokens import storage
@@ -38,7 +40,7 @@ from lmc.data.tokens.manifest import (
 )
 from lmc.data.tokens.opening import holds_tokens
 from lmc.data.tokens.storage import WORK
-from lmc.errors import RunError, TransientError, UserError
+from lmc.errors import TransientError, UserError
 
 Receipt = dict[str, dict[str, Any]]  # for each split, the `facts` and the `shard`
 SHARD = re.compile(r"(train|valid|test)/\d{6,}\.ds(\.index|\.loss)?")
@@ -61,7 +63,7 @@ class Job:
         self.source_folder = os.path.dirname(plan.source.prefix)
         self.tokenizer = run_tokenizer(config, model, [plan.source], tokenizer, cache)
         self.tasks = tasks_of(plan, self.tokenizer)
-        self.dtype: Any = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
+        self.dtype: Any = token_dtype(self.tokenizer.vocab_size).str
         # Records that are to fit stay whole, and the run that trains on them chooses its rows' length.
         length = max(config.length, longest_row(model)) if config.fits_length else config.length
         self.config = config.replace({"length": length, "fit_length": config.fits_length})
@@ -107,7 +109,7 @@ class Job:
 
     def _receipts(self) -> dict[int, Receipt]:
         files = storage.listing(f"{self.out}/{RECEIPTS}")
-        contents = storage.side_by_side(storage.File.read, files)
+        contents = storage.side_by_side(storage.SizedFile.read, files)
         return {int(os.path.basename(file.address)): json.loads(own) for file, own in zip(files, contents, strict=True)}
 
     def missing(self) -> list[int]:
@@ -124,10 +126,8 @@ class Job:
                 numbers.add(int(os.path.basename(entry.name)))
         return sorted(numbers)
 
-    def run(self, numbers: Sequence[int], plugins: Sequence[str], execute: Callable[[Any, int], None]) -> Manifest:
+    def run(self, numbers: Sequence[int], plugins: Sequence[str], execute: Callable[[Step, int], None]) -> Manifest:
         """Have `execute(step, tasks)` do these tasks, and end the job."""
-        from lmc.data.preparing.executors import Step
-
         files = {f"tokenizer/{name}": content for name, content in self.tokenizer.files().items()}
         note = json.dumps({"identity": self.identity, "files": {name: len(own) for name, own in files.items()}})
         if numbers:
@@ -138,12 +138,9 @@ class Job:
         if numbers:
             options, faults = self.config.flat(given=True), f"{WORK}/faults-{secrets.token_hex(4)}"
             orders = Orders(self.out, note, options, plugins, self.tokenizer.fingerprint, self.threshold, self.tasks)
-            execute(Step(orders, numbers, faults), len(numbers))
-            for file in storage.listing(f"{self.out}/{faults}"):
-                status, message = json.loads(file.read())
-                raise {UserError.status: UserError, TransientError.status: TransientError}.get(status, RunError)(
-                    message
-                )
+            step = Step(orders, numbers, faults)
+            execute(step, len(numbers))
+            step.raise_any_fault()
             if left := self.missing():
                 raise TransientError(
                     f"{len(left):,} of {len(self.tasks):,} tasks left no shards in {self.out}, which every worker must "
@@ -169,8 +166,7 @@ class Job:
                 )
             report(name, splits[name]).check_targets()
         chats = any(splits["train"].facts["formats"].values())
-        if self.config.prompt_format and (self.config.prompt_format == "none") == chats:
-            raise UserError(f"data.prompt_format {self.config.prompt_format} does not apply to this data")
+        check_prompt_format(self.config.prompt_format, has_chats=chats)
         manifest = Manifest(
             job=self.identity,
             options=applied_options(self.config),
@@ -206,18 +202,16 @@ def report(name: str, split: SplitEntry) -> Report:
 
 def _summed(each: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The facts of a split, from those of its tasks."""
-    tally = Tally({"formats": {}, "longest": 0}, 0)
+    tally = Tally(0)
     for facts in each:
         tally.add(facts)
     trained = [facts["trained"] for facts in each if facts["trained"] is not None]
     return {
         "counts": dict(+tally.counts),
-        "places": tally.places,
-        "formats": tally.facts["formats"],
-        "unused": {name: None for facts in each for name in facts["unused"]},
+        **{name: tally.facts[name] for name in ("places", "formats", "unused")},
         "trained": sum(trained) if trained else None,
         "longest": tally.facts["longest"],
-        "overlong": 0,
+        "overlong": 0,  # Such records have been cut to fit.
     }
 
 
@@ -241,5 +235,6 @@ def _check_can_prepare(config: DataConfig, model: ModelConfig, out: str) -> None
             is_pattern(path) and re.match(glob_translate(path), f"{out}/train/000000.ds")
         ),
     }
-    for what in (what for what, applies in refused.items() if applies):
-        raise UserError(f"lmc prepare does not take {what}")
+    for what, applies in refused.items():
+        if applies:
+            raise UserError(f"lmc prepare does not take {what}")

@@ -7,12 +7,11 @@ from itertools import islice, pairwise
 from typing import Literal, NamedTuple
 
 from lmc.data.files import CHUNK, BadFile, between, extension, open_bytes, read_bytes
-from lmc.data.listing import File
+from lmc.data.listing import File, size_of
 from lmc.data.records import MAX_RECORD, Record, parse_json
-from lmc.data.remote import RemoteFile
 from lmc.data.sources.readers import read_parquet
 
-Reader = Callable[[File], Iterator[Record]]
+ReadFile = Callable[[File], Iterator[Record]]
 AFTER_BYTE = re.compile(r"(?<=, line )(\d+) after byte (\d+)")
 LONGEST_LINE = 4 * MAX_RECORD  # bytes
 
@@ -27,15 +26,11 @@ class Piece(NamedTuple):
     parts: int = 0
 
 
-def size_of(file: File) -> int:
-    return file.size if isinstance(file, RemoteFile) else file.stat().st_size
-
-
 def even_ranges(total: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(total * part // parts for part in range(parts + 1)))
 
 
-def divided(file: File, parts: int, read: Reader, *, worth_a_pass: bool) -> list[Piece]:
+def divided(file: File, parts: int, read: ReadFile, *, worth_a_pass: bool) -> list[Piece]:
     """JSON Lines and Parquet are entered anywhere. Other files are counted first, and each piece skips to its start."""
     if extension(file) == ".parquet":
         return [Piece(file, "shares", part, part + 1, parts) for part in range(parts)]
@@ -56,7 +51,7 @@ def _is_plain_json_lines(file: File) -> bool:
     return bool(re.match(r'\s*\{ *".*\}\s*\n', text)) and extension(file) not in (".csv", ".tsv", ".tab")
 
 
-def read_piece(piece: Piece, read: Reader) -> Iterator[Record]:
+def read_piece(piece: Piece, read: ReadFile) -> Iterator[Record]:
     if piece.unit == "bytes":
         return _json_lines(piece.file, piece.start, piece.stop)
     if piece.unit == "shares":

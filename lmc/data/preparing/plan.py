@@ -9,13 +9,12 @@ from lmc.config.data import DataConfig
 from lmc.data.cache import ALWAYS_HASHED, DiskCache
 from lmc.data.fingerprint import hash_of
 from lmc.data.formats import SplitKind
-from lmc.data.listing import File
-from lmc.data.options import picked
-from lmc.data.preparing.pieces import Piece, Reader, divided, even_ranges, size_of
+from lmc.data.listing import File, size_of
+from lmc.data.options import source_opener
+from lmc.data.preparing.pieces import Piece, ReadFile, divided, even_ranges
 from lmc.data.records import Record
 from lmc.data.remote import RemoteFile
 from lmc.data.sources.holdout import NO_CONTENT, TENTH, Holdout
-from lmc.data.sources.opening import SourceOpener
 from lmc.data.sources.readers import read_records
 from lmc.data.sources.splits import DataSource, Split
 from lmc.data.tokenizers import Tokenizer
@@ -34,7 +33,7 @@ class Task(NamedTuple):
     split: str
     kind: SplitKind
     pieces: tuple[Piece, ...] = ()
-    read: Reader | None = None
+    read: ReadFile | None = None
     start: int = 0
     stop: int = 0
     before: str = ""  # the word before a text's start, which only shows the tokenizer how it joins on
@@ -46,21 +45,8 @@ class Plan(NamedTuple):
     threshold: int  # Records of the training files whose hash is lower validate.
 
 
-class _Unheld(Holdout):
-    def with_validation(self, splits: dict[str, Split], *_: object, **__: object) -> dict[str, Split]:
-        return splits
-
-
-class _UnheldOpener(SourceOpener):
-    """Holding records out takes a pass over them, which is left to the workers."""
-
-    @property
-    def _holdout(self) -> Holdout:
-        return _Unheld(**vars(super()._holdout))
-
-
 class _QuickCache(DiskCache):
-    """So is reading a large source at all: the sizes and times of its files stand in for their hashes."""
+    """Only the workers read a large source: the sizes and times of its files stand in for their hashes."""
 
     def digest(self, files: Sequence[File]) -> str:
         local = [file for file in files if not isinstance(file, RemoteFile) and self.folder not in file.parents]
@@ -69,13 +55,9 @@ class _QuickCache(DiskCache):
         return hash_of([[file.stat().st_size, int(file.stat().st_mtime)] for file in local])
 
 
-def _opener(kind: type[SourceOpener], config: DataConfig, cache: DiskCache) -> SourceOpener:
-    return picked(kind, config, cache=cache, media_kinds=[], whole_file=False)
-
-
 def open_whole(config: DataConfig, cache: DiskCache) -> DataSource:
     """The source as `lmc train` opens it."""
-    return next(_opener(SourceOpener, config, cache).open(*config.sources[0]))
+    return next(source_opener(config, cache).open(*config.sources[0]))
 
 
 @dataclass
@@ -88,7 +70,7 @@ class Sieve:
 
     @staticmethod
     def of(config: DataConfig, kind: SplitKind, threshold: int) -> "Sieve":
-        return Sieve(_opener(SourceOpener, config, DiskCache(None))._holdout, kind, threshold)
+        return Sieve(source_opener(config, DiskCache(None)).holdout_rule, kind, threshold)
 
     def validates(self, record: Record) -> bool:
         return self.holdout.content_hash(record, self.kind) < self.threshold
@@ -106,7 +88,8 @@ class Sieve:
 
 
 def plan_source(config: DataConfig, cache: DiskCache, valid_share: float | None) -> Plan:
-    source = next(_opener(_UnheldOpener, config, _QuickCache(config.cache_dir)).open(*config.sources[0]))
+    opener = source_opener(config, _QuickCache(config.cache_dir))._replace(holds_out=False)
+    source = next(opener.open(*config.sources[0]))
     if "train" not in source.splits:
         raise UserError(f"{source.path} has no train split, only {' and '.join(source.splits)}")
     train, by_file = source.splits["train"], all(split.read_file for split in source.splits.values())

@@ -17,7 +17,7 @@ import numpy as np
 from lmc import plugins
 from lmc.config.data import DataConfig
 from lmc.config.model import ModelConfig
-from lmc.data.cache import DiskCache
+from lmc.data.cache import ArrayChunk, DiskCache
 from lmc.data.encode import ExampleEncoder
 from lmc.data.files import between
 from lmc.data.formats._media import listed_media
@@ -27,8 +27,8 @@ from lmc.data.preparing.pieces import read_piece, with_line_numbers
 from lmc.data.preparing.plan import Sieve, Task, open_whole
 from lmc.data.records import Record
 from lmc.data.sources.splits import DataSource, Split
-from lmc.data.token_cache import Pieces, SplitTokens
-from lmc.data.tokens.manifest import ENDINGS, JOB, stored_tokenizer
+from lmc.data.token_cache import SplitTokens
+from lmc.data.tokens.manifest import ARRAY_ENDINGS, JOB, stored_tokenizer
 from lmc.data.tokens.storage import WORK, find, publish, staging, write
 from lmc.errors import UserError
 
@@ -92,10 +92,10 @@ class Worker:
         own = Split(config.path, None, lambda: iter(items), task.kind)
         length, facts = config.eval_row_length if scoring else config.length, dict[str, Any]()
         tokens = SplitTokens(source, own, self.context, self.encoder, config.fields, config.skip_bad, length, scoring)
-        pieces = tokens.build(None, {}, facts)
+        chunks = tokens.build(None, {}, facts)
         joining = len(self.tokenizer.start_before(task.before) + self.tokenizer.encode(task.before))
         with staging(self.orders.out) as staged:
-            sizes, checksums, facts["trained"] = _store(_after(pieces, joining) if task.before else pieces, staged)
+            sizes, checksums, facts["trained"] = _store(_after(chunks, joining) if task.before else chunks, staged)
             if facts["overlong"] and config.fit_length:
                 raise UserError(
                     f"{facts['first_overlong']} does not fit a row of {length:,} tokens, the longest that is chosen "
@@ -107,7 +107,7 @@ class Worker:
             if note is None or note.read().decode() != self.orders.note:
                 raise UserError(f"Another lmc prepare has taken {self.orders.out} over")
             for array in checksums if sizes["tokens"] else ():
-                publish(staged / array, f"{self.orders.out}/{name}{ENDINGS[array]}")
+                publish(staged / array, f"{self.orders.out}/{name}{ARRAY_ENDINGS[array]}")
         facts["longest"] = min(facts["longest"], length)
         shard = {"name": name, "tokens": sizes["tokens"], "documents": sizes.get("ends", 0), "sha256": checksums}
         return {"facts": facts, "shard": shard if sizes["tokens"] else None}
@@ -140,19 +140,19 @@ def _sieved(records: Iterable[Record], sieve: Sieve) -> Iterator[tuple[str, Iter
         yield "valid", (pickle.load(waiting) for _ in range(count))
 
 
-def _after(pieces: Pieces, count: int) -> Pieces:
+def _after(chunks: Iterator[ArrayChunk], count: int) -> Iterator[ArrayChunk]:
     """A text's tokens but for the first `count`."""
-    for piece in pieces:
-        yield {"tokens": piece["tokens"][count:]}
-        count = max(0, count - len(piece["tokens"]))
+    for chunk in chunks:
+        yield {"tokens": chunk["tokens"][count:]}
+        count = max(0, count - len(chunk["tokens"]))
 
 
-def _store(pieces: Pieces, folder: Path) -> tuple[dict[str, int], dict[str, str], int | None]:
+def _store(chunks: Iterator[ArrayChunk], folder: Path) -> tuple[dict[str, int], dict[str, str], int | None]:
     """Write each array to a file of its name. Gives their lengths and checksums, and the count of trained tokens."""
     sizes, hashes, files, trained = dict[str, int](), dict[str, Any](), dict[str, Any](), 0
     with ExitStack() as stack:
-        for piece in pieces:
-            for name, array in piece.items():
+        for chunk in chunks:
+            for name, array in chunk.items():
                 if name not in files:
                     sizes[name], hashes[name] = 0, hashlib.sha256()
                     files[name] = stack.enter_context((folder / name).open("wb"))
@@ -160,5 +160,5 @@ def _store(pieces: Pieces, folder: Path) -> tuple[dict[str, int], dict[str, str]
                 files[name].write(data)
                 hashes[name].update(data)
                 sizes[name] += len(array)
-            trained += int(np.count_nonzero(piece.get("trained", 0)))
+            trained += int(np.count_nonzero(chunk.get("trained", 0)))
     return sizes, {name: own.hexdigest() for name, own in hashes.items()}, trained if "trained" in sizes else None

@@ -1,9 +1,9 @@
 """Rows as a `Batch` of arrays: their media are decoded, side by side, into the fixed slots that a model reads."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from lmc.data.media.slots import SlotLayout
 from lmc.data.media.spectrogram import spectrograms
 from lmc.data.media.video import decode_frames, spaced
 from lmc.data.records import BadRecord
-from lmc.data.report import Tally
 from lmc.data.rows.order import Undecoded
+from lmc.data.tally import Tally
+from lmc.data.workers import worker_count
 from lmc.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,12 +30,14 @@ class Collator:
     """Pillow, FFmpeg and NumPy release Python's lock, so the workers are threads."""
 
     def __init__(self, layout: SlotLayout, workers: int | None, skip_bad: int) -> None:
-        # A scheduler such as Slurm may allow a process only a few of the machine's cores.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = ThreadPoolExecutor(workers or min(32, cores), "lmc-media")
-        self._layout, self._tally, self._damaged = layout, Tally({}, skip_bad), set[str]()
+        self._layout, self._workers = layout, workers
+        self._tally, self._damaged = Tally(skip_bad), set[str]()
         self._kept: dict[Any, np.ndarray] = {}
         self._kept_bytes = 0
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(worker_count(self._workers), "lmc-media")
 
     def _decode(self, medium: PlacedMedium) -> np.ndarray | BadRecord:
         model, limits = self._layout.model, self._layout.limits
@@ -59,7 +62,7 @@ class Collator:
         """The slots of each medium, or why it has none."""
         keys = [(medium.kind, medium.shape, medium.root, medium.file.key) for medium in media]
         new = {key: medium for key, medium in zip(keys, media, strict=True) if key not in self._kept}
-        decoded = dict(zip(new, self._workers.map(self._decode, new.values()), strict=True))
+        decoded = dict(zip(new, self._threads.map(self._decode, new.values()), strict=True)) if new else {}
         for key, slots in decoded.items():
             if isinstance(slots, np.ndarray) and self._kept_bytes + slots.nbytes <= KEPT_BYTES:
                 self._kept[key] = slots

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lmc.batch import Batch
-from lmc.data.cache import Arrays, read
+from lmc.data.cache import ArrayChunk, Arrays, read
 from lmc.data.media.files import KINDS, PlacedMedium
 from lmc.data.rows.order import Undecoded, shuffled
 
@@ -46,7 +46,7 @@ def _ranks(counts: np.ndarray) -> np.ndarray:
 
 def plan_rows(
     ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any, slots: Sequence[int]
-) -> Iterator[dict[str, np.ndarray]]:
+) -> Iterator[ArrayChunk]:
     """Lay records out in rows: packed `buffer` at a time, or with no buffer one to a row.
 
     The plan lists the `starts` and `sizes` of pieces, row by row, and the `bounds` between rows. A piece is a record,
@@ -75,7 +75,7 @@ def plan_rows(
 
 def plan_pairs(
     ends: np.ndarray, width: int, buffer: int, seed: int | None, needs: Any, slots: Sequence[int]
-) -> Iterator[dict[str, np.ndarray]]:
+) -> Iterator[ArrayChunk]:
     """As `plan_rows`, for records that go two by two. Each pair is placed as if it were one record."""
     begins = np.concatenate([[0], ends[:-1]]).reshape(-1, 2)
     sizes = ends.reshape(-1, 2) - begins - 1

@@ -11,12 +11,13 @@ from lmc.data.cache import Arrays, DiskCache, in_memory
 from lmc.data.fingerprint import unpack_media
 from lmc.data.media.files import KINDS
 from lmc.data.records import Record
-from lmc.data.report import SKIPPED, Report
+from lmc.data.report import Report
 from lmc.data.rows.lanes import Strided
 from lmc.data.rows.order import Draws, Epochs, Rows, Stream
 from lmc.data.rows.packing import Packs, plan_pairs, plan_rows
-from lmc.data.rows.windows import Lanes, Shuffled, Sliding, Text
+from lmc.data.rows.windows import InOrder, Shuffled, Sliding, Text
 from lmc.data.sources.splits import WINDOWED
+from lmc.data.tally import SKIPPED
 from lmc.data.token_cache import SplitTokens
 from lmc.errors import UserError
 
@@ -79,14 +80,14 @@ class SplitRows:
             return Epochs(self.packs, seed)
         text, in_order = self.text(), seed is None
         needed = options.batch_size * (options.length + 1) if in_order else options.context + options.length + 1
-        if text.pairs + 1 < needed:
+        if text.target_count + 1 < needed:
             what, also = ("a batch in file order", " or data.batch_size") if in_order else ("a row", "")
             raise UserError(
-                f"Too little to train on in {self.split.name}: {text.pairs + 1:,} tokens, where {what} needs "
+                f"Too little to train on in {self.split.name}: {text.target_count + 1:,} tokens, where {what} needs "
                 f"{needed:,}. Give more text, or lower data.length{also}"
             )
         if seed is None:
-            return Epochs(Lanes(text, options.length, options.context, options.batch_size), None)
+            return Epochs(InOrder(text, options.length, options.context, options.batch_size), None)
         return Shuffled(text, options.length, options.context, seed)
 
     def scored(self) -> Rows:

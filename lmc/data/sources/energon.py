@@ -15,8 +15,8 @@ from braceexpand import braceexpand
 from lmc.config.files import read_yaml
 from lmc.data.files import EXTENSIONS, extension, read_text
 from lmc.data.records import parse_json
-from lmc.data.sources.shards import Shards, sample_count, shard_split
 from lmc.data.sources.splits import SPLIT_NAMES, Split, split_files
+from lmc.data.sources.webdataset import Shards, sample_count, shard_split
 from lmc.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,13 @@ def open_shards(place: Path, skip_others: bool, skip_loader: bool) -> list[tuple
     """The data sets under a shard, a folder or a blend, each with its share. The first holds all held-out splits."""
     root = place if place.is_dir() else place.parent
     found = {split: _open(place, Request(part, skip_others), {}) for split, part in ENERGON_SPLITS.items()}
-    for shards in (shards for sets in found.values() for _, shards in sets if shards.has_loader and not skip_loader):
-        raise UserError(
-            f"{shards.folder} makes its samples with a sample_loader, which is code and is not run. Say where the "
-            "fields are, as in --data.field_map image=jpg caption=json[title], or if they have the usual names give "
-            "--data.skip_sample_loader. lmc inspect then shows what is read."
-        )
+    for _, shards in chain(*found.values()):
+        if shards.has_loader and not skip_loader:
+            raise UserError(
+                f"{shards.folder} makes its samples with a sample_loader, which is code and is not run. Say where "
+                "the fields are, as in --data.field_map image=jpg caption=json[title], or if they have the usual names "
+                "give --data.skip_sample_loader. lmc inspect then shows what is read."
+            )
     held_out = {
         split: shard_split([shards for _, shards in sets], root, f"{place} ({split})")
         for split, sets in found.items()
@@ -196,8 +197,9 @@ def _metadata(meta: Path, *names: str) -> dict[str, Any] | None:
 
 def _data_set(place: Path, request: Request, entry: dict[str, Any]) -> Shards:
     meta = place / ".nv-meta"
-    for key in (key for key in CONFIG_KEYS if entry.get(key) and not (meta / entry[key]).is_file()):
-        raise UserError(f"The {key} {meta / entry[key]} does not exist")
+    for key in CONFIG_KEYS:
+        if entry.get(key) and not (meta / entry[key]).is_file():
+            raise UserError(f"The {key} {meta / entry[key]} does not exist")
     if place.is_file() and extension(place) in EXTENSIONS:
         raise UserError(f"{place} holds records and is no shard: use --dataset chat, or chat:PATH in data.mixture")
     if place.is_file():
@@ -237,8 +239,9 @@ def _names(place: Path, request: Request, file: str) -> tuple[list[str], list[st
     _check_keys(splits, ["split_parts", "exclude"], path)
     excluded = set(_expanded(splits.get("exclude") or [], path))
     names = [name for name in _expanded(splits["split_parts"].get(request.part) or [], path) if name not in excluded]
-    for name in (name for name in names if os.path.isabs(name) or ".." in Path(name).parts):
-        raise UserError(f"{path} names {name}, outside {place}. Name that data set in a blend instead.")
+    for name in names:
+        if os.path.isabs(name) or ".." in Path(name).parts:
+            raise UserError(f"{path} names {name}, outside {place}. Name that data set in a blend instead.")
     return names, sorted(excluded)
 
 

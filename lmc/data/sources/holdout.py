@@ -25,7 +25,7 @@ from lmc.data.sources.splits import Split
 TENTH = 2**64 // 10
 NO_CONTENT = 2**64 - 1  # the hash of a record that is bad or blank, which never validates
 REPEATED = " (which only repeats records that train)"
-CHAT_FIELDS = (*TURN_FIELDS, "conversation", "system", *MEDIA_NAMES)
+CHAT_CONTENT = (*TURN_FIELDS, "conversation", "system", *MEDIA_NAMES)
 # Fields that tell copies of a record apart, or that lmc adds.
 NOT_CONTENT = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|key|__.*|is_llava_training", re.IGNORECASE)
 
@@ -68,7 +68,7 @@ class Holdout:
         if has(fields, "label", "kto_tag") and is_rejected(fields, detect(fields)):
             return None
         if is_chat(fields):
-            return [fields.get(name) for name in CHAT_FIELDS]
+            return [fields.get(name) for name in CHAT_CONTENT]
         return fields
 
     def _by_content(self, split: Split, cache: DiskCache) -> dict[str, Split] | None:

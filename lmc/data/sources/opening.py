@@ -24,7 +24,7 @@ from lmc.data.sources.holdout import Holdout
 from lmc.data.sources.libraries import hugging_face_splits, is_hub_data_set, tfds_splits
 from lmc.data.sources.mock import mock_splits
 from lmc.data.sources.readers import holds_records, read_lines, read_records, read_whole
-from lmc.data.sources.splits import VALID_SET, DataSource, Split, find_splits, split_files
+from lmc.data.sources.splits import DataSource, Split, find_splits, split_files
 from lmc.data.sources.streams import file_reader, stream_splits
 from lmc.errors import UserError
 
@@ -41,6 +41,7 @@ class SourceOpener(NamedTuple):
     cache: DiskCache
     media_kinds: Sequence[str]  # those that the model reads
     whole_file: bool
+    holds_out: bool  # False leaves the splits as they lie, since holding records out takes a pass over them.
     path_option: str
     format: str | None
     text_field: str
@@ -58,7 +59,7 @@ class SourceOpener(NamedTuple):
     media_root: str | None
 
     @property
-    def _holdout(self) -> Holdout:
+    def holdout_rule(self) -> Holdout:
         return Holdout(self.holdout != "tail", None if self.fields else self.text_field, self.whole_file, self._kind)
 
     def open(self, dataset: str, path: str, weight: float) -> Iterator[DataSource]:
@@ -79,27 +80,32 @@ class SourceOpener(NamedTuple):
         elif dataset == "mock":
             sets, prefix = [(1.0, mock_splits(path, self.media_kinds))], ""
         else:
-            sets = open_shards(existing(path), self.skip_other_files, self.skip_sample_loader or bool(self.fields))
-            if self.whole_file or "valid" not in sets[0][1]:
-                sets = [(share, self._holdout.with_validation(splits, self.cache)) for share, splits in sets]
+            sets = self._shards(path)
         for share, splits in sets:
             also = {folder for split in splits.values() for folder in split.media_folders}
             chosen = Path(self.media_root).expanduser() if self.media_root else None
             root = MediaRoot(folder, chosen, also=tuple(sorted(also)))
             yield DataSource(dataset, path, weight * share, splits, root, "" if prefix == "." else prefix)
 
-    def open_valid(self, name: str, dataset: str, path: str) -> Iterator[DataSource]:
-        """A further validation set: all of data with one split, or else the split that validates, or the test split."""
+    def for_valid_set(self, dataset: str, path: str) -> "SourceOpener":
+        """The options that choose among the training data's splits and subsets do not apply to `data.valid`."""
         streaming = self.streaming and dataset == "hf" and is_hub_data_set(path)
-        own = self._replace(whole_file=True, path_option="data.valid", subset=None, split_names={}, streaming=streaming)
-        for source in own.open(dataset, path, 1.0):
-            parts = [source.splits[split] for split in ("valid", "test") if split in source.splits]
-            part = next((part for part in parts if not part.held_out), parts[0])
-            yield source._replace(splits={VALID_SET + name: part})
+        return self._replace(
+            whole_file=True, path_option="data.valid", subset=None, split_names={}, streaming=streaming
+        )
+
+    def _shards(self, path: str) -> list[tuple[float, dict[str, Split]]]:
+        """The first data set of a blend has the held-out splits of all, so the others never count as lone files."""
+        sets = open_shards(existing(path), self.skip_other_files, self.skip_sample_loader or bool(self.fields))
+        first = sets[0][1]
+        if "valid" in first:
+            return sets
+        holdout = replace(self.holdout_rule, whole_file=self.whole_file and len(first) == 1)
+        return [(share, holdout.with_validation(splits, self.cache)) for share, splits in sets]
 
     def _splits(self, dataset: str, path: str, found: Place | None = None) -> dict[str, Split]:
         """`found` is what an address or a pattern leads to."""
-        holdout = self._holdout
+        holdout = self.holdout_rule
         if dataset != "hf" and not self.format:
             holdout = replace(holdout, kind_of=lambda _: _kind_named(dataset))
         stream = partial(stream_splits, path, self.stream_buffer, holdout) if self.streaming else None
@@ -121,8 +127,9 @@ class SourceOpener(NamedTuple):
         if self.format or dataset in ("hf", "tfds"):
             records = {name: split for name, split in splits.items() if split.kind != "text"}
             splits |= {name: replace(split, kind=self._kind(split.read())) for name, split in records.items()}
-        words = dataset in RULES and RULES[dataset].unit == "word"
-        splits = self._holdout.with_validation(splits, self.cache, at_space=words)
+        if self.holds_out:
+            words = dataset in RULES and RULES[dataset].unit == "word"
+            splits = self.holdout_rule.with_validation(splits, self.cache, at_space=words)
         # To a model that reads media, a table with a media column holds chats.
         tables = (split for split in splits.values() if split.kind == "documents" and not self.format)
         if self.media_kinds and any(self.fields or _has_media(_first(split.read())) for split in tables):
@@ -203,7 +210,7 @@ class SourceOpener(NamedTuple):
     def _streamed(self, dataset: str, path: File) -> Iterator[Record]:
         may_be_text = dataset == "text" or (dataset == "hf" and last_extension(path) == ".txt")
         if may_be_text and not holds_records(path, self.text_field, self.raw_text):
-            return read_lines(path)
+            return read_lines(path, self.text_field)
         return read_records(path, lower_header=dataset == "chat" and not (self.fields or self.format))
 
 

@@ -55,10 +55,10 @@ def holds_records(path: File, text_field: str, raw_text: bool) -> bool:
     return text_field.lower() in names or bool(JSON_START.match(start))
 
 
-def read_lines(path: File) -> Iterator[Record]:
+def read_lines(path: File, text_field: str) -> Iterator[Record]:
     """Each line of a text as a document."""
     lines = ((number, line) for number, line in numbered_lines(path) if line.strip())
-    return (Record(f"{path}, line {number}", {"text": line}) for number, line in lines)
+    return (Record(f"{path}, line {number}", {text_field: line}) for number, line in lines)
 
 
 def read_whole(path: File, text_field: str) -> Iterator[Record]:

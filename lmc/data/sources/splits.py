@@ -70,11 +70,12 @@ def _names(chosen: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def _check_chosen(chosen: Mapping[str, str], found: Iterable[str], place: Any, present: Sequence[str]) -> None:
-    for name in (name for split, name in chosen.items() if split not in found):
-        raise UserError(
-            f"data.splits: {place} has no split {name}, only {_listed(present, 20)}. "
-            "Give other names, or a bare --data.splits for the usual ones."
-        )
+    for split, name in chosen.items():
+        if split not in found:
+            raise UserError(
+                f"data.splits: {place} has no split {name}, only {_listed(present, 20)}. "
+                "Give other names, or a bare --data.splits for the usual ones."
+            )
 
 
 def _listed(names: Sequence[str], most: int) -> str:

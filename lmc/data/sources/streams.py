@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmc.data.fingerprint import hash_of
-from lmc.data.listing import File
+from lmc.data.listing import File, size_of
 from lmc.data.records import Record
-from lmc.data.remote import RemoteFile
 from lmc.data.sources.holdout import REPEATED, Holdout, choose
 from lmc.data.sources.splits import Split
 
@@ -34,8 +33,7 @@ class Reader(NamedTuple):
 
 
 def file_reader(paths: Sequence[File], read: Callable[[File], Iterator[Record]]) -> Reader:
-    sizes = [path.size if isinstance(path, RemoteFile) else path.stat().st_size for path in paths]
-    return Reader(partial(_read_files, paths, read), sizes)
+    return Reader(partial(_read_files, paths, read), list(map(size_of, paths)))
 
 
 def _read_files(

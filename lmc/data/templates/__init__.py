@@ -14,9 +14,10 @@ from lmc.data.templates.answers import UNFINDABLE, Answer, AnswerFinder
 from lmc.data.templates.extension import extended, taking_parts
 from lmc.data.templates.named import LAYOUTS, named_source, quoted
 from lmc.data.templates.rendering import ANSWER, PROBE, QUESTION, Renderer
-from lmc.data.templates.tracing import TAGS, Piece, Traced, Tracer
+from lmc.data.templates.tracing import UNWRAPPED, Fragment, Traced, Tracer
 from lmc.data.templates.turns import MARKS, ROLES, Chat, ToolCall, Turn
 from lmc.data.tokenizers import Tokenizer
+from lmc.data.tokenizers.base import any_of
 from lmc.errors import UserError
 
 __all__ = ["MARKS", "ROLES", "Chat", "ChatTemplate", "ToolCall", "Turn", "stop_ids", "template_name"]
@@ -44,8 +45,8 @@ class ChatTemplate:
         self._tokenizer, self.name = tokenizer, template_name(tokenizer, prompt_format)
         self._media, layout = media, LAYOUTS.get(self.name)
         source = named_source(self.name, tokenizer) if layout else str(tokenizer.chat_template)
-        markers = [token for token in tokenizer.specials if token.strip() and not TAGS.fullmatch(token)]
-        self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+        markers = [token for token in tokenizer.specials if token.strip() and not UNWRAPPED.fullmatch(token)]
+        self._markers = re.compile(any_of(markers))
         try:
             self.renderer = Renderer(source, tokenizer.template_tokens, as_trained=as_trained, media=media)
             head, answer, tail = self.renderer.text(Chat([QUESTION, ANSWER._replace(content=PROBE)])).partition(PROBE)
@@ -87,7 +88,7 @@ class ChatTemplate:
         """With `prompt`, nothing is trained, and the header of the next answer follows."""
         chat, extend = self.renderer.adapted(chat)
         tracer = Tracer(chat, self._markers)
-        traced, pieces = tracer.chat, tracer.pieces
+        traced, fragments = tracer.chat, tracer.fragments
 
         def part(indices: Iterable[int], asking: bool) -> Traced:
             text = self.renderer.text(traced._replace(turns=[traced.turns[index] for index in indices]), asking, extend)
@@ -97,14 +98,16 @@ class ChatTemplate:
         if not expected.isascii() and re.search("[\ud800-\udfff]", expected):
             raise BadRecord("its tools, calls or other fields are not valid Unicode")
         whole = part(range(len(chat.turns)), prompt)
-        if whole.text != expected:  # The wrapping changed the result, so no piece can be followed.
+        if whole.text != expected:  # The wrapping changed the result, so no fragment can be followed.
             if self._markers.search(repr(chat)) and not prompt:
                 raise BadRecord(UNFINDABLE)
-            traced, pieces, whole = chat, [], Traced(expected, [])
+            traced, fragments, whole = chat, [], Traced(expected, [])
         notes = [EXTENDED] * (extend and self.name not in LAYOUTS)
-        notes += [SHORTENED] * _leaves_out(chat.turns, pieces, whole, prompt)
+        notes += [SHORTENED] * _leaves_out(chat.turns, fragments, whole, prompt)
         ends = self.end, self._tokenizer.template_tokens.get("eos_token", "")
-        answers = [] if prompt else list(AnswerFinder(chat.turns, pieces, part, whole, self._markers, *ends).answers())
+        answers: list[Answer] = []
+        if not prompt:
+            answers += AnswerFinder(chat.turns, fragments, part, whole, self._markers, *ends).answers()
         notes += [UNLIKE_PROMPT] * bool(answers and not answers[-1].as_prompted)
         return LaidOut(self._spans(whole, answers), notes)
 
@@ -135,17 +138,17 @@ class ChatTemplate:
         return spans
 
 
-def _leaves_out(turns: Sequence[Turn], pieces: Sequence[Piece], whole: Traced, prompt: bool) -> bool:
+def _leaves_out(turns: Sequence[Turn], fragments: Sequence[Fragment], whole: Traced, prompt: bool) -> bool:
     """Whether an answer lost a part, as templates do to earlier reasoning. Any other loss is refused."""
     shown = {found.number for found in whole.found}
-    present = {pieces[number].turn for number in shown}
-    lost = [piece for number, piece in enumerate(pieces) if number not in shown and piece.field != "other"]
-    for piece in lost:
-        turn = turns[piece.turn]
-        if piece.field == "call" or (piece.turn not in present and not (prompt and turn.role == "assistant")):
-            what = "a call" if piece.field == "call" else "the text"
+    present = {fragments[number].turn for number in shown}
+    lost = [fragment for number, fragment in enumerate(fragments) if number not in shown and fragment.field != "other"]
+    for fragment in lost:
+        turn = turns[fragment.turn]
+        if fragment.field == "call" or (fragment.turn not in present and not (prompt and turn.role == "assistant")):
+            what = "a call" if fragment.field == "call" else "the text"
             raise BadRecord(
-                f"the chat template leaves out {what} of turn {piece.turn + 1} ({turn.role}): set data.prompt_format"
+                f"the chat template leaves out {what} of turn {fragment.turn + 1} ({turn.role}): set data.prompt_format"
             )
     return bool(lost)
 

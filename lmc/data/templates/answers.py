@@ -1,7 +1,7 @@
 """Finds what is trained in a rendered chat.
 
 An answer is what the template adds to its own prompt for that turn, up to the end marker. Templates rewrite earlier
-turns, so that prompt need not begin the whole chat. The two are lined up at the last piece of text that they share.
+turns, so that prompt need not begin the whole chat. The two are lined up at the last fragment that they share.
 """
 
 import os
@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from lmc.data.records import BadRecord
-from lmc.data.templates.tracing import Found, Piece, Traced
+from lmc.data.templates.tracing import Found, Fragment, Traced
 from lmc.data.templates.turns import Turn
 
 UNFINDABLE = "the chat template rewrites its turns, so the answers cannot be found: set data.prompt_format"
 STEPS = 2  # Some templates write the first call or result unlike the later ones.
-Stretch = tuple[int, int]
+Extent = tuple[int, int]
 
 
 class Answer(NamedTuple):
-    stretches: list[Stretch]  # that are trained
-    unended: Stretch | None = None  # where it has no end marker, the white space in whose place one belongs
+    stretches: list[Extent]  # that are trained
+    unended: Extent | None = None  # where it has no end marker, the white space in whose place one belongs
     as_prompted: bool = True  # whether its prompt ends as the text before it does
 
 
@@ -30,7 +30,7 @@ class AnswerFinder:
     def __init__(
         self,
         turns: Sequence[Turn],
-        pieces: Sequence[Piece],
+        fragments: Sequence[Fragment],
         render: Callable[[Sequence[int], bool], Traced],
         whole: Traced,
         markers: re.Pattern[str],
@@ -38,13 +38,13 @@ class AnswerFinder:
         end_token: str,
     ) -> None:
         """`render` lays out the turns with some indices, as a prompt or not. `end` is the usual end marker."""
-        self._turns, self._pieces, self._render = turns, pieces, render
+        self._turns, self._fragments, self._render = turns, fragments, render
         self._text, self._markers, self._end, self._end_token = whole.text, markers, end, end_token
         self._found = whole.found
         self._places, self._own = defaultdict[int, list[Found]](list), defaultdict[int, list[Found]](list)
         for found in whole.found:
             if not self._places[found.number]:  # A call's name may come again, above its result.
-                self._own[pieces[found.number].turn].append(found)
+                self._own[fragments[found.number].turn].append(found)
             self._places[found.number].append(found)
 
     def answers(self) -> Iterator[Answer]:
@@ -80,7 +80,7 @@ class AnswerFinder:
             stop, complete = self._reach(self._render([*before, index], False))
         stop, unended = self._ending(last, max(stop, last), complete)
         first, after = (bisect_left(self._found, place, key=lambda found: found.start) for place in (start, stop))
-        for other in (self._pieces[found.number].turn for found in self._found[first:after]):
+        for other in (self._fragments[found.number].turn for found in self._found[first:after]):
             if other > index:
                 raise BadRecord(
                     f"the chat template writes turn {other + 1} into the answer of turn {index + 1}, where it would be "
@@ -104,7 +104,7 @@ class AnswerFinder:
             size = tag.start() if tag.start() < size < tag.end() else size
         return there + size, False
 
-    def _ending(self, last: int, stop: int, complete: bool) -> tuple[int, Stretch | None]:
+    def _ending(self, last: int, stop: int, complete: bool) -> tuple[int, Extent | None]:
         """An answer's end, given that its own words reach to `last` and its rendering to `stop`."""
         for end in filter(None, (self._end, self._end_token)):
             if (place := self._text.find(end, last, stop)) >= 0:
@@ -117,11 +117,11 @@ class AnswerFinder:
             return marker.end(), None
         return last + len(closing), (last + len(closing), stop)
 
-    def _without_untrained(self, index: int, start: int, stop: int) -> list[Stretch]:
+    def _without_untrained(self, index: int, start: int, stop: int) -> list[Extent]:
         if not self._turns[index].untrained:
             return [(start, stop)]
-        content = [found for found in self._own[index] if self._pieces[found.number].field == "content"]
-        shifts = {found.start - self._pieces[found.number].offset for found in content}
+        content = [found for found in self._own[index] if self._fragments[found.number].field == "content"]
+        shifts = {found.start - self._fragments[found.number].offset for found in content}
         if len(shifts) != 1:
             raise BadRecord(f"the chat template rewrites turn {index + 1}, so the parts that train cannot be found")
         shift, stretches = shifts.pop(), []

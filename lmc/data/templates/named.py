@@ -7,8 +7,6 @@ from typing import NamedTuple
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
 
-ROLES = ("system", "user", "assistant", "tool")
-
 
 class ChatLayout(NamedTuple):
     """In `end`, {eos} is the tokenizer's end token."""
@@ -22,10 +20,16 @@ class ChatLayout(NamedTuple):
     trims: bool = False
 
 
-CHATML = ChatLayout({role: f"<|im_start|>{role}\n" for role in ROLES}, "<|im_end|>\n", "<|im_end|>", "\n", starts=False)
-LLAMA3_HEADERS = {role: f"<|start_header_id|>{role.replace('tool', 'ipython')}<|end_header_id|>\n\n" for role in ROLES}
+def _headers(frame: str, tool: str = "tool") -> dict[str, str]:
+    roles = {"system": "system", "user": "user", "assistant": "assistant", "tool": tool}
+    return {role: frame.format(name) for role, name in roles.items()}
+
+
+CHATML = ChatLayout(_headers("<|im_start|>{}\n"), "<|im_end|>\n", "<|im_end|>", "\n", starts=False)
+LLAMA3_HEADERS = _headers("<|start_header_id|>{}<|end_header_id|>\n\n", tool="ipython")
+PLAIN_HEADERS = {role: header.title() for role, header in _headers("{}:\n").items()}
 LAYOUTS = {
-    "plain": ChatLayout({role: f"{role.title()}:\n" for role in ROLES}, "\n", "{eos}", "\n"),
+    "plain": ChatLayout(PLAIN_HEADERS, "\n", "{eos}", "\n"),
     "mistral": ChatLayout({"user": "[INST] ", "assistant": ""}, "[/INST]", "{eos}", lead=" "),
     "nvlm-yi-34b": CHATML._replace(starts=True),
     **dict.fromkeys(["llama3", "llama3p1"], ChatLayout(LLAMA3_HEADERS, "<|eot_id|>", "<|eot_id|>", trims=True)),

@@ -1,6 +1,6 @@
 """Follows a record's words through a chat template, which seldom says where it puts them.
 
-Each piece of text is wrapped in Unicode noncharacters with its number, and found again in the output. White space and
+Each fragment is wrapped in Unicode noncharacters with its number, and found again in the output. White space and
 the tags that templates look for stay outside, so that trimming and splitting work as they do without the wrapping.
 """
 
@@ -13,12 +13,12 @@ from lmc.data.templates.turns import MARKS, Chat, Turn
 
 OPEN, NUMBER, CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 WRAPPED = re.compile(f"{OPEN}([^{OPEN}{NUMBER}]*){NUMBER}(\\d+){CLOSE}")
-TAGS = re.compile(
+UNWRAPPED = re.compile(
     f"(</?(?:think|tools|tool_call|tool_response)>|/(?:no_)?think\\b|[{''.join(MARKS.values())}{HIDDEN_TAG}]+)"
 )
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     turn: int  # -1 for the tools and variables
     field: str  # content, reasoning, call or other
     offset: int = 0  # in that field
@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 
 class Traced(NamedTuple):
-    """A template's output without the wrapping, and where the pieces stand in it."""
+    """A template's output without the wrapping, and where the fragments stand in it."""
 
     text: str
     found: Sequence[Found]
@@ -48,10 +48,10 @@ class Traced(NamedTuple):
 
 
 class Tracer:
-    """Holds the `chat` with its pieces wrapped. Structured values are wrapped only where they spell a `marker`."""
+    """Holds the `chat` with its fragments wrapped. Structured values are wrapped only where they spell a `marker`."""
 
     def __init__(self, chat: Chat, markers: re.Pattern[str]) -> None:
-        self.pieces: list[Piece] = []
+        self.fragments: list[Fragment] = []
         self._markers = markers
         turns = [self._turn(turn, index) for index, turn in enumerate(chat.turns)]
         self.chat = Chat(turns, self._value(chat.tools, -1), self._value(chat.variables, -1))
@@ -73,12 +73,13 @@ class Tracer:
         )
 
     def _text(self, text: str, turn: int, field: str) -> str:
-        parts, offset = TAGS.split(text) if text else [], 0
+        parts, offset = UNWRAPPED.split(text) if text else [], 0
         for place, part in enumerate(parts):
             if place % 2 == 0 and (words := part.strip()):
                 lead = len(part) - len(part.lstrip())
-                parts[place] = f"{part[:lead]}{OPEN}{words}{NUMBER}{len(self.pieces)}{CLOSE}{part[lead + len(words) :]}"
-                self.pieces.append(Piece(turn, field, offset + lead))
+                wrapped = f"{OPEN}{words}{NUMBER}{len(self.fragments)}{CLOSE}"
+                parts[place] = part[:lead] + wrapped + part[lead + len(words) :]
+                self.fragments.append(Fragment(turn, field, offset + lead))
             offset += len(part)
         return "".join(parts)
 

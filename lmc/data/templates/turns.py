@@ -1,7 +1,7 @@
 """A conversation, whichever way its record spelt it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -47,8 +47,3 @@ class Chat(NamedTuple):
     turns: Sequence[Turn]
     tools: Sequence[Any] = ()  # as OpenAI defines them
     variables: Mapping[str, Any] = {}  # of the template, such as `enable_thinking`
-
-
-def alternating(texts: Iterable[str]) -> list[Turn]:
-    """A user's turn, an answer, and so on."""
-    return [Turn("assistant" if number % 2 else "user", text) for number, text in enumerate(texts)]

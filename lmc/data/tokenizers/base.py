@@ -111,5 +111,9 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        tokens = sorted(self.specials, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        return re.compile(f"({any_of(self.specials)})")
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """A pattern that matches the longest of these tokens, or nothing if there are none."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"

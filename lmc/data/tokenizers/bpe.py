@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from lmc.data.tokenizers.base import END
+from lmc.data.tokenizers.base import END, any_of
 from lmc.data.tokenizers.pretrained import stretches
 from lmc.errors import UserError, import_extra
 
@@ -31,7 +31,7 @@ def sample(texts: Iterable[str], markers: Sequence[str], size: int, reach: int) 
 
 
 def _pieces(texts: Iterable[str], markers: Sequence[str]) -> Iterator[bytes]:
-    marker = re.compile("|".join(map(re.escape, sorted({END, *markers}, key=len, reverse=True))))
+    marker = re.compile(any_of({END, *markers}))
     for text in texts:
         for part in filter(None, marker.split(text)):
             yield from (piece.encode(errors="replace") for piece in stretches([part], PIECE))

@@ -9,8 +9,9 @@ import numpy as np
 
 from lmc.batch import Batch
 from lmc.data.cache import in_memory
-from lmc.data.rows.order import Undecoded, scramble
+from lmc.data.rows.order import Undecoded
 from lmc.data.rows.packing import plan_rows
+from lmc.data.rows.windows import Shuffled, segmented
 from lmc.data.tokens.shards import Stretch, TokenRun
 from lmc.data.tokens.storage import in_background, side_by_side
 
@@ -20,7 +21,7 @@ class BlockText:
 
     def __init__(self, run: TokenRun, size: int, margin: int, kept: int, *, in_order: bool = False) -> None:
         self.run, self.size, self.margin, self.kept, self.in_order = run, size, margin, kept, in_order
-        self.pairs, self.count = len(run) - 1, -(-(len(run) - 1) // size)
+        self.target_count, self.count = len(run) - 1, -(-(len(run) - 1) // size)
         self._blocks: OrderedDict[int, Any] = OrderedDict()  # the least recently used first
 
     def request(self, blocks: Iterable[int]) -> dict[int, Any]:
@@ -35,7 +36,7 @@ class BlockText:
         return results
 
     def fill(self, pieces: list[tuple[int, int, int, int, int]], rows: int, width: int) -> Batch:
-        """Rows of pieces, each a new segment: its block, its row and column, its first pair and how many it has."""
+        """Rows of pieces, each a new segment: its block, its row and column, its first place and its size."""
         blocks = [piece[0] for piece in pieces]
         requested = self.request(blocks)
         if self.in_order:
@@ -51,23 +52,18 @@ class BlockText:
             real[place] = opens[row, column] = True
             for end in ends[ends.searchsorted(start, "right") : ends.searchsorted(start + size, "right")].tolist():
                 weights[row, column + end - start - 1], opens[row, column + end - start] = False, True
-        real, opens, columns = real[:, :width], opens[:, :width], np.arange(width, dtype=np.int32)
-        positions = (columns - np.maximum.accumulate(opens * columns, axis=1)) * real
-        segments = np.cumsum(opens, axis=1, dtype=np.int32) * real
-        return Batch(tokens, targets, weights[:, :width].astype(np.float32), positions, segments)
+        return segmented(tokens, targets, weights[:, :width], opens[:, :width], real[:, :width])
 
     def cut(self, start: np.ndarray, scored: np.ndarray, stop: np.ndarray, width: int) -> Undecoded:
         pieces = []
-        for row, (pair, first_scored, end) in enumerate(
-            zip(start.tolist(), scored.tolist(), stop.tolist(), strict=True)
-        ):
+        for row, (place, first_scored, end) in enumerate(np.stack([start, scored, stop], 1).tolist()):
             column = 0
-            while pair < end:  # more than once if the row wraps round
-                at = pair % self.pairs
-                size = min(end - pair, self.pairs - at)
-                block = (at + min(max(0, first_scored - pair), size - 1)) // self.size
+            while place < end:  # more than once if the row wraps round
+                at = place % self.target_count
+                size = min(end - place, self.target_count - at)
+                block = (at + min(max(0, first_scored - place), size - 1)) // self.size
                 pieces.append((block, row, column, at, size))
-                pair, column = pair + size, column + size
+                place, column = place + size, column + size
         batch = self.fill(pieces, len(start), width)
         if (scored > start).any():
             batch.weights[np.arange(width) < (scored - start)[:, None]] = 0
@@ -80,8 +76,8 @@ class WindowBlocks:
     regular = True
 
     def __init__(self, text: BlockText, length: int, context: int, seed: int) -> None:
-        self.text, self.length, self.context, self.seed = text, length, context, seed
-        self.count, self.rows, self.per_block = text.count, -(-text.pairs // length), text.size // length
+        self.text, self._shuffled = text, Shuffled(text, length, context, seed)
+        self.count, self.rows, self.per_block = text.count, self._shuffled.count, text.size // length
 
     def sizes(self, blocks: np.ndarray) -> np.ndarray:
         return np.minimum(self.per_block, self.rows - blocks * self.per_block)
@@ -90,9 +86,7 @@ class WindowBlocks:
         self.text.request(blocks)
 
     def take(self, blocks: np.ndarray, rows: np.ndarray, epochs: np.ndarray) -> Undecoded:
-        shift = (scramble(epochs, self.seed) % np.uint64(self.length)).astype(np.int64)
-        scored = (blocks * self.per_block + rows) * self.length + shift
-        return self.text.cut(scored - self.context, scored, scored + self.length, self.context + self.length)
+        return self._shuffled.windows(blocks * self.per_block + rows, epochs)
 
 
 class PackBlocks:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lmc.data.fingerprint import token_dtype
 from lmc.data.tokens.shards import Index, Shard
-from lmc.data.tokens.storage import File
+from lmc.data.tokens.storage import SizedFile
 from lmc.errors import UserError
 
 COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.loss", ".ds.metadata")}  # in place of the file's ending
@@ -20,15 +21,15 @@ OTHER_FORMATS = {b"\x93NUMPY": "a NumPy array", b"PK\x03\x04": "a zip archive", 
 
 @dataclass
 class TokenFile:
-    file: File
-    companions: dict[str, File]
+    file: SizedFile
+    companions: dict[str, SizedFile]
 
     @property
-    def index(self) -> File | None:
+    def index(self) -> SizedFile | None:
         return self.companions.get(".idx") or self.companions.get(".ds.index")
 
     @property
-    def mask(self) -> File | None:
+    def mask(self) -> SizedFile | None:
         return self.companions.get(".ds.loss")
 
 
@@ -53,8 +54,9 @@ def open_shard(found: TokenFile, named_type: str | None, vocabulary: int) -> tup
     """The shard, checked against all that describes it, and a hash of its size and of how its files begin."""
     file, head = found.file, found.file.read(0, HEAD)
     index_head = found.index.read(0, HEAD) if found.index else b""
-    for name in (name for magic, name in OTHER_FORMATS.items() if head.startswith(magic)):
-        raise UserError(f"{file.address} is {name}, and not bare token ids")
+    for magic, name in OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UserError(f"{file.address} is {name}, and not bare token ids")
     if file.address.endswith(".ds"):
         shard = _datatrove(found, head, named_type, vocabulary)
     elif found.index:
@@ -72,7 +74,7 @@ def open_shard(found: TokenFile, named_type: str | None, vocabulary: int) -> tup
     return shard, hashlib.sha256(f"{sizes} {stored.name}".encode() + head + index_head).hexdigest()
 
 
-def _check_size(file: File, expected: int, authority: str) -> None:
+def _check_size(file: SizedFile, expected: int, authority: str) -> None:
     if file.size != expected:
         fault = "is cut short" if file.size < expected else "is too long"
         raise UserError(
@@ -81,9 +83,9 @@ def _check_size(file: File, expected: int, authority: str) -> None:
         )
 
 
-def _bare(file: File, head: bytes, named_type: str | None, vocabulary: int) -> Shard:
+def _bare(file: SizedFile, head: bytes, named_type: str | None, vocabulary: int) -> Shard:
     """Nothing states the width, so it is the least that holds the vocabulary, as the tools choose it."""
-    dtype = np.dtype(named_type or ("uint16" if vocabulary <= 2**16 else "uint32")).newbyteorder("<")
+    dtype = np.dtype(named_type or token_dtype(vocabulary)).newbyteorder("<")
     width, ids = dtype.itemsize, np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     if file.size % width:
         raise UserError(f"{file.address} is cut short, or its ids are not {width} bytes wide (data.token_dtype)")
@@ -101,7 +103,7 @@ def _bare(file: File, head: bytes, named_type: str | None, vocabulary: int) -> S
     return Shard(file, dtype.str, file.size // width)
 
 
-def _llmc(file: File, head: bytes) -> Shard:
+def _llmc(file: SizedFile, head: bytes) -> Shard:
     magic, version, tokens = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
     if (magic, version) not in LLMC_TYPES:
         raise UserError(f"{file.address} is of version {version} of llm.c's format {magic}, which is not known")
@@ -110,7 +112,7 @@ def _llmc(file: File, head: bytes) -> Shard:
     return Shard(file, dtype, tokens, LLMC_HEADER)
 
 
-def _megatron(file: File, index: File, head: bytes) -> Shard:
+def _megatron(file: SizedFile, index: SizedFile, head: bytes) -> Shard:
     magic, version, code, sequences, bounds = MEGATRON_HEADER.unpack_from(head.ljust(MEGATRON_HEADER.size, b"\0"))
     if (magic, version) != (b"MMIDIDX\0\0", 1):
         raise UserError(f"{index.address} is not version 1 of Megatron's index, which starts with MMIDIDX")

@@ -17,12 +17,12 @@ from lmc.data.formats import SplitKind
 from lmc.data.sampling import spread
 from lmc.data.tokenizers import Tokenizer, load_tokenizer
 from lmc.data.tokens.shards import Index, Shard
-from lmc.data.tokens.storage import WORK, File, find, listing, side_by_side
+from lmc.data.tokens.storage import WORK, SizedFile, find, listing, side_by_side
 from lmc.errors import UserError
 
 MANIFEST, JOB = "manifest.json", f"{WORK}/job.json"
 FORMAT = "lmc-shards-1"
-ENDINGS = {"tokens": ".ds", "ends": ".ds.index", "trained": ".ds.loss"}  # of the file that holds each array
+ARRAY_ENDINGS = {"tokens": ".ds", "ends": ".ds.index", "trained": ".ds.loss"}  # of the file that holds each array
 # The options of `data` that do their work before there are tokens, in training as in `lmc prepare`.
 APPLIED = (
     *("subset", "splits", "holdout", "skip_other_files", "raw_text", "format", "text_field", "field_map", "documents"),
@@ -43,7 +43,7 @@ class SplitEntry(BaseModel):
     name: str
     kind: SplitKind
     held_out: Literal["hash", "tail"] | None
-    facts: dict[str, Any]  # as `SplitTokens.build` gives them, and the count of `trained` tokens
+    facts: dict[str, Any]  # those of a `Tally`, and the count of `trained` tokens
     shards: list[ShardEntry]
 
 
@@ -93,8 +93,8 @@ def stored_tokenizer(folder: str, fingerprint: str) -> Tokenizer:
 
 
 def shard_of(folder: str, entry: ShardEntry, dtype: str) -> Shard:
-    def file(array: str, size: int) -> File:
-        return File(f"{folder}/{entry.name}{ENDINGS[array]}", size)
+    def file(array: str, size: int) -> SizedFile:
+        return SizedFile(f"{folder}/{entry.name}{ARRAY_ENDINGS[array]}", size)
 
     index = Index(file("ends", 8 * entry.documents), entry.documents, entry.tokens) if entry.documents else None
     mask = file("trained", entry.tokens) if "trained" in entry.sha256 else None
@@ -105,7 +105,7 @@ def checked_shards(folder: str, split: SplitEntry, dtype: str) -> list[Shard]:
     """A split's shards, after the checks that take no time."""
     shards = [shard_of(folder, entry, dtype) for entry in split.shards]
     if is_address(folder):
-        side_by_side(File.check, [file for n in spread(range(len(shards)), LOOKED_UP) for file in shards[n].files])
+        side_by_side(SizedFile.check, [file for n in spread(range(len(shards)), LOOKED_UP) for file in shards[n].files])
         return shards
     files = [file for shard in shards for file in shard.files]
     for file in files:

@@ -14,7 +14,7 @@ from lmc.data.fingerprint import hash_of
 from lmc.data.formats import SplitKind
 from lmc.data.media.files import MediaRoot
 from lmc.data.sampling import spread
-from lmc.data.sources.splits import SPLIT_NAMES, VALID_SET, DataSource, Split
+from lmc.data.sources.splits import SPLIT_NAMES, DataSource, Split
 from lmc.data.tokenizers import Tokenizer
 from lmc.data.tokens.foreign import COMPANIONS, TokenFile, open_shard
 from lmc.data.tokens.manifest import (
@@ -26,7 +26,7 @@ from lmc.data.tokens.manifest import (
     read_manifest,
 )
 from lmc.data.tokens.shards import Marks, TokenRun
-from lmc.data.tokens.storage import File, find, listing, side_by_side
+from lmc.data.tokens.storage import SizedFile, find, listing, side_by_side
 from lmc.errors import UserError
 
 TOKEN_FILE = re.compile(r"\.(bin|idx|ds)$")
@@ -45,7 +45,6 @@ class Stored(NamedTuple):
     """The `stored` of a `Split`. Ids cannot be checked, nor a bare file's width known, until there is a tokenizer."""
 
     open: Callable[[Tokenizer], Opened]
-    folder: str = ""
     manifest: Manifest | None = None
 
 
@@ -68,13 +67,6 @@ def open_tokens(path: str, weight: float, config: DataConfig, whole_file: bool) 
     manifest = None if is_pattern(path) or TOKEN_FILE.search(path) else read_manifest(path)
     splits = _prepared_splits(path, manifest) if manifest else _foreign_splits(path, config, whole_file)
     return DataSource("tokens", path, weight, splits, MediaRoot(None), "")
-
-
-def open_valid_tokens(name: str, path: str, config: DataConfig) -> DataSource:
-    """A further validation set: all of a file, or else the split that validates, or the test split."""
-    source = open_tokens(path, 1.0, config, True)
-    parts = [source.splits[split] for split in ("valid", "test") if split in source.splits]
-    return source._replace(splits={VALID_SET + name: next((part for part in parts if not part.held_out), parts[0])})
 
 
 def _no_records() -> Any:
@@ -100,7 +92,7 @@ def _prepared_splits(folder: str, manifest: Manifest) -> dict[str, Split]:
 
     splits: dict[str, Split] = {}
     for name, entry in manifest.splits.items():
-        stored = Stored(partial(opened, entry), folder, manifest)
+        stored = Stored(partial(opened, entry), manifest)
         label = f"{folder}/{name}, from {entry.name}"
         splits[name] = Split(label, None, _no_records, entry.kind, held_out=entry.held_out, stored=stored)
     return splits
@@ -119,7 +111,7 @@ def _token_files(path: str) -> list[TokenFile]:
             f"that are there by a pattern: '{path}/*/*.ds'"
         )
 
-    def with_companions(file: File) -> TokenFile:
+    def with_companions(file: SizedFile) -> TokenFile:
         stem, ending = os.path.splitext(file.address)
         found = {end: (known.get if is_folder else find)(stem + end) for end in COMPANIONS[ending]}
         return TokenFile(file, {end: companion for end, companion in found.items() if companion})
@@ -149,8 +141,9 @@ def _by_split(files: Sequence[TokenFile], skip_others: bool) -> dict[str, list[T
     if len(splits) == 1:
         return {"train": list(files)}
     others = splits.pop("", [])
-    for name in (name for name in splits if "+" in name):
-        raise UserError(f"{splits[name][0].file.address} is named like the splits {name}: rename it")
+    for name in splits:
+        if "+" in name:
+            raise UserError(f"{splits[name][0].file.address} is named like the splits {name}: rename it")
     if others and "train" in splits and not skip_others:
         raise UserError(
             f"The splits of tokens go by their names, and none has {others[0].file.address}. Put train in its name, "

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmc.data.tokens.storage import File
+from lmc.data.fingerprint import token_dtype
+from lmc.data.tokens.storage import SizedFile
 from lmc.errors import UserError
 
 PAGE = 4096  # entries of an index in one request
@@ -18,7 +19,7 @@ PAGE = 4096  # entries of an index in one request
 class Index:
     """Where each document of a shard ends. This is datatrove's layout: nothing but those offsets, in tokens."""
 
-    file: File
+    file: SizedFile
     documents: int
     tokens: int
 
@@ -66,15 +67,15 @@ class Index:
 
 @dataclass(slots=True)
 class Shard:
-    file: File
+    file: SizedFile
     dtype: str
     tokens: int
     header: int = 0  # bytes
     index: Index | None = None
-    mask: File | None = None  # a byte for each token, which says whether it is a target
+    mask: SizedFile | None = None  # a byte for each token, which says whether it is a target
 
     @property
-    def files(self) -> list[File]:
+    def files(self) -> list[SizedFile]:
         return [file for file in (self.file, self.index and self.index.file, self.mask) if file]
 
     def ids(self, start: int, stop: int, vocabulary: int) -> np.ndarray:
@@ -134,7 +135,7 @@ class TokenRun:
         start, stop = max(0, start), min(stop, len(self))
         parts, trained = list(self._parts(start, stop)), None
         ids = [shard.ids(a, b, self.vocabulary) for shard, _, a, b in parts]
-        tokens = np.concatenate(ids, dtype=np.uint16 if self.vocabulary <= 2**16 else np.uint32, casting="unsafe")
+        tokens = np.concatenate(ids, dtype=token_dtype(self.vocabulary), casting="unsafe")
         if self._masked:
             masks = [shard.mask.array("u1", a, b) if shard.mask else np.ones(b - a, "u1") for shard, _, a, b in parts]
             trained = np.concatenate(masks) > 0

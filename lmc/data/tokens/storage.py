@@ -20,14 +20,14 @@ from lmc.data import remote
 from lmc.data.files import files_under
 from lmc.errors import TransientError, UserError
 
-REQUESTS = 16  # in flight at once, which hides a store's latency
+IN_FLIGHT = 16  # requests at once, which hides a store's latency
 WORK = ".unfinished"  # in a folder that is being prepared
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class File:
-    """A file of a known size. One that a manifest names is looked up at its first use, since there may be 100,000."""
+class SizedFile:
+    """One that a manifest names is looked up only at its first use, since there may be 100,000."""
 
     address: str
     size: int
@@ -73,20 +73,20 @@ def _on_disk(verb: str, address: str) -> Iterator[None]:
         raise (UserError if lasting else TransientError)(f"Cannot {verb} {address}: {error.strerror}") from None
 
 
-def find(address: str) -> File | None:
+def find(address: str) -> SizedFile | None:
     """The file at an address, or None if there is known to be none."""
     if is_address(address):
         return next((file for file in listing(address) if file.address == address), None)
     with _on_disk("read", address), suppress(FileNotFoundError, NotADirectoryError):
-        return File(address, os.stat(address).st_size)
+        return SizedFile(address, os.stat(address).st_size)
     return None
 
 
-def listing(address: str) -> list[File]:
+def listing(address: str) -> list[SizedFile]:
     """A file itself, those below a folder or those that a pattern matches, in name order."""
     if is_address(address):
         with suppress(remote.NotFound):
-            return [File(file.address, file.size, file) for file in remote.list_files(address)]
+            return [SizedFile(file.address, file.size, file) for file in remote.list_files(address)]
         return []
     places = sorted(glob.glob(address, recursive=True)) if is_pattern(address) else [address]
     paths = dict.fromkeys(path for place in places for path in files_under(Path(place)))
@@ -134,16 +134,16 @@ def remove(address: str) -> None:
 
 
 @cache
-def _threads(process: int) -> ThreadPool:
+def _threads() -> ThreadPool:
     """Unlike those of an executor, these threads do not hold up the exit for reads that nothing needs any more."""
-    pool = ThreadPool(REQUESTS)
+    pool = ThreadPool(IN_FLIGHT)
     atexit.register(pool.terminate)
     return pool
 
 
 def in_background(function: Callable[..., Any], *arguments: Any) -> Any:
     """A result to `get` later."""
-    return _threads(os.getpid()).apply_async(function, arguments)
+    return _threads().apply_async(function, arguments)
 
 
 def side_by_side(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lmc.data.cache import Arrays, in_memory
+from lmc.data.cache import ArrayChunk, Arrays, in_memory
 from lmc.data.encode import Encoded
 from lmc.data.fingerprint import hash_of
 from lmc.data.report import Report
@@ -16,7 +16,7 @@ from lmc.data.rows.order import Draws, Rows
 from lmc.data.rows.split_rows import SplitRows
 from lmc.data.sampling import spread
 from lmc.data.sources.splits import WINDOWED
-from lmc.data.token_cache import last_target, scoring_windows
+from lmc.data.split_encoder import last_target, scoring_windows
 from lmc.data.tokens.blocks import BlockText, PackBlocks, WindowBlocks
 from lmc.data.tokens.opening import Opened
 from lmc.data.tokens.order import BlockOrder
@@ -56,19 +56,15 @@ class StoredRows(SplitRows):
 
     def report(self, split: str) -> Report:
         run, _, facts = self._opened
-        counts = {what: count for what, count in facts["counts"].items() if count}
-        report = Report(
-            split, self.split.name, list(facts["formats"]), len(run), facts["trained"], counts, facts["places"]
-        )
-        return report._replace(unused_fields=list(facts["unused"]))
+        return Report.of(split, self.split.name, facts, len(run), facts["trained"])
 
     def text(self) -> Any:
         run, options = self._opened.run, self.options
         if self.tokens.scoring:
             return BlockText(run, max(SCORED_BLOCK, 4 * options.eval_row_length), options.eval_row_length, GROUP)
-        width, lanes = options.context + options.length, options.batch_size if self.seed is None else GROUP
-        size = max(min(BLOCK, int(GROUP * self.share * BLOCK / lanes)), 2 * width) if self.in_blocks else BLOCK
-        return BlockText(run, size, width, 3 * lanes, in_order=self.seed is None)
+        width, readers = options.context + options.length, options.batch_size if self.seed is None else GROUP
+        size = max(min(BLOCK, int(GROUP * self.share * BLOCK / readers)), 2 * width) if self.in_blocks else BLOCK
+        return BlockText(run, size, width, 3 * readers, in_order=self.seed is None)
 
     @cached_property
     def _blocks(self) -> tuple[Any, int]:
@@ -116,10 +112,10 @@ class StoredRows(SplitRows):
         blocks, _ = self._blocks
         chosen = np.array(spread(range(blocks.count), GROUP))
         rows, places = int(blocks.sizes(chosen).sum()), sum(blocks.plan(n)["sizes"].sum() for n in chosen.tolist())
-        sampled = int(np.minimum(blocks.text.size, blocks.text.pairs - chosen * blocks.text.size).sum())
-        return PackCount(rows * blocks.text.pairs // sampled, float(places / (rows * blocks.width)))
+        sampled = int(np.minimum(blocks.text.size, blocks.text.target_count - chosen * blocks.text.size).sum())
+        return PackCount(rows * blocks.text.target_count // sampled, float(places / (rows * blocks.width)))
 
-    def _records(self) -> Iterator[dict[str, np.ndarray]]:
+    def _records(self) -> Iterator[ArrayChunk]:
         """The arrays of the token cache. A chat that is too long for a row is scored in several windows."""
         run, start, total, length = self._opened.run, 0, 0, self.tokens.length
         while start < len(run):
@@ -132,9 +128,8 @@ class StoredRows(SplitRows):
                 rows = [row for record in records for row in _fitted(record, length)]
                 tokens, trained = (np.concatenate([row[leaf] for row in rows]) for leaf in (0, 1))
                 sizes = np.array([len(row.tokens) for row in rows])
-            yield {"tokens": tokens, "ends": total + np.cumsum(sizes)} | (
-                {} if trained is None else {"trained": trained}
-            )
+            chunk = {"tokens": tokens, "ends": total + np.cumsum(sizes)}
+            yield chunk if trained is None else chunk | {"trained": trained}
             total += len(tokens)
 
 

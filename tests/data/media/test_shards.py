@@ -80,6 +80,14 @@ def keys(data, split):
     return [[record.where.rpartition(" ")[2] for record in part.read()] for part in data.parts(split)]
 
 
+@pytest.mark.parametrize("held_out", ["val", "test"])
+def test_a_blend_as_a_validation_set_gives_nothing_that_it_trains_on(tmp_path, held_out):
+    energon(tmp_path / "a", "a"), energon(tmp_path / "b", "b")
+    train = {"blend": [{"path": "a"}, {"path": "b"}]}
+    blend = blended(tmp_path, train=train, **{held_out: {"path": "b", "split_part": "val"}})
+    assert keys(webdataset(tmp_path / "a", valid=[f"blend={blend}"]), "valid/blend") == [["4", "5"]]
+
+
 def test_subsets_cut_a_split_and_nest_with_the_innermost_first(tmp_path):
     energon(tmp_path / "a", "a")
     train, val = ({"path": "a", "split_part": "train", "subset": {"range": r}} for r in (["0%", "75%"], [3, "end"]))
