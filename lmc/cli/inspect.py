@@ -26,8 +26,9 @@ OPEN, CLOSE = "⟦", "⟧"
 
 
 def _flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--split", choices=["train", "valid", "test"], default="train", help="the rows to show")
-    parser.add_argument("--valid-set", metavar="NAME", help="show the rows of this set of data.valid instead")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--split", choices=["train", "valid", "test"], default="train", help="the rows to show")
+    source.add_argument("--valid-set", metavar="NAME", help="show the rows of this set of data.valid instead")
     parser.add_argument("--step", type=int, default=1, metavar="N", help="show this step's batch, counting from 1")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="rows to show [3]")
     parser.add_argument("--picture", metavar="FILE.png", help=f"draw the rows there; default {PICTURE}, with media")

@@ -50,6 +50,8 @@ def run(argv: list[str]) -> int:
     args, flags = parse_with_options(run_parser("sweep", _flags), argv, [*Config.model_fields, *FLAGS])
     if not args.sweep:
         raise UserError("Give --sweep KEY=A,B,C, such as --sweep seed=0,1,2. One run alone is for lmc train.")
+    if args.out and "run.save_dir" in flags:
+        raise UserError("--out names the sweep's folder, and --model-save-dir a place to make one: give only one.")
     if args.sbatch and not args.slurm:
         raise UserError("--sbatch needs --slurm FILE.")
     if args.slurm and (args.json or args.csv or args.point is not None):

@@ -39,7 +39,8 @@ def parse_flags(
             name = argv[words.index(word)][2:].partition("=")[0]
             if option_named(canonical(name).removeprefix("no_")) in FIELDS.keys() - known:
                 fail(f"--{name} does not apply to this command")
-            raise unknown(name, "--")
+            own = re.findall(r"(?m)^  --([\w.-]+)", parser.format_help())
+            raise unknown(name, "--", [*options, *own])
     if extra:
         fail(f"unrecognized arguments: {' '.join(extra)}")
     for name in given:

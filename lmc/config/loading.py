@@ -38,9 +38,11 @@ def accepts(option: str, kind: type | None) -> bool:
     return any((get_origin(each) or each) is (kind or type(None)) for each in types)
 
 
-def unknown(name: str, prefix: str = "") -> UserError:
-    known = [*FIELDS, *ALIASES]
-    same_leaf = [option for option in OPTIONS if option.endswith("." + canonical(name).rpartition(".")[2])]
+def unknown(name: str, prefix: str = "", taken: Collection[str] = FIELDS) -> UserError:
+    """It suggests only the options and flags that are `taken` where the name was given."""
+    known = [*taken, *(alias for alias, option in ALIASES.items() if option in taken)]
+    leaf = "." + canonical(name).rpartition(".")[2]
+    same_leaf = [option for option in OPTIONS if option in taken and option.endswith(leaf)]
     hint = suggestion(prefix + name, [prefix + option for option in known])
     if same_leaf and not (hint and "." in name):
         hint = f" Did you mean {' or '.join(prefix + option for option in same_leaf)}?"

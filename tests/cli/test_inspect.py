@@ -83,3 +83,8 @@ def test_data_that_cannot_serve_is_a_mistake(capsys, tmp_path, dataset, content,
     status, out, error = inspect(capsys, path, "--dataset", dataset)
     assert (status, out) == (2, "")
     assert message in error and "book.txt" in error
+
+
+def test_a_split_and_a_further_set_cannot_both_be_shown(command):
+    status, _, err = command("inspect", "demo", "--split=test", "--valid-set=wiki")
+    assert status == 2 and "not allowed with" in err

@@ -56,3 +56,10 @@ def test_ctrl_c_saves_even_though_it_killed_the_reader_of_the_log(train_tiny, tm
 def test_a_model_that_no_memory_could_hold_is_refused_before_it_is_drawn(train_tiny, tmp_path):
     status, _, err = train_tiny(tmp_path / "run", "--n_embd=4000000")
     assert status == 2 and "GiB on each device" in err and not (tmp_path / "run").exists()
+
+
+def test_a_misspelt_flag_is_matched_only_with_those_of_its_command(command):
+    assert "Did you mean --log-x?" in command("plot", "run", "--logx").err
+    assert "Did you mean --sweep?" in command("sweep", "--swep=seed=0,1").err
+    status, _, err = command("runs", "run", "--out=table")
+    assert status == 2 and "Unknown option --out" in err and "dropout" not in err

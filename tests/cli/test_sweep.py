@@ -58,6 +58,7 @@ def test_the_default_folder_ignores_a_flag_that_no_value_of_the_axes_could_use(s
         ("--sweep seed=0,x", "seed=x: seed: input should be a valid integer"),
         ("--sweep tokenizer=char,./missing", "missing"),
         ("--sweep seed=0 --run-dir a", "no --run-dir"),
+        ("--sweep seed=0 --out a --model-save-dir b", "give only one"),
         ("--sweep seed=0 --fresh", "--fresh"),
         ("--sweep seed=0 --point 1", "from 0 to 0"),
         ("--sweep seed=0 --sbatch=-c4", "needs --slurm"),
