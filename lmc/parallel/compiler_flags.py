@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def compiler_flags(mesh: Mesh) -> dict[str, Any]:
 
 @functools.cache
 def _accepted(device: Any, *flags: tuple[str, Any]) -> bool:
-    x = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=SingleDeviceSharding(device))
+    x = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=NamedSharding(Mesh([device], ("data",)), PartitionSpec()))
     try:
         with jax.set_mesh(None):  # the caller's may span other devices
             jax.jit(jnp.negative).lower(x).compile(dict(flags))
