@@ -24,7 +24,7 @@ class Context:
     key: Key = None
     cached_segments: Int[Array, "B S"] | None = None
     cache_index: Int[Array, ""] | None = None  # where these tokens go in the cache; None if it is empty
-    layer: Any = None  # counted from 0, and traced when layers are scanned
+    layer: Any = None  # counted from 0, and traced
     notes: Notes = field(default_factory=dict)  # what a layer reports besides its output
     observed: bool = field(default=False, metadata={"static": True})
     peaks: bool = field(default=False, metadata={"static": True})  # whether attention notes its PEAK_SCORES

@@ -46,7 +46,10 @@ def run_layers(
         x, cache, stats = block(x, context, cache, index)
         return x, (cache, stats)
 
-    if compute.remat != "none":
+    # Under either, layers of one form are traced and differentiated once.
+    if compute.remat == "none":
+        apply = jax.jit(apply)
+    else:
         apply = jax.checkpoint(apply, policy=functools.partial(_remat_policy, compute))
     in_turn = functools.partial(_in_turn, apply, compute.scan_layers)
     layers = list(zip(blocks, caches or [None] * len(blocks), range(len(blocks)), strict=True))
