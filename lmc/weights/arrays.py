@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax import Array, lax
 
@@ -27,6 +28,7 @@ from lmc.weights.storage import exists, is_remote, is_storage_error, listing
 T = TypeVar("T")
 
 INDEX = "manifest.ocdbt"  # joins the stores that the hosts wrote
+LARGEST_ON_HOST = 2**18  # NumPy sums this many values in a hundredth of the time that a new shape takes to compile
 READ_PAUSES = (2, 10)  # seconds before each further try of a read that failed
 # How TensorStore reports a file that is missing, cut short or garbled.
 DAMAGE_CODES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
@@ -52,10 +54,14 @@ def checksum(array: Array) -> Array:
     place = jnp.uint32(0)
     for axis, size in enumerate(array.shape):
         place = place * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-    bits += (place + 1) * jnp.uint32(0x9E3779B1)
+    return _hashed_sum(bits, place)
+
+
+def _hashed_sum(bits: Any, place: Any) -> Any:
+    bits = bits + (place + 1) * np.uint32(0x9E3779B1)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(factor)
-    return jnp.sum(bits ^ (bits >> 16), dtype=jnp.uint32)
+        bits = (bits ^ (bits >> 16)) * np.uint32(factor)
+    return (bits ^ (bits >> 16)).sum(dtype=np.uint32)
 
 
 def entries(arrays: Mapping[str, Array]) -> dict[str, ArrayInfo]:
@@ -63,8 +69,13 @@ def entries(arrays: Mapping[str, Array]) -> dict[str, ArrayInfo]:
 
     Each sum is a collective, and is awaited before the next is queued: hundreds at once deadlock a mesh of CPUs.
     """
-    sums = {name: checksum(array).block_until_ready() for name, array in arrays.items()}
-    return {name: ArrayInfo(array.shape, str(array.dtype), int(sums[name])) for name, array in arrays.items()}
+    return {name: ArrayInfo(array.shape, str(array.dtype), _read_checksum(array)) for name, array in arrays.items()}
+
+
+def _read_checksum(array: Array) -> int:
+    if array.size <= LARGEST_ON_HOST and array.dtype.itemsize == 4 and array.is_fully_replicated:
+        return int(_hashed_sum(np.asarray(array).ravel().view(np.uint32), np.arange(array.size, dtype=np.uint32)))
+    return int(checksum(array).block_until_ready())
 
 
 def start_writing(folder: epath.Path, arrays: Mapping[str, Array]) -> Callable[[], None]:

@@ -48,6 +48,11 @@ def test_checksums_do_not_depend_on_the_sharding():
     assert sums == {int(checksum(VALUES))}
 
 
+@pytest.mark.parametrize("values", [VALUES, VALUES.T[::2], np.int32(-7), np.float32("nan")])
+def test_the_host_finds_the_checksum_that_a_device_does(values):
+    assert arrays.entries({"w": placed(values)})["w"].checksum == int(checksum(values))
+
+
 def test_checksums_see_any_bit_and_any_reordering():
     changed = [VALUES, VALUES[::-1], VALUES[:, ::-1], -VALUES, np.zeros_like(VALUES)]
     for bit in range(32):
