@@ -30,6 +30,7 @@ def tune() -> None:
     claim_gpu_memory()
     cache_compilations()
     quieten_orbax()
+    gc.set_threshold(10_000)  # or it searches the libraries' objects again and again while they load and JAX traces
     atexit.register(gc.freeze)  # or Python spends half a second collecting the libraries' objects as it exits
 
 

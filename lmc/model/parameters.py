@@ -7,6 +7,7 @@ puts them in. The names are a file format, and also drive sharding, freezing, co
 import math
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args
@@ -71,25 +72,32 @@ def bind(model: M, params: Mapping[str, Any]) -> M:
 
 
 def initialize(wanted: Mapping[str, Spec], seed: int, shardings: Mapping[str, Sharding] | None = None) -> Params:
-    """Draw parameters one by one, the large ones already sharded. A value depends on the seed and its name alone."""
-    params = {}
-    for name, spec in wanted.items():
+    """Draw parameters, the large ones already sharded. A value depends on the seed and its name alone."""
+
+    def draw(name: str) -> jax.Array:
         sharding = shardings[name] if shardings else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        kind, size = spec.init
-        key = np.array([seed, zlib.crc32(name.encode())], np.uint32)
-        if kind == "constant":
-            params[name] = full(spec.shape, np.float32(size), sharding)
-        elif kind == "waves":  # Whisper's sinusoids: for each row, sines and then cosines, with periods up to `size`
-            angles = np.arange(spec.shape[0])[:, None] * size ** -np.linspace(0, 1, spec.shape[1] // 2)
-            waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype("f4")
-            params[name] = jax.make_array_from_callback(spec.shape, sharding, waves.__getitem__)
-        elif math.prod(spec.shape) <= LARGEST_ON_HOST:
-            rng = np.random.default_rng(key)
-            unit = rng.standard_normal(spec.shape) if kind == "normal" else rng.uniform(-1, 1, spec.shape)
-            params[name] = jax.make_array_from_callback(spec.shape, sharding, (unit * size).astype("f4").__getitem__)
-        else:
-            params[name] = _sampler(kind, spec.shape, sharding)(key, np.float32(size))
-    return params
+        return _draw(wanted[name], np.array([seed, zlib.crc32(name.encode())], np.uint32), sharding)
+
+    # NumPy's draws run side by side. Those on the devices must begin in the same order on every host.
+    small = [name for name, spec in wanted.items() if math.prod(spec.shape) <= LARGEST_ON_HOST]
+    with ThreadPoolExecutor(4) as threads:
+        drawn = dict(zip(small, threads.map(draw, small), strict=True))
+    return {name: drawn[name] if name in drawn else draw(name) for name in wanted}
+
+
+def _draw(spec: Spec, key: np.ndarray, sharding: Sharding) -> jax.Array:
+    kind, size = spec.init
+    if kind == "constant":
+        return full(spec.shape, np.float32(size), sharding)
+    if kind == "waves":  # Whisper's sinusoids: for each row, sines and then cosines, with periods up to `size`
+        angles = np.arange(spec.shape[0])[:, None] * size ** -np.linspace(0, 1, spec.shape[1] // 2)
+        values = np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+    elif math.prod(spec.shape) <= LARGEST_ON_HOST:
+        rng = np.random.default_rng(key)
+        values = size * (rng.standard_normal(spec.shape) if kind == "normal" else rng.uniform(-1, 1, spec.shape))
+    else:
+        return _sampler(kind, spec.shape, sharding)(key, np.float32(size))
+    return jax.make_array_from_callback(spec.shape, sharding, values.astype("f4").__getitem__)
 
 
 def full(shape: tuple[int, ...], value: np.generic, sharding: Sharding) -> jax.Array:
