@@ -200,8 +200,17 @@ import sys, lmc
 from lmc.cli.main import main
 assert [main([command, "--help"]) for command in {list(COMMANDS)}] == [0] * {len(COMMANDS)}
 assert main(["train", "--n_head", "7"]) == 2
-assert not {{"jax", "flax", "transformers", "matplotlib", "scipy"}} & set(sys.modules)
+assert [main([command, "--misspelt"]) for command in {list(COMMANDS)}] == [2] * {len(COMMANDS)}
+assert main(["train", "demo", "--optim.steps=-1"]) == main(["train", "--optim.name=adamx"]) == 2
+assert not {{"jax", "numpy", "transformers", "matplotlib", "scipy", "etils", "rich", "fsspec"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "--n_layer" in result.stdout
+
+
+def test_the_first_step_waits_for_no_library_that_only_saves_plots_or_other_data_need():
+    script = "import sys, lmc.cli.progress, lmc.training.run; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    later = {"orbax.checkpoint", "matplotlib", "scipy.linalg", "scipy.optimize", "transformers", "pyarrow", "jinja2"}
+    assert "jax" in imported and not later & set(imported)
