@@ -12,6 +12,7 @@ from benchmarks import compiled, decoding, language, large, llava, memory, mergi
 from benchmarks.devices import find_gpu
 from benchmarks.report import Row, table
 from benchmarks.setting import PEERS, Bench
+from benchmarks.start_up import start_up
 
 from lmc.errors import RunError, UserError
 
@@ -34,6 +35,7 @@ SMALL: dict[str, Workload] = {
     "merge-memory": merging.merge_memory,
     "moe-layer": compiled.moe_layer,
     "shakespeare": quality.shakespeare,
+    "start-up": start_up,
     "prepare": shards.prepare,
     "shard-rows": shards.shard_rows,
     "shard-start": shards.shard_start,
@@ -87,6 +89,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "frozen-bytes",
         "merge-memory",
         "moe-layer",
+        "start-up",
         "prepare",
         "shard-rows",
         "shard-start",

@@ -43,7 +43,7 @@ DEEPSEEK = WORD | {
 
 def char(bench: Bench) -> list[Row]:
     """GPT-2 with 4 layers of width 128 on 65 characters, 12 rows of 64"""
-    return bench.race(_ours(bench, CHAR | _characters(bench.scratch)), *char_peers(bench))
+    return bench.race(_ours(bench, CHAR | characters(bench.scratch)), *char_peers(bench))
 
 
 def char_peers(bench: Bench) -> list[Side]:
@@ -64,7 +64,7 @@ def word_dropout(bench: Bench) -> list[Row]:
 
 def experts(bench: Bench) -> list[Row]:
     """DeepSeek-V3 with 4 layers of width 256, MLA, the top 2 of 8 experts and a shared one, 8 rows of 256"""
-    few, many = (DEEPSEEK | _characters(bench.scratch) | {"model.moe.experts": count} for count in (8, 32))
+    few, many = (DEEPSEEK | characters(bench.scratch) | {"model.moe.experts": count} for count in (8, 32))
     peers = _peers(bench, partial(_deepseek, few), few)
     return bench.race(_ours(bench, few), _ours(bench, many, "lmc, 32 experts"), *peers)
 
@@ -83,7 +83,7 @@ def adapters(bench: Bench) -> list[Row]:
 
 
 def _recipe(bench: Bench, name: str) -> Options:
-    return read_options(name) | {"data.path": _characters(bench.scratch)["data.path"]}
+    return read_options(name) | {"data.path": characters(bench.scratch)["data.path"]}
 
 
 def _ours(bench: Bench, options: Options, name: str = "lmc") -> Side:
@@ -96,7 +96,7 @@ def _peers(bench: Bench, build: Any, options: Options) -> list[Side]:
     return bench.torch_sides(partial(train_torch, build=build, draw=draw))
 
 
-def _characters(folder: Path) -> Options:
+def characters(folder: Path) -> Options:
     path = folder / "characters.txt"
     path.write_text("".join(np.random.default_rng(0).choice(list(ALPHABET), 200_000)))
     return {"data.dataset": "text", "data.tokenizer": "char", "data.path": str(path)}

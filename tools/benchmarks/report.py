@@ -14,6 +14,7 @@ COLUMNS = {
     "ratio": ("lmc / side (range)", SPREAD),
     "peak_share": ("Share of peak", "{:.0%}"),
     "first_step_seconds": ("First step, s", "{:.1f}"),
+    "wall_seconds": ("Seconds (range)", SPREAD),
     "cpu_seconds": ("CPU seconds", "{:.1f}"),
     "peak_gigabytes": ("Peak memory, GB", "{:.2f}"),
     "device_gigabytes": ("Peak device memory, GB", "{:.2f}"),
