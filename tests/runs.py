@@ -134,7 +134,7 @@ def trainer_with_shared_step(config, model, mesh, teacher=None):
         config.mesh,
     )
     sections += (teacher.config, teacher.adapter) if teacher else ()
-    key = *sections, config.seed, config.data.batch_size, frozenset(trainer.abstract_state.trainable)
+    key = *sections, config.data.batch_size, frozenset(trainer.abstract_state.trainable)
     first = TRAINERS.setdefault(key, trainer)
     trainer.step, trainer.model, trainer.teacher = first.step, first.model, first.teacher
     return trainer

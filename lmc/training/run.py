@@ -181,4 +181,4 @@ def _first_state(trainer: Trainer, base: Source | None, teacher: Source | None, 
     unsaved = {name: like for name, like in abstract.frozen.items() if PARAMS + name not in origin.arrays}
     frozen = read_resized(base, unsaved) if base and unsaved else {}
     state = state_from(origin.arrays | {PARAMS + name: array for name, array in frozen.items()}, abstract)
-    return state._replace(beside=beside)
+    return state._replace(beside=beside, settings=trainer.settings())

@@ -10,7 +10,15 @@ from lmc.errors import UserError
 from lmc.model.adapters import check_dropout, is_adapter
 from lmc.model.parameters import Params, Spec
 from lmc.objectives import FrozenWeights
+from lmc.training.update import Schedule
 from lmc.weights.redrawing import redrawn
+
+
+class Settings(NamedTuple):
+    """Inputs of the step rather than constants in it, so that runs which differ only in these compile it once."""
+
+    seed: Any
+    schedule: Schedule
 
 
 class TrainState(NamedTuple):
@@ -24,6 +32,7 @@ class TrainState(NamedTuple):
     loss_scale: jax.Array  # read only in float16
     bad_steps: jax.Array  # non-finite gradients in a row
     beside: FrozenWeights  # of the frozen models that the objective runs; no checkpoint holds them
+    settings: Settings  # nor these
 
     @property
     def params(self) -> Params:

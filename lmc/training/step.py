@@ -24,8 +24,8 @@ from lmc.parallel.axes import free_axes
 from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import row_multiple
 from lmc.training import auxiliary_losses, qk_clip
-from lmc.training.state import TrainState, trainable_names
-from lmc.training.update import Optimizer, learning_rate
+from lmc.training.state import Settings, TrainState, trainable_names
+from lmc.training.update import Optimizer, Schedule, learning_rate
 from lmc.training.working_copy import Stacked, WorkingCopy
 from lmc.weights.loading import abstract_params
 
@@ -56,6 +56,8 @@ class Trainer:
             beside["reference"] = {name: value for name, value in params.items() if name in names | buffers}
         if teacher:
             beside["teacher"] = abstract_params(teacher, mesh, {n for n in specs(teacher) if not is_adapter(n)})
+        schedule = Schedule(*(np.int32(x) if isinstance(x, int) else np.float32(x) for x in Schedule.of(config.optim)))
+        self._settings = Settings(np.uint32(config.seed), schedule)
         replicated = NamedSharding(mesh, PartitionSpec())
         counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         self.abstract_state: Any = TrainState(
@@ -67,6 +69,7 @@ class Trainer:
             loss_scale=counter.update(dtype=jnp.float32),
             bad_steps=counter,
             beside=beside,
+            settings=jax.tree.map(lambda number: counter.update(dtype=number.dtype), self._settings),
         )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         options = compiler_flags(mesh) if isinstance(mesh, Mesh) else None
@@ -89,8 +92,12 @@ class Trainer:
             loss_scale=full((), np.float32(INITIAL_LOSS_SCALE), whole),
             bad_steps=full((), np.int32(0), whole),
             beside=beside,
+            settings=self.settings(),
             **parts,
         )
+
+    def settings(self) -> Settings:
+        return jax.tree.map(lambda number: full((), number, self.abstract_state.step.sharding), self._settings)
 
     def frozen_flops(self) -> int:
         """What the objective's frozen models add to a token's FLOPs."""
@@ -113,7 +120,8 @@ class Trainer:
             grads = {name: grad * shrink for name, grad in grads.items()}
 
         loss = jnp.nan_to_num(jnp.divide(*metrics["loss"]))  # a batch with no targets has a loss of 0
-        trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, state.step, value=loss)
+        rate = state.settings.schedule.rate(self.config.optim.schedule, state.step)
+        trainable, opt_state = self.optimizer.update(state.trainable, grads, state.opt_state, rate, value=loss)
         if self.config.optim.qk_clip:
             trainable, metrics = qk_clip.clipped(self.model, trainable, metrics, self.config.optim.qk_clip)
         buffers = routing.rebalanced(state.buffers, metrics, self.config.model.moe.bias_rate)
@@ -132,7 +140,8 @@ class Trainer:
             metrics["loss_scale"] = (scale, one)
             growth = jnp.where(step % LOSS_SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = jnp.clip(scale * jnp.where(finite, growth, 0.5), 1.0, MAX_LOSS_SCALE)
-        return TrainState(step, trainable, state.frozen, buffers, opt_state, scale, bad_steps, state.beside), metrics
+        state = state._replace(trainable=trainable, buffers=buffers, opt_state=opt_state)
+        return state._replace(step=step, loss_scale=scale, bad_steps=bad_steps), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
         """Gradients of the mean objective of the whole batch, however it is cut among devices and microbatches."""
@@ -140,7 +149,7 @@ class Trainer:
         scale = state.loss_scale if self.model.dtype == jnp.float16 else 1.0
         count = self.objective.counts(batch).sum()
         unit = scale * replicas / jnp.where(count > 0, count, 1.0)  # one target's weight in its replica's objective
-        keys = row_keys(self.config.seed, state.step, jnp.arange(len(batch.tokens)))
+        keys = row_keys(state.settings.seed, state.step, jnp.arange(len(batch.tokens)))
 
         def across_replicas(*args: Any) -> tuple[Params, Metrics]:
             grads, metrics = self._accumulate(*args)

@@ -18,19 +18,36 @@ from lmc.model.parameters import Params, Spec, full
 DECAYED_ROLES = ("kernel", "embedding", "router")
 
 
+class Schedule(NamedTuple):
+    """The numbers that shape the learning rate: Python's on the host, and arrays in the step."""
+
+    peak: Any
+    floor: Any
+    warmup: Any
+    steps: Any
+    decay: Any  # the last steps, over which the rate falls
+
+    @classmethod
+    def of(cls, config: OptimConfig) -> "Schedule":
+        peak, warmup, steps = config.learning_rate, config.warmup_steps, config.steps
+        assert peak and steps and warmup is not None, "the config must be resolved"
+        floor = peak if config.schedule == "constant" else config.min_learning_rate
+        decay = steps - warmup if config.schedule == "cosine" else min(config.decay_fraction * steps, steps - warmup)
+        return cls(float(peak), float(floor), warmup, steps, float(max(decay, 1)))
+
+    def rate(self, kind: str, step: Any) -> Any:
+        """At a step counted from 0. A traced step gives a traced rate, and an integer costs no device call."""
+        xp: Any = jnp if isinstance(step, jax.Array) else np
+        peak, floor, warmup, steps, decay = self
+        if kind == "cosine":
+            height = (1 + xp.cos(math.pi * xp.clip((step - warmup) / decay, 0, 1))) / 2
+        else:
+            height = xp.clip((steps - step) / decay, 0, 1)
+        return xp.where(step < warmup, peak * (step / xp.maximum(warmup, 1)), floor + (peak - floor) * height)
+
+
 def learning_rate(config: OptimConfig, step: Any) -> Any:
-    """The rate at a step counted from 0. A traced step gives a traced rate, and an integer costs no device call."""
-    assert config.learning_rate and config.steps and config.warmup_steps is not None, "the config must be resolved"
-    xp: Any = jnp if isinstance(step, jax.Array) else np
-    peak, floor, warmup, steps = config.learning_rate, config.min_learning_rate, config.warmup_steps, config.steps
-    if config.schedule == "cosine":
-        height = (1 + xp.cos(math.pi * xp.clip((step - warmup) / max(steps - warmup, 1), 0, 1))) / 2
-    elif config.schedule == "constant":
-        floor, height = peak, 0
-    else:
-        decay = min(config.decay_fraction * steps, steps - warmup)
-        height = xp.clip((steps - step) / max(decay, 1), 0, 1)
-    return xp.where(step < warmup, peak * (step / max(warmup, 1)), floor + (peak - floor) * height)
+    return Schedule.of(config).rate(config.schedule, step)
 
 
 class OptimizerArgs(NamedTuple):
@@ -93,11 +110,10 @@ class Optimizer:
         """Under muP, the gradients of the weights without the multipliers that are folded into them."""
         return {name: grad * self._mup[name].multiplier for name, grad in grads.items()} if self._mup else grads
 
-    def update(self, params: Params, grads: Params, state: Any, step: Any, **extra: Any) -> tuple[Params, Any]:
+    def update(self, params: Params, grads: Params, state: Any, rate: Any, **extra: Any) -> tuple[Params, Any]:
         """`extra` goes to a transform that takes optax's extra arguments."""
         state = jax.tree.map(lambda x, like: jax.random.wrap_key_data(x) if _is_key(like) else x, state, self._like)
         updates, state = optax.with_extra_args_support(self._transform).update(grads, state, params, **extra)
-        rate = learning_rate(self.config, step)
         moved = {name: value + rate * self.rates[name] * updates[name] for name, value in params.items()}
         return moved, _savable(state)
 

@@ -66,9 +66,10 @@ def first_update(*words):
     rate as its only singular value, and so moves each of 4 x 4 values by a quarter of that."""
     roles = {"matrix": "kernel", "table": "embedding"}
     wanted = {name: Spec((4, 4), (None, None), role, ZEROS, (0,)) for name, role in roles.items()}
-    optimizer, zeros = Optimizer(resolved(*words).optim, wanted), dict.fromkeys(roles, np.zeros((4, 4), np.float32))
+    optim = resolved(*words).optim
+    optimizer, zeros = Optimizer(optim, wanted), dict.fromkeys(roles, np.zeros((4, 4), np.float32))
     grads, state = jax.tree.map(np.ones_like, zeros), optimizer.init(zeros)
-    after, state = jax.device_get(jax.jit(optimizer.update)(zeros, grads, state, 0))
+    after, state = jax.device_get(jax.jit(optimizer.update)(zeros, grads, state, learning_rate(optim, 0)))
     return {name: -float(after[name].mean()) for name in roles} | {"momentum": float(state["mu"]["matrix"].mean())}
 
 

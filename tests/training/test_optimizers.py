@@ -17,7 +17,7 @@ def updated(config, grads_of, steps=1):
     after, state = params, optimizer.init(params)
     update = jax.jit(optimizer.update)
     for _ in range(steps):
-        after, state = update(after, grads_of(model), state, 0)
+        after, state = update(after, grads_of(model), state, learning_rate(config.optim, 0))
     return params, jax.device_get(after)
 
 

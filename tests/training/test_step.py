@@ -104,6 +104,16 @@ def test_a_step_clips_balances_donates_and_compiles_once(routed, whole):
     assert state.step == 10 and routed.trainer.step._cache_size() == 1
 
 
+def test_runs_that_differ_in_seed_rate_or_length_have_one_program():
+    def program(changes):
+        run = Run({"model.layers": 1, "model.dropout": 0.1}, changes)
+        with jax.set_mesh(run.mesh):
+            return run.trainer.step.lower(run.trainer.abstract_state, random_batch()).as_text()
+
+    schedule = {"optim.learning_rate": 0.3, "optim.min_learning_rate": 0.1, "optim.steps": 77, "optim.warmup_steps": 3}
+    assert program({}) == program(schedule | {"seed": 2**32 - 1})
+
+
 def test_dropout_changes_with_the_step(routed):
     state = routed.state()
     later = routed.state()._replace(step=jax.device_put(np.int32(1), state.step.sharding))
