@@ -123,6 +123,14 @@ def test_device_memory_is_a_column_for_the_sides_that_have_any(load):
     assert "device_gigabytes" not in report.compare([loader], peak_flops=1)[0]
 
 
+def test_a_process_is_timed_to_its_end_or_to_a_line_and_a_failure_is_no_time(load, tmp_path):
+    timed, mistake = load("benchmarks.start_up").timed, ["nonsense"]
+    assert min(timed(["--help"], tmp_path)) > 0 and min(timed(mistake, tmp_path, until="error: ")) > 0
+    for words, until in ((mistake, None), (["--help"], "step 1/")):
+        with pytest.raises(RunError, match="ended with status"):
+            timed(words, tmp_path, until)
+
+
 def test_ratios_are_taken_round_by_round(load):
     turns, report = load("benchmarks.turns"), load("benchmarks.report")
     facts = {"first_step_seconds": 2.0, "peak_bytes": 1.5e9}

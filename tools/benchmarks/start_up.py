@@ -10,12 +10,13 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+import lmc
 from benchmarks.language import CHAR, DEEPSEEK, Options, characters
 from benchmarks.report import Row, spread
 from benchmarks.setting import Bench
 from lmc.errors import RunError
 
-SMALL_RUN_STEPS = 20
+STEPS = 20
 QUICK = {
     "lmc --help": (["--help"], 0),
     "lmc train --help": (["train", "--help"], 0),
@@ -27,13 +28,13 @@ Times = tuple[float, float]  # seconds on the clock, and of CPU
 
 def start_up(bench: Bench) -> list[Row]:
     """Whole processes: help, a mistake, experts up to its first step and a short run of char, cold and warm"""
-    text = characters(bench.scratch)
+    common = characters(bench.scratch) | {"optim.steps": STEPS}
     runs = {
-        "`experts`, to the first step": (DEEPSEEK | text | {"model.moe.experts": 8}, "step 1/"),
-        f"`char`, a whole run of {SMALL_RUN_STEPS} steps": (CHAR | text | {"optim.steps": SMALL_RUN_STEPS}, None),
+        "`experts`, to the first step": (DEEPSEEK | common | {"model.moe.experts": 8}, "step 1/"),
+        f"`char`, a whole run of {STEPS} steps": (CHAR | common, None),
     }
     # An installed package has its bytecode already.
-    subprocess.run([sys.executable, "-m", "compileall", "-q", Path(sys.modules["lmc"].__path__[0])], check=False)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", *lmc.__path__], check=False)
     times: dict[str, list[Times]] = defaultdict(list)
     for _ in range(bench.rounds):
         for name, (words, status) in QUICK.items():
