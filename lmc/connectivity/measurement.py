@@ -1,7 +1,7 @@
 """Running weights on fixed batches: their scores, whether they still compute the same, and their activations."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +50,14 @@ def mean_scores(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> S
         totals += [np.sum(values * batch.weights, dtype=np.float64) for values in scores]
     loss, accuracy = totals / sum(batch.weights.sum(dtype=np.float64) for batch in batches)
     return Scores(float(loss), float(accuracy))
+
+
+def first_tokens(batches: Iterator[Batch], tokens: int) -> list[Batch]:
+    """The next batches, until they hold this many tokens."""
+    sample: list[Batch] = []
+    while sum((batch.segments > 0).sum() for batch in sample) < tokens:
+        sample.append(next(batches))
+    return sample
 
 
 def mean_loss(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> float:

@@ -17,6 +17,8 @@ KINDS = {
     "experts": "the order of routed experts, with their router",
     "units": "the order of hidden units in MLPs, routed and shared experts, and Houlsby adapters",
     "scales": "the scale of each gated or ReLU unit",
+    "norm-scales": "the length of what a norm reads: each head's queries and keys under qk_norm, and each MLA latent",
+    "gains": "a factor on each gain of a norm, which the kernels that read it undo",
     "lora": "the basis between LoRA's two factors",
 }
 
@@ -30,7 +32,7 @@ class Alignment:
     without: tuple[str, ...] = ()
     layers: tuple[int, ...] | None = None  # leaves the residual stream alone, unless `symmetries` names it
     expert_cost: str | None = None  # "units" for up to FEW_EXPERTS, else "gate"
-    steps: int = 200  # of learned refinement
+    steps: int = 600  # of learned refinement
     seed: int = 0  # of its training batches and its places on the path
     parameterization: str = "factors"  # what is interpolated in each head
 

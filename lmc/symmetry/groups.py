@@ -7,7 +7,7 @@ vectors in it. Writers produce a space's values and have a positive `power`; rea
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy  # its submodules load at their first use
@@ -30,6 +30,8 @@ class Group(ABC):
 
 class Continuous(Group):
     """A group whose elements can be learned by gradient descent."""
+
+    bound: ClassVar[float | None] = None  # on each entry of a generator
 
     def generator_shape(self, size: int) -> tuple[int, ...]:
         """The shape of `near_identity`'s argument for one space."""
@@ -114,6 +116,57 @@ class Scales(Continuous):
 
     def generator_shape(self, size: int) -> tuple[int, ...]:
         return (size,)
+
+    def near_identity(self, generator: Array) -> Array:
+        return generator.__array_namespace__().exp(generator)
+
+
+@dataclass(frozen=True)
+class Gains(Continuous):
+    """A positive factor on each gain of a norm, or on each rotary pair of gains, which its readers undo.
+
+    Halfway along a path, a factor g leaves the readers at (1 + g) / 4 of A's and (1 + 1 / g) / 4 of B's. That is more
+    than their mean, and so can give back the length that two unlike matrices lose when they are averaged.
+    """
+
+    restores: bool = False  # whether `fit` does that
+    pairing: str | None = None
+    bound = 2.0  # larger factors would press the whole change from A to B into a stretch that a grid can miss
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        return rows * (element[:, None] ** power).astype(rows.dtype)
+
+    def fit(self, a: Sides, b: Sides) -> Array:
+        """g and 1 / g in turn, so that neither model is favoured."""
+        ours, theirs = a[1].astype(np.float64), b[1].astype(np.float64)
+        cosine = np.vdot(ours, theirs) / (np.linalg.norm(ours) * np.linalg.norm(theirs) + TINY)
+        # With u = g + 1 / g, the halfway readers have their ends' length where (u + 2) (u + 2 cosine) = 16.
+        u = np.sqrt((1 - cosine) ** 2 + 16) - 1 - cosine if self.restores else 2
+        return np.exp(np.arccosh(max(u / 2, 1)) * (-1) ** np.arange(ours.shape[-1]))[None]
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (size // 2 if self.pairing else size,)
+
+    def near_identity(self, generator: Array) -> Array:
+        factors = generator.__array_namespace__().exp(generator)
+        return _join(factors, factors, self.pairing) if self.pairing else factors
+
+
+@dataclass(frozen=True)
+class Length(Continuous):
+    """One positive factor on all that a norm reads. The norm's epsilon sees it a little, so it stays near 1."""
+
+    bound = 0.5
+
+    def act(self, rows: Array, element: Array, power: int) -> Array:
+        return rows * element[:, None].astype(rows.dtype)
+
+    def fit(self, a: Sides, b: Sides) -> Array:
+        ours, theirs = (np.linalg.norm(_lengths(writers), axis=1, keepdims=True) for writers, _ in (a, b))
+        return ours / theirs
+
+    def generator_shape(self, size: int) -> tuple[int, ...]:
+        return (1,)
 
     def near_identity(self, generator: Array) -> Array:
         return generator.__array_namespace__().exp(generator)

@@ -108,7 +108,8 @@ class Symmetry:
 
     def sides(self, weights: Weights) -> Sides:
         writers, readers = ([slot for slot in self.slots if slot.power == power] for power in (1, -1))
-        return gather(weights, writers, self.count), gather(weights, readers, self.count)
+        written = gather(weights, writers, self.count)
+        return written, gather(weights, readers, self.count) if readers else written[:, :0]
 
     def apply(self, weights: Weights, element: Array) -> Weights:
         """Other weights that compute the same function."""

@@ -9,7 +9,7 @@ from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.options import Alignment
 from lmc.model.decoder import shared_decoder
 from lmc.model.parameters import bind
-from lmc.symmetry.groups import General, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.symmetry.groups import Gains, General, Length, Order, Orthogonal, Rotary, Scales, Signs
 from tests.support import LLAMA, MLA, MOE, random_batch, randomized, tiny_config
 
 ONE = {"model.layers": 1}
@@ -86,6 +86,8 @@ def random_element(group, rng, count, size):
         case Scales():
             signs = rng.choice([-1.0, 1.0] if group.signed else [1.0], (count, size))
             return signs * np.exp(rng.uniform(-0.5, 0.5, (count, size)))
+        case Gains() | Length():
+            return group.near_identity(rng.uniform(-0.5, 0.5, (count, *group.generator_shape(size))))
         case Rotary():
             return group.near_identity(rng.uniform(-1, 1, (count, 2, size // 2)) * [[0.5], [np.pi]])
         case Orthogonal():

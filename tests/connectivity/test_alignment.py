@@ -56,8 +56,8 @@ def assert_comes_back(plan, a, b, matched):
 def test_a_scrambled_copy_aligns_back_by_its_weights(case):
     plan, a = planned(case)
     for seed in range(2):
-        b = scrambled(plan.symmetries, a, seed)
-        assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
+        b = scrambled(plan.matched, a, seed)
+        assert_comes_back(plan, a, b, match(plan.matched, a, b))
 
 
 @pytest.mark.parametrize(
@@ -65,25 +65,25 @@ def test_a_scrambled_copy_aligns_back_by_its_weights(case):
 )
 def test_a_scrambled_copy_aligns_back_by_its_activations(case):
     plan, a = planned(case)
-    b = scrambled(plan.symmetries, a)
-    matched = match(plan.symmetries, *(w | capture(plan.model, w, plan.symmetries, SAMPLE) for w in (a, b)))
+    b = scrambled(plan.matched, a)
+    matched = match(plan.matched, *(w | capture(plan.model, w, plan.symmetries, SAMPLE) for w in (a, b)))
     assert_comes_back(plan, a, b, {name: matched[name] for name in a})
 
 
 @pytest.mark.parametrize("case", ["dense", "grouped"])
 def test_a_reordered_residual_stream_aligns_back_as_stored(case):
     plan, a = planned(case, without=("residual-rotation",))
-    b = scrambled(plan.symmetries, a)
-    assert_comes_back(plan, a, b, match(plan.symmetries, a, b))
+    b = scrambled(plan.matched, a)
+    assert_comes_back(plan, a, b, match(plan.matched, a, b))
 
 
 @pytest.mark.parametrize("cost", EXPERT_COSTS)
 @pytest.mark.parametrize("case", ["moe", "mla"])
 def test_each_cost_finds_the_experts(case, cost):
     plan, a = planned(case, expert_cost=cost, symmetries=("experts", "units", "scales"))
-    b = scrambled(plan.symmetries, a, seed=3)
+    b = scrambled(plan.matched, a, seed=3)
     assert gap(b["layers.0.ffn.router.kernel"], a["layers.0.ffn.router.kernel"]) > 0.1
-    assert distance(a, match(plan.symmetries, a, b)) < 1e-6
+    assert distance(a, match(plan.matched, a, b)) < 1e-6
 
 
 def test_the_gate_cost_ignores_a_shift_of_a_softmax_router():
@@ -96,8 +96,8 @@ def test_the_gate_cost_ignores_a_shift_of_a_softmax_router():
 def test_matching_brings_unrelated_models_closer_and_leaves_a_model_on_itself(case):
     plan, a = planned(case)
     b = plan.fold(two_runs(case)[1])
-    assert distance(a, match(plan.symmetries, a, b)) < 0.8 * distance(a, b)
-    assert distance(a, match(plan.symmetries, a, a)) < 1e-6
+    assert distance(a, match(plan.matched, a, b)) < 0.8 * distance(a, b)
+    assert distance(a, match(plan.matched, a, a)) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monk
 
 def test_three_scrambled_copies_average_to_the_original():
     plan, a = planned("grouped")
-    runs = [a, scrambled(plan.symmetries, a, 1), scrambled(plan.symmetries, a, 2)]
+    runs = [a, scrambled(plan.matched, a, 1), scrambled(plan.matched, a, 2)]
     aligned = align(plan, runs, training, BATCH, shares=[1, 2, 3]).weights
     assert gap(logits(plan.model, average(aligned, [1, 2, 3])), logits(plan.model, a)) < 1e-3
 
@@ -158,7 +158,7 @@ def test_only_parts_that_differ_are_aligned_and_the_rest_stays_bit_for_bit():
     plan = make_plan(model_of("dense"), [a, b], Alignment())
     assert parts(plan) == {("heads", "layers.1.attention"), ("head-maps", "layers.1.attention")}
     assert plan.parameterization == "stored" and plan.model is model_of("dense")
-    matched = match(plan.symmetries, a, plan.fold(b))
+    matched = match(plan.matched, a, plan.fold(b))
     assert all(matched[name] is a[name] for name in a if not name.startswith("layers.1.attention."))
 
 

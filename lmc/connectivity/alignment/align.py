@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from lmc.batch import Batch
-from lmc.connectivity.alignment.matching import match
+from lmc.connectivity.alignment.matching import match, restore_lengths
 from lmc.connectivity.alignment.plan import AlignmentPlan
 from lmc.connectivity.alignment.refinement import refine
-from lmc.connectivity.measurement import capture, check_unchanged
+from lmc.connectivity.measurement import capture, check_unchanged, first_tokens, mean_loss
 from lmc.connectivity.merge_methods import average
 from lmc.symmetry.slots import Weights
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 Training = Callable[[int], AbstractContextManager[Iterator[Batch]]]  # opens training batches, given a seed
 Store = Callable[[Iterable[Weights]], MutableSequence[Weights]]
 CAPTURED_TOKENS = 4096
+RESERVED_TOKENS = 2048  # of the training split, on which `learned` chooses its start and its best step
 ROUNDS = 2  # in which each of three or more models is matched to the mean of the others
 
 
@@ -50,24 +51,24 @@ def align(
     options, start = plan.options, time.monotonic()
     models = store(map(plan.fold, runs))
 
-    def others(index: int) -> tuple[Weights, float]:
-        if not shares:
-            return models[0], 0.5
-        rest = [0 if number == index else share for number, share in enumerate(shares)]
-        return average(models, rest), shares[index] / sum(shares)
+    def others(index: int) -> Weights:
+        return average(models, [0 if i == index else x for i, x in enumerate(shares)]) if shares else models[0]
 
     with nullcontext(iter(())) if options.method == "weights" else training(options.seed) as batches:
-        sample = _sample(batches) if options.method == "activations" else []
+        sample = [] if options.method == "weights" else first_tokens(batches, CAPTURED_TOKENS)
+        reserved = first_tokens(batches, RESERVED_TOKENS) if options.method == "learned" else []
         for index in range(1, len(models)):
-            models[index] = _match(plan, models[0], models[index], sample)
+            models[index] = _match(plan, models[0], models[index], sample, reserved)
         if shares and len(models) > 2:
             for index in [*range(1, len(models))] * ROUNDS:
-                models[index] = _match(plan, others(index)[0], models[index], sample)
+                models[index] = _match(plan, others(index), models[index], sample, reserved)
         if options.method == "learned":
             for index in range(1, len(models)):
-                rest, share = others(index)
                 log.info("Refining for %d steps.", options.steps)
-                models[index] = refine(plan, rest, models[index], batches, share)
+                share = shares[index] / sum(shares) if shares else None
+                models[index] = refine(plan, others(index), models[index], batches, reserved, share)
+        elif len(models) == 2:
+            models[1] = restore_lengths(plan.symmetries, models[0], models[1])
     seconds = time.monotonic() - start
     pairs = zip(runs, models, strict=True)
     change = max(check_unchanged((plan.stored, old), (plan.model, new), check) for old, new in pairs)
@@ -75,16 +76,14 @@ def align(
     return Aligned(models, change, seconds)
 
 
-def _sample(batches: Iterator[Batch]) -> list[Batch]:
-    sample: list[Batch] = []
-    while sum((batch.segments > 0).sum() for batch in sample) < CAPTURED_TOKENS:
-        sample.append(next(batches))
-    return sample
-
-
-def _match(plan: AlignmentPlan, a: Weights, b: Weights, sample: Sequence[Batch]) -> Weights:
-    names = list(b)
-    if sample:
-        a, b = (weights | capture(plan.model, weights, plan.symmetries, sample) for weights in (a, b))
-    matched = match(plan.symmetries, a, b)
-    return {name: matched[name] for name in names}
+def _match(plan: AlignmentPlan, a: Weights, b: Weights, sample: Sequence[Batch], reserved: Sequence[Batch]) -> Weights:
+    """By activations if there is a `sample`, unless weights do better on the `reserved` batches."""
+    if not sample:
+        return match(plan.matched, a, b)
+    seen = match(plan.matched, *(weights | capture(plan.model, weights, plan.matched, sample) for weights in (a, b)))
+    by_activations = {name: seen[name] for name in b}
+    if not reserved:
+        return by_activations
+    del seen
+    starts = match(plan.matched, a, b), by_activations
+    return min(starts, key=lambda start: mean_loss(plan.path_model, plan.mix([a, start], [1, 1]), reserved))

@@ -1,6 +1,6 @@
 """The symmetries of a whole model: the residual stream's, those that its layers state, and its adapters'."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from lmc.config import ModelConfig
@@ -8,20 +8,24 @@ from lmc.connectivity.options import FEW_EXPERTS
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import Spec, specs
-from lmc.symmetry.groups import General, Order, Orthogonal, Signs
+from lmc.symmetry.groups import Gains, General, Order, Orthogonal, Signs
 from lmc.symmetry.slots import Place, Slot, Symmetry, writer
 from lmc.symmetry.units import Units
 
 Specs = Mapping[str, Spec]
 DECODER = ("embed.", "positions.", "layers.", "final_norm.", "head.")
 SUBLAYERS = ("attention", "ffn")
+HEAD = Slot("head.table", 1)
 
 
 @cache
 def symmetries(
     model: Decoder, expert_cost: str | None = None, even_gains: frozenset[str] = frozenset()
 ) -> tuple[Symmetry, ...]:
-    """Outer ones come first, such as the order of heads before the maps within each. Some need their `folds` made."""
+    """Outer ones come first, such as the order of heads before the maps within each. Some need their `folds` made.
+
+    Gains come last, since no rotation passes through a norm once they have moved.
+    """
     config, shapes = model.config, specs(model)
     expert_cost = expert_cost or ("units" if config.moe.experts <= FEW_EXPERTS else "gate")
     found = [*_residual(config, shapes)]
@@ -35,12 +39,31 @@ def symmetries(
                     f"The {sublayer} {getattr(block.spec, sublayer)} states no symmetries, so its models cannot be "
                     "aligned. Give its class a method `symmetries`, or merge them as they are with --align none."
                 )
-            found += stated
+            own = list(stated)
+            found += own
+            for symmetry in own:
+                found += [_gains(part, norm, readers, shapes, True) for norm, readers in symmetry.folds.items()]
+            if own and f"{part}_norm.scale" in shapes:
+                found.append(_gains(part, f"{part}_norm", _readers(part, shapes), shapes, sublayer == "ffn"))
         for part in (f"layers.{layer}.{sublayer}_adapter" for sublayer in SUBLAYERS):
             if f"{part}.down.kernel" in shapes:
                 down, up = writer(f"{part}.down", 1, f"{part}.down.input"), Slot(f"{part}.up.kernel", 0, -1)
                 found += Units(down, (), (up,), "silu").symmetries(part, model.adapter.size)
-    return (*found, *_lora(shapes))
+    if "head.table" in shapes:
+        found.append(_gains("residual", "final_norm", (HEAD,), shapes, False))
+    return tuple(sorted([*found, *_lora(shapes)], key=lambda symmetry: symmetry.kind == "gains"))
+
+
+def _readers(part: str, shapes: Specs) -> tuple[Slot, ...]:
+    """A sublayer's kernels read the stream unless the stream is their last axis."""
+    kernels = {name: spec for name, spec in shapes.items() if name.startswith(f"{part}.") and name.endswith(".kernel")}
+    return tuple(Slot(name, spec.axes.index("embed")) for name, spec in kernels.items() if "embed" in spec.axes[:-1])
+
+
+def _gains(part: str, norm: str, readers: Sequence[Slot], shapes: Specs, restores: bool) -> Symmetry:
+    """Hidden units and latents gain from a restored length. Attention's scores would only grow too sharp."""
+    slots = (Slot(f"{norm}.scale", 0), Slot(f"{norm}.bias", 0), *(slot._replace(power=-1) for slot in readers))
+    return Symmetry("gains", part, Gains(restores), slots, shapes[f"{norm}.scale"].shape[0])
 
 
 def _residual(config: ModelConfig, shapes: Specs) -> Iterator[Symmetry]:
@@ -48,10 +71,7 @@ def _residual(config: ModelConfig, shapes: Specs) -> Iterator[Symmetry]:
     touching = [name for name, spec in shapes.items() if "embed" in spec.axes and name.startswith(DECODER)]
     slots = [Slot(name, shapes[name].axes.index("embed")) for name in touching]
     anchors = tuple(slot.name for slot in slots if not slot.name.startswith("layers."))
-    # A kernel reads the stream unless the stream is its last axis.
-    readers = [slot for slot in slots if slot.name.endswith(".kernel") and shapes[slot.name].axes[-1] != "embed"]
-    folds = {f"{part}_norm": tuple(slot for slot in readers if slot.name.startswith(f"{part}.")) for part in parts}
-    folds["final_norm"] = (Slot("head.table", 1),)
+    folds = {f"{part}_norm": _readers(part, shapes) for part in parts} | {"final_norm": (HEAD,)}
     post_norms = [f"{part}_post_norm" for part in parts]
     slots += [slot for norm in folds for slot in (Slot(f"{norm}.bias", 0), Slot(f"{norm}.output", 1))]
     slots += [Slot(f"{norm}.bias", 0) for norm in post_norms]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmc.symmetry.groups import Array, Order, Orthogonal, Signs
+from lmc.symmetry.groups import Array, Gains, Order, Orthogonal, Signs
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,14 @@ def match(symmetries: Sequence[Symmetry], a: Weights, b: Weights) -> Weights:
     return best
 
 
+def restore_lengths(symmetries: Sequence[Symmetry], a: Weights, b: Weights) -> Weights:
+    """A matched B, with the gains under which the kernels halfway to A are as long as those of the two."""
+    for symmetry in symmetries:
+        if isinstance(symmetry.group, Gains) and symmetry.group.restores:
+            b = symmetry.apply(b, fit(symmetry, a, b))
+    return b
+
+
 def fit(symmetry: Symmetry, a: Weights, b: Weights) -> Array:
     if isinstance(symmetry.group, Order) and symmetry.similarity:
         return symmetry.group.best(symmetry.similarity(a, b))
@@ -60,7 +68,8 @@ def _fit_shared(symmetry: Symmetry, a: Weights, b: Weights, first: bool, signed:
         slots = [slot for slot in slots if slot.name in symmetry.anchors]
     overlap = np.zeros((1, symmetry.size, symmetry.size))
     for slot in slots:
-        overlap += slot.rows(b[slot.name]).mT @ slot.rows(a[slot.name])
+        ours, theirs = slot.rows(a[slot.name]), slot.rows(b[slot.name])
+        overlap += theirs.mT @ ours / ours.shape[1] ** 0.5  # or a large vocabulary would outvote all the layers
     group = symmetry.group
     if isinstance(group, Orthogonal):
         return group.nearest(overlap)

@@ -37,6 +37,11 @@ class AlignmentPlan:
         return {norm: readers for symmetry in self.symmetries for norm, readers in symmetry.folds.items()}
 
     @property
+    def matched(self) -> list[Symmetry]:
+        """Those that bring B close to A. Gains instead shape the path between them."""
+        return [symmetry for symmetry in self.symmetries if symmetry.kind != "gains"]
+
+    @property
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(symmetry.kind for symmetry in self.symmetries))
 
@@ -105,9 +110,9 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
     def usable(symmetry: Symmetry) -> bool:
         held = {slot.name for slot in symmetry.slots if slot.name in first}
         matrices = {name for name in held if first[name].ndim > 1 and not name.endswith(("bias", ".scale"))}
-        if not options.allows(symmetry.kind, symmetry.layer) or not matrices <= differing:
+        if not options.allows(symmetry.kind, symmetry.layer) or not (matrices or held) <= differing:
             return False
-        if obstacle := _obstacle(symmetry, matrices, first, outside):
+        if obstacle := _obstacle(symmetry, matrices or held, first, outside):
             unaligned.append(f"{symmetry.part}: {obstacle}")
         return not obstacle
 
@@ -125,7 +130,8 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         loose = shared_decoder(_loosened(config, rotates, length), model.adapter)
         stream = symmetries(loose, options.expert_cost, even_gains)
         wanted = "residual-rotation" if rotates else "residual-order"
-        chosen = [s for s in stream if s.kind == wanted] + [s for s in chosen if s.layer is not None]
+        head = [s for s in stream if s.kind == "gains" and s.layer is None and options.allows("gains", None)]
+        chosen = [s for s in stream if s.kind == wanted] + [s for s in chosen if s.layer is not None] + head
 
     if options.parameterization == "products":
         products_of(loose)  # refuses before any fitting

@@ -167,6 +167,10 @@ def _alignment(method: str, flags: Mapping[str, Any]) -> Alignment | None:
                 "--seed needs --align activations or learned, --method dare or dare-ties, or --fit-routers."
             )
     if align != "none":
+        if method != "average":
+            if "gains" in (fitting["symmetries"] or ()):
+                raise UserError("--symmetries gains makes up for what a mean loses, so it needs --method average.")
+            fitting["without"] = [*(fitting["without"] or ()), "gains"]
         return alignments([align], [flags["parameterization"]], fitting)[0]
     for flag, value in fitting.items():
         if value is not None:

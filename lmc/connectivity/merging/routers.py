@@ -1,7 +1,7 @@
 """Fitting a merged model's routers, so that on its own hidden states they score the experts as its parents' did."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 from lmc.batch import Batch
 from lmc.connectivity.alignment.align import Training
-from lmc.connectivity.measurement import mean_loss
+from lmc.connectivity.measurement import first_tokens, mean_loss
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
@@ -54,7 +54,7 @@ def fit_routers(
     model, weights = merged
     routers, sigmoid = routers_of(model), model.config.moe.router == "sigmoid"
     with training(seed) as batches:
-        sample = _sample(batches)
+        sample = first_tokens(batches, TOKENS)
 
     targets: dict[str, Array] = dict.fromkeys(routers, 0.0)
     votes: dict[str, Array] = dict.fromkeys(routers, 0.0)
@@ -93,16 +93,6 @@ def correction(inputs: Array, logits: Array, targets: Array, sigmoid: bool) -> A
 
 def _scores(logits: Array, sigmoid: bool) -> Array:
     return expit(logits) if sigmoid else softmax(logits, -1)
-
-
-def _sample(batches: Iterable[Batch]) -> list[Batch]:
-    sample, tokens = [], 0
-    for batch in batches:
-        sample.append(batch)
-        tokens += (batch.segments > 0).sum()
-        if tokens >= TOKENS:
-            break
-    return sample
 
 
 def _routing(

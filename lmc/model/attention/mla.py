@@ -14,7 +14,7 @@ from lmc.model.layers import Dims, Linear, Norm, input_init
 from lmc.model.sublayers import Attention, Doubled, LayerArgs, LayerCache, output_projection
 from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
-from lmc.symmetry.groups import General, Orthogonal, Rotary
+from lmc.symmetry.groups import General, Length, Orthogonal, Rotary
 from lmc.symmetry.heads import head_order, value_map
 from lmc.symmetry.slots import Place, Slot, Symmetry, writer
 
@@ -98,6 +98,7 @@ class LatentAttention(Attention):
                 up = tuple(Slot(f"{part}.{reader}.kernel", 0, -1) for reader in readers)
                 slots, anchors = (*down, *up, Slot(f"{norm}.output", 1)), tuple(slot.name for slot in down)
                 yield Symmetry("latents", part, Orthogonal(), slots, rank, anchors=anchors, folds={norm: up})
+                yield Symmetry("norm-scales", part, Length(), down, rank)
 
         latent = f"{part}.kv_norm.output"
         query = partial(writer, f"{part}.query", 2, f"{part}.query_norm.output" if mla.q_rank else place.source, 1)

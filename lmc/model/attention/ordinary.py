@@ -16,7 +16,7 @@ from lmc.model.sublayers import Attention, Doubled, LayerArgs, LayerCache, head_
 from lmc.ops.norms import rms_norm
 from lmc.ops.shapes import Heads, Hidden
 from lmc.plugins import register
-from lmc.symmetry.groups import General, Group, Orthogonal, Rotary, Signs
+from lmc.symmetry.groups import Gains, General, Group, Length, Orthogonal, Rotary, Signs
 from lmc.symmetry.heads import head_order, value_map
 from lmc.symmetry.slots import Place, Slot, Symmetry, writer
 
@@ -118,3 +118,17 @@ class OrdinaryAttention(Attention):
             order = replace(order, slots=(*order.slots, *(Slot(name, 0) for name in sorted(gains))))
         yield order
         yield from maps
+        if normed:
+            yield from self._hidden_scales(place, rotated)
+
+    def _hidden_scales(self, place: Place, rotated: int) -> Iterator[Symmetry]:
+        """The length of what the norms on queries and keys read, and a factor between their gains."""
+        part, shape, joint = place.part, self.kernel_shape, isinstance(self.query_norm, AllHeadsNorm)
+        for name, heads in (("query", shape.heads), ("key", shape.kv_heads)):
+            slots = writer(f"{part}.{name}", 2, None, 1)
+            yield Symmetry("norm-scales", part, Length(), slots, shape.key_size, 1 if joint else heads)
+        for pairing, span in ((place.config.rope.pairing, slice(0, rotated)), (None, slice(rotated, shape.key_size))):
+            if span.stop > span.start and not self.limit:
+                query = Slot(f"{part}.query_norm.scale", int(joint), span=span)
+                key = query._replace(name=f"{part}.key_norm.scale", power=-1)
+                yield Symmetry("gains", part, Gains(pairing=pairing), (query, key), span.stop - span.start)
