@@ -15,6 +15,7 @@ from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.measurement import Scores, mean_scores
 from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
+from lmc.connectivity.routing import replay, routed_layers
 from lmc.errors import RunError
 from lmc.model.decoder import Decoder
 from lmc.symmetry.slots import Weights
@@ -66,6 +67,11 @@ def _pair(
     for plans in _plans_by_fit(models, runs, alignments):
         ends, change, seconds = align(plans[0], runs, models.training, models.batches[0])
         aligned = [walk(plan.path_model, ends, plan.mix) for plan in plans]
+        replays = {
+            (plan.options, split): replay(plan, ends, scored.batches)
+            for plan, (split, scored) in itertools.product(plans, models.scored.items())
+            if routed_layers(plan.model)
+        }
         del ends
         for plan, curves in zip(plans, aligned, strict=True):
             paths = {"aligned": curves}
@@ -76,6 +82,7 @@ def _pair(
             fit = plan.report() | {"output_change": change, "align_seconds": seconds}
             for split in models.scored:
                 numbers = _numbers({path: paths[path][split] for path in PATHS})
+                numbers["routing"] = _routing(numbers["aligned_curve"], replays.get((plan.options, split)))
                 reports[split, plan.options] = {"a": names[0], "b": names[1]} | numbers | fit
     return reports
 
@@ -109,6 +116,15 @@ def _numbers(paths: dict[str, list[Scores]]) -> Report:
     return numbers
 
 
+def _routing(curve: Sequence[float], replayed: dict[str, float] | None) -> dict[str, float] | None:
+    """How far the middle of the aligned path lies above the chord, with its own routing and with its ends'."""
+    if replayed is None:
+        return None
+    chord = (curve[0] + curve[-1]) / 2
+    excess = {"own": curve[len(curve) // 2] - chord, "replayed": replayed["loss"] - chord}
+    return excess | {"agreement": replayed["agreement"]}
+
+
 def _summary(pairs: Sequence[Report]) -> Report:
     summary: Report = {}
     for name in SERIES:
@@ -117,6 +133,8 @@ def _summary(pairs: Sequence[Report]) -> Report:
     summary |= {"ratio": _ratio(summary), "ratio_std": _deviation([pair["ratio"] for pair in pairs])}
     for name in SERIES:
         summary[f"{name}_curve"] = np.mean([pair[f"{name}_curve"] for pair in pairs], 0).tolist()
+    routing = [pair["routing"] for pair in pairs]
+    summary["routing"] = routing[0] and {key: float(np.mean([own[key] for own in routing])) for key in routing[0]}
     return summary
 
 

@@ -25,6 +25,7 @@ from lmc.weights.source import Source
 
 log = logging.getLogger(__name__)
 
+OTHER_ORDER = 2**31  # or a fit would use just the rows on which the run of that seed began, and favour that run
 # The last parts of the names of options that do not change what given weights compute.
 IMMATERIAL = {name.rpartition(".")[2] for name in TRAINING_ONLY} | {"output", "column_init", "row_init", "type"}
 # Options with several spellings of one value. A real difference in them shows in the shapes of the parameters.
@@ -106,7 +107,7 @@ class ComparedModels:
     def training(self, seed: int) -> Iterator[Iterator[Batch]]:
         """Batches on which an alignment may be fitted, without end."""
         first, config = self.sources[0], self.config.data.replace({"batch_size": self._training_rows})
-        data = open_data(config, seed, first.tokenizer, ["train"], model=first.model)
+        data = open_data(config, seed + OTHER_ORDER, first.tokenizer, ["train"], model=first.model)
         with closing(data.train_batches(0, range(config.batch_size))) as batches:
             yield batches
 

@@ -1,8 +1,8 @@
 """Running weights on fixed batches: their scores, whether they still compute the same, and their activations."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,23 +86,10 @@ def capture(model: Decoder, weights: Weights, symmetries: Sequence[Symmetry], ba
     wanted = tuple(sorted(name for name in names if name and is_activation(name)))
     weights = jax.device_put(weights)
     seen = [(jax.device_get(_activations(model, wanted, weights, batch)), batch.segments > 0) for batch in batches]
-    return {name: np.concatenate([values[name][real] for values, real in seen]) for name in wanted}
+    return {name: np.concatenate([values[name][real] for values, real in seen]) for name in seen[0][0]}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _activations(model: Decoder, wanted: tuple[str, ...], weights: Weights, batch: Batch) -> Weights:
-    """`bind` returns a copy, so its modules can be swapped for ones that record their input and output."""
-    bound, seen = bind(model, weights), {}
-
-    def tap(name: str, module: Callable[..., Any], x: jax.Array) -> jax.Array:
-        seen[f"{name}.input"], seen[f"{name}.output"] = x, module(x)
-        return seen[f"{name}.output"]
-
-    for name in {name.rpartition(".")[0] for name in wanted}:
-        *path, leaf = name.split(".")
-        parent: Any = bound
-        for step in path:
-            parent = parent[int(step)] if step.isdecimal() else getattr(parent, step)
-        setattr(parent, leaf, functools.partial(tap, name, getattr(parent, leaf)))
-    bound(batch)
-    return {name: seen[name] for name in wanted}
+    seen = bind(model, weights).activations(batch)
+    return {name: seen[name] for name in wanted if name in seen}

@@ -7,6 +7,7 @@ from lmc.connectivity.barriers import PATHS, SERIES, Report
 from lmc.text_tables import aligned
 
 SEEN = "which the alignment may have seen"
+ROUTING = ("own", "replayed", "agreement")
 DONE = ("step", "split", "held_out", "tokens", "align", "parameterization")
 
 
@@ -42,10 +43,12 @@ def as_text(reports: Sequence[Report]) -> str:
     folded = any(map(is_folded, reports))
     paths = [path for path in PATHS if folded or path != "naive_folded"]
     header = [*(path.replace("_", ", ") for path in paths), "ratio", "accuracy: naive", "aligned"]
+    header += ["midpoint", "routing replayed"] if reports[0]["routing"] else []
 
     def cells(line: Report) -> list[str]:
         shares = ("ratio", "naive_accuracy_barrier", "aligned_accuracy_barrier")
-        return [*(spread(line, f"{path}_barrier") for path in paths), *(spread(line, key, True) for key in shares)]
+        row = [*(spread(line, f"{path}_barrier") for path in paths), *(spread(line, key, True) for key in shares)]
+        return row + [f"{line['routing'][key]:.3f}" for key in ("own", "replayed") if line["routing"]]
 
     units = "Barriers in nats, and in points of next-token accuracy"
     first, count = reports[0], len(reports[0]["pairs"])
@@ -76,7 +79,8 @@ def barrier_row(report: Report) -> dict[str, Any]:
     """Its means over the pairs, and their deviations."""
     keys = [*(f"{name}_barrier" for name in SERIES), "ratio"]
     row = {key: report[key] for key in DONE} | {"pairs": len(report["pairs"])}
-    return row | {name: report[name] for key in keys for name in (key, f"{key}_std")}
+    row |= {name: report[name] for key in keys for name in (key, f"{key}_std")}
+    return row | {f"routing_{key}": report["routing"] and report["routing"][key] for key in ROUTING}
 
 
 def curve_rows(report: Report) -> list[dict[str, Any]]:

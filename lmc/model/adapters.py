@@ -53,10 +53,11 @@ class Houlsby(nnx.Module):
             norm.scale = parameter((width,), (None,), "gain", ZEROS)
         self.norm = nnx.data(None if config.norm_position == "none" else norm)
 
+    def read(self, x: Hidden) -> Hidden:
+        return x if self.norm is None or self.post else self.norm(x)
+
     def __call__(self, x: Hidden, key: Key = None) -> Hidden:
-        if self.norm is not None and not self.post:
-            x = self.norm(x)
-        y = self.up(jax.nn.silu(self.down(x)))
+        y = self.up(jax.nn.silu(self.down(self.read(x))))
         if self.norm is not None and self.post:
             y = self.norm(y)
         return dropout(y, self.dropout, key)

@@ -1,6 +1,7 @@
 """The one transformer block, built from a `LayerSpec`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -47,15 +48,21 @@ class Block(nnx.Module):
         context = replace(context, key=fold(context.key, layer), layer=layer, notes={})
         x = received = checkpoint_name(x, "input")
         with jax.named_scope("attention"):
-            y, filled = self.attention(_gathered(self.attention_norm(x)), context.at(0), cache)
+            y, filled = self.attention(self._read(x, "attention", context), context.at(0), cache)
             if context.cached_segments is not None and not _adds_to(cache, filled):
                 raise UserError(f"The attention {self.spec.attention} does not fill its cache, so it cannot generate.")
             x = self._add(x, y, "attention", context.at(1))
         with jax.named_scope("ffn"):
-            y = self.ffn(_gathered(self.ffn_norm(received if self.spec.parallel else x)), context.at(2))
+            y = self.ffn(self._read(received if self.spec.parallel else x, "ffn", context), context.at(2))
             x = self._add(x, y, "ffn", context.at(3))
         context.observe("stream", lambda: x)
         return x, filled, context.notes
+
+    def _read(self, x: Hidden, sublayer: str, context: Context) -> Hidden:
+        """Sequence parallelism splits the stream between sublayers; inside one, the tensor axis needs every token."""
+        x = constrain(getattr(self, f"{sublayer}_norm")(x), "batch", "length", None)
+        context.observe(f"{sublayer}_norm.output", lambda: x)
+        return x
 
     def _add(self, x: Array, branch: Array, sublayer: str, context: Context) -> Array:
         """Add a sublayer's output to the stream. As in NeMo, a Houlsby adapter sees it before the bias."""
@@ -63,6 +70,7 @@ class Block(nnx.Module):
         bias = getattr(self, sublayer).output_bias()
         branch = constrain(branch, "batch", "sequence", None)
         if adapter is not None:
+            context.observe(f"{sublayer}_adapter.down.input", partial(adapter.read, branch))
             branch = branch + adapter(branch, context.dropout_key(0))
         if bias is not None:
             branch = branch + bias.astype(x.dtype)
@@ -75,8 +83,3 @@ class Block(nnx.Module):
 
 def _adds_to(cache: LayerCache, filled: LayerCache) -> bool:
     return bool(cache and filled and all(filled[name] is not cache[name] for name in cache))
-
-
-def _gathered(x: Hidden) -> Hidden:
-    """Sequence parallelism splits the stream between sublayers; inside one, the tensor axis needs every token."""
-    return constrain(x, "batch", "length", None)

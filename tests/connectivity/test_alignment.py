@@ -9,8 +9,9 @@ import pytest
 from scipy.special import log_softmax
 
 from lmc.connectivity.alignment.align import align
-from lmc.connectivity.alignment.matching import distance, fit, match
+from lmc.connectivity.alignment.matching import _fit_shared, distance, fit, match
 from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.alignment.refinement import refine
 from lmc.connectivity.barriers import barrier
 from lmc.connectivity.measurement import capture, mean_loss
 from lmc.connectivity.merge_methods import average
@@ -134,6 +135,52 @@ def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monk
     assert gap(logits(plan.model, b), logits(model_of("grouped"), runs[1])) < 1e-4
 
 
+@pytest.mark.slow
+def test_refinement_that_diverges_keeps_its_start(monkeypatch):
+    monkeypatch.setattr("lmc.connectivity.alignment.refinement.RATE", 1e30)
+    plan, a = planned("grouped", method="learned", steps=8, without=("units",))
+    b = match(plan.matched, a, plan.fold(two_runs("grouped")[1]))
+    refined = refine(plan, a, b, itertools.repeat(BATCH), [BATCH])
+    assert gap(refined["embed.table"], b["embed.table"]) < 1e-6
+
+
+@pytest.mark.parametrize("closer", ["weights", "activations"])
+def test_refinement_starts_from_the_better_match(monkeypatch, closer):
+    runs = two_runs("grouped")
+    plan = make_plan(model_of("grouped"), runs, Alignment("learned"))
+    ends = sorted(
+        map(plan.fold, runs), key=lambda b: mean_loss(plan.model, average([plan.fold(runs[0]), b], [1, 1]), [BATCH])
+    )
+    captured, starts = lambda weights: "final_norm.output" in weights, []
+    module = "lmc.connectivity.alignment.align"
+    monkeypatch.setattr(f"{module}.match", lambda _, a, b: ends[captured(b) != (closer == "activations")])
+    monkeypatch.setattr(f"{module}.refine", lambda plan, a, b, *_: starts.append(b) or plan.fold(runs[1]))
+    align(plan, runs, training, BATCH)
+    assert distance(starts[0], ends[0]) == 0
+
+
+def test_gains_give_the_midpoint_the_length_of_its_ends():
+    runs, name = two_runs("dense"), "layers.0.ffn.up.kernel"
+    plan = make_plan(model_of("dense"), runs, Alignment(symmetries=("gains",)))
+    runs = [run | {"layers.0.ffn_norm.scale": np.ones(16, "f4")} for run in runs]
+    length = np.mean([np.linalg.norm(run[name]) for run in runs])
+    assert np.linalg.norm(average(runs, [1, 1])[name]) < 0.75 * length
+    middle = average(align(plan, runs, training, BATCH).weights, [1, 1])
+    restored = middle[name] * middle["layers.0.ffn_norm.scale"][:, None]
+    assert np.linalg.norm(restored) == pytest.approx(length, rel=0.05)
+
+
+def test_a_large_vocabulary_does_not_outvote_the_layers():
+    """Sixteen times the rows weigh as much as four times the products."""
+    plan, a = planned("grouped", symmetries=("residual-rotation",))
+    (stream,) = plan.symmetries
+    tables = {name: np.tile(a[name], (16, 1)) for name in ("embed.table", "head.table")}
+    ours, theirs = a | tables, scrambled([stream], a) | tables
+    doubled = {name: a[name] * 2 for name in tables}
+    many = _fit_shared(stream, ours, theirs, False, False)
+    np.testing.assert_allclose(many, _fit_shared(stream, ours | doubled, theirs | doubled, False, False), atol=1e-4)
+
+
 def test_three_scrambled_copies_average_to_the_original():
     plan, a = planned("grouped")
     runs = [a, scrambled(plan.matched, a, 1), scrambled(plan.matched, a, 2)]
@@ -156,7 +203,7 @@ def test_only_parts_that_differ_are_aligned_and_the_rest_stays_bit_for_bit():
     a, other = two_runs("dense")
     b = a | {name: other[name] for name in a if name.startswith("layers.1.attention.")}
     plan = make_plan(model_of("dense"), [a, b], Alignment())
-    assert parts(plan) == {("heads", "layers.1.attention"), ("head-maps", "layers.1.attention")}
+    assert parts(plan) == {(kind, "layers.1.attention") for kind in ("heads", "head-maps", "gains")}
     assert plan.parameterization == "stored" and plan.model is model_of("dense")
     matched = match(plan.matched, a, plan.fold(b))
     assert all(matched[name] is a[name] for name in a if not name.startswith("layers.1.attention."))
@@ -166,6 +213,8 @@ def test_options_choose_symmetries_and_layers():
     assert parts(planned("dense", layers=(1,), without=("head-maps",))[0]) == {
         ("heads", "layers.1.attention"),
         ("units", "layers.1.ffn"),
+        ("gains", "layers.1.attention"),
+        ("gains", "layers.1.ffn"),
     }
     plan, _ = planned("dense", layers=(0,), symmetries=("units", "residual-rotation"))
     assert parts(plan) == {("residual-rotation", "residual"), ("units", "layers.0.ffn")}
@@ -199,7 +248,7 @@ def test_parts_that_cannot_be_aligned_are_named():
     model = shared_decoder(config.model, config.adapter)
     plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
     assert [note.partition(":")[0] for note in plan.unaligned] == ["residual", "layers.0.attention"]
-    assert parts(plan) == {("units", "layers.0.ffn")}
+    assert parts(plan) == {("units", "layers.0.ffn"), ("gains", "layers.0.ffn")}
 
     tower = {"kind": "siglip", "layers": 1, "width": 8, "heads": 2, "ffn_width": 8, "patch": 4}
     config = tiny_config(
@@ -208,4 +257,4 @@ def test_parts_that_cannot_be_aligned_are_named():
     model = shared_decoder(config.model, config.adapter)
     plan = make_plan(model, [randomized(model, seed) for seed in (0, 1)], Alignment())
     assert [note.partition(":")[0] for note in plan.unaligned] == ["image", "residual"]
-    assert plan.kinds == ["heads", "head-maps", "units"]
+    assert plan.kinds == ["heads", "head-maps", "units", "gains"]

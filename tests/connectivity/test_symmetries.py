@@ -9,7 +9,7 @@ from lmc.connectivity.alignment.catalogue import symmetries
 from lmc.connectivity.alignment.plan import fold, make_plan
 from lmc.connectivity.options import KINDS, Alignment
 from lmc.errors import UserError
-from lmc.symmetry.groups import Continuous, General, Order, Orthogonal, Rotary, Scales, Signs
+from lmc.symmetry.groups import Continuous, Gains, General, Length, Order, Orthogonal, Rotary, Scales, Signs
 from lmc.symmetry.slots import Slot, Symmetry
 from tests.connectivity.cases import CASES, gap, logits, model_of, planned, random_element, scrambled, two_runs
 
@@ -77,8 +77,11 @@ def test_even_gains_on_queries_and_keys_allow_rotations_but_no_scales():
 
 
 def find(case, kind, group=object):
-    """The last of a case's symmetries of this kind and group in its first layer."""
-    return [s for s in planned(case)[0].symmetries if s.kind == kind and isinstance(s.group, group) and not s.layer][-1]
+    """The last of a case's symmetries of this kind and group in its first layer, or in the stream."""
+    layers = (None,) if kind.startswith("residual") else (0,)
+    return [
+        s for s in planned(case)[0].symmetries if s.kind == kind and isinstance(s.group, group) and s.layer in layers
+    ][-1]
 
 
 def regrouped(case, kind, true, false, **changes):
@@ -158,6 +161,16 @@ FALSE = {
     "heads without their sinks": ("sinks", without_slot("sinks", "heads", Order, f"{PART}.sinks")),
     "experts without their biases": ("sinks", without_slot("sinks", "experts", Order, f"{FFN}.experts.down.bias")),
     "a query head in another group": ("grouped", move_query_head),
+    "a gain for each member of a rotary pair": ("qk_norm", lambda weights: _unpaired_gains(weights)),
+    "a length for each head under one norm": (
+        "clamped",
+        regrouped("clamped", "norm-scales", Length, Length(), count=2),
+    ),
+    "a gain without the router": ("moe", without_slot("moe", "gains", Gains, f"{FFN}.router.kernel")),
+    "rotating after the gains have moved": (
+        "grouped",
+        lambda weights: scrambled(planned("grouped")[0].symmetries[::-1], weights),
+    ),
     "a general map on a latent": ("mla", regrouped("mla", "latents", Orthogonal, General())),
     "a rotary factor for each MLA head": ("mla", turn_each_head_apart),
     "residual signs under LayerNorm": ("dense", regrouped("dense", "residual-rotation", Orthogonal, Signs())),
@@ -166,6 +179,11 @@ FALSE = {
     "a general map in a Houlsby adapter": ("houlsby", regrouped("houlsby", "units", Order, General())),
     "one map for both LoRA factors": ("lora", lambda weights: _same_map(weights)),
 }
+
+
+def _unpaired_gains(weights):
+    (true,) = [s for s in planned("qk_norm")[0].symmetries if s.kind == "gains" and s.group.pairing]
+    return scrambled([replace(true, group=Gains())], weights)
 
 
 def _same_map(weights):

@@ -11,10 +11,10 @@ from scipy.special import expit, softmax
 from lmc.batch import Batch
 from lmc.connectivity.alignment.align import Training
 from lmc.connectivity.measurement import first_tokens, mean_loss
+from lmc.connectivity.routing import routed_layers
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
-from lmc.model.routing import Router
 from lmc.symmetry.groups import Array
 from lmc.symmetry.slots import Weights
 
@@ -33,11 +33,10 @@ class Routed(NamedTuple):
 
 def routers_of(model: Decoder) -> dict[str, int]:
     """The name of each router's kernel, with its layer. A model that has none to fit is refused."""
-    routers = {layer: getattr(block.ffn, "router", None) for layer, block in enumerate(model.layers)}
-    found = {layer: router for layer, router in routers.items() if isinstance(router, Router)}
+    found: dict[int, Any] = {layer: model.layers[layer].ffn for layer in routed_layers(model)}
     if not found:
         raise UserError("--fit-routers would change nothing: these models have no routed experts.")
-    if any(router.lora_magnitude is not None for router in found.values()):
+    if any(ffn.router.lora_magnitude is not None for ffn in found.values()):
         raise UserError("--fit-routers cannot fit a router under DoRA. Fold the adapters with lmc export --merge.")
     return {f"layers.{layer}.ffn.router.kernel": layer for layer in found}
 
@@ -113,16 +112,10 @@ def _routing(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _observe(model: Decoder, layers: tuple[int, ...], weights: Weights, batch: Batch) -> dict[int, Routed]:
-    """`bind` returns a copy, so its routers can be swapped for ones that record."""
-    bound, seen = bind(model, weights), {}
-
-    def tap(layer: int, router: Router, x: jax.Array, real: jax.Array) -> Any:
-        choices, gates, stats = router(x, real)
-        seen[layer] = Routed(x, router.logits(x), jax.nn.one_hot(choices, router.moe.experts).sum(-2))
-        return choices, gates, stats
-
+    bound: Any = bind(model, weights)
+    seen, routed = bound.activations(batch), {}
     for layer in layers:
-        ffn: Any = bound.layers[layer].ffn
-        ffn.router = functools.partial(tap, layer, ffn.router)
-    bound(batch)
-    return seen
+        router, x = bound.layers[layer].ffn.router, seen[f"layers.{layer}.ffn_norm.output"]
+        chosen = jax.nn.one_hot(seen[f"layers.{layer}.ffn.choices"], router.moe.experts).sum(-2)
+        routed[layer] = Routed(x, router.logits(x), chosen)
+    return routed

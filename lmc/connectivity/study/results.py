@@ -18,18 +18,34 @@ def as_markdown(reports: Sequence[Report]) -> str:
     for report in reports:
         lines.setdefault((report["study"], report.get("fork_step")), []).append(report)
     rows = [_cells(own) for own in lines.values()]
-    table = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    routed = [_routing_cells(own) for own in lines.values() if own[0]["routing"]]
     count = len(reports[0]["pairs"])
     pairs = f"Means ± standard deviations over {count} pairs" if count > 1 else "Each row is one pair"
     data = " or ".join(dict.fromkeys(map(scored_on, reports)))
     caption = f"Barriers in nats, on {len(reports[0]['t'])} points and {data}. {pairs}.\n"
     caption += "Brackets give the share of the naive barrier.\n"
-    return "".join(f"| {' | '.join(row)} |\n" for row in table) + "\n" + caption
+    if routed:
+        caption += f"\n{_table(routed)}\nThe midpoint's loss above the chord, with its own routing / with its ends'.\n"
+    return f"{_table(rows)}\n{caption}"
+
+
+def _table(rows: Sequence[dict[str, str]]) -> str:
+    table = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in table)
+
+
+def _name(report: Report) -> dict[str, str]:
+    return {"Study": report["title"]} | ({"Forked at": f"{report['fork_step']:,}"} if "fork_step" in report else {})
+
+
+def _routing_cells(reports: Sequence[Report]) -> dict[str, str]:
+    cells = {method_name(one).capitalize(): "{own:.3f} / {replayed:.3f}".format(**one["routing"]) for one in reports}
+    return _name(reports[0]) | cells
 
 
 def _cells(reports: Sequence[Report]) -> dict[str, str]:
     first = reports[0]
-    cells = {"Study": first["title"]} | ({"Forked at": f"{first['fork_step']:,}"} if "fork_step" in first else {})
+    cells = _name(first)
     cells["Loss"] = f"{(first['naive_curve'][0] + first['naive_curve'][-1]) / 2:.2f}"
     cells["Form"] = "; ".join(form.removesuffix(", products") for form in forms(first))
     cells["Naive"] = spread(first, "naive_barrier")

@@ -51,10 +51,12 @@ class LatentAttention(Attention):
         source, rank = x, self.mla.kv_rank
         if self.query_down is not None and self.query_norm is not None:
             source = self.query_norm(self.query_down(x, context.dropout_key(5)))
+            context.observe("attention.query_norm.output", lambda: source)
         q = checkpoint_name(self.query(source, context.dropout_key(3)), "qkv")
         q_plain, q_rotary = jnp.split(q, [self.mla.nope_size], axis=-1)
         latent, k_rotary = jnp.split(checkpoint_name(self.kv_down(x, context.dropout_key(6)), "qkv"), [rank], axis=-1)
         latent = self.kv_norm(latent)
+        context.observe("attention.kv_norm.output", lambda: latent)
         q_rotary, k_rotary = self.rotate(q_rotary, context), self.rotate(k_rotary[:, :, None], context)
 
         if cache is not None:
