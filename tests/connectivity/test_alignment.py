@@ -131,11 +131,12 @@ def test_refinement_lowers_the_loss_between_models_and_keeps_their_function(monk
         a, b = align(plan, runs, training, BATCH).weights
         losses[method] = mean_loss(plan.model, average([a, b], [1, 1]), [BATCH])
     assert losses["learned"] < losses["weights"] - 0.05
-    assert len(rematched) == 2  # after step 20, and after the last
+    assert len(rematched) == 3  # the first gains, and the units after step 20 and after the last
     assert gap(logits(plan.model, b), logits(model_of("grouped"), runs[1])) < 1e-4
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_refinement_that_diverges_keeps_its_start(monkeypatch):
     monkeypatch.setattr("lmc.connectivity.alignment.refinement.RATE", 1e30)
     plan, a = planned("grouped", method="learned", steps=8, without=("units",))

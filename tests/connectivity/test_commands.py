@@ -166,7 +166,9 @@ def test_several_runs_give_every_pair_from_one_compilation(runs, command, tmp_pa
     report = json.loads((tmp_path / "connectivity.json").read_text())
     naive, ratios = ([pair[key] for pair in report["pairs"]] for key in ("naive_barrier", "ratio"))
     assert report["ratio_std"] == np.std(ratios, ddof=1) and f"± {report['ratio_std']:.1%}" in out
-    assert len(set(naive)) == 3 and all(pair["symmetries"] == ["heads", "head-maps"] for pair in report["pairs"])
+    assert len(set(naive)) == 3 and all(
+        pair["symmetries"] == ["heads", "head-maps", "gains"] for pair in report["pairs"]
+    )
     assert f"{np.mean(naive):.3f} ± {np.std(naive, ddof=1):.3f}" in out
 
 
@@ -186,6 +188,7 @@ def test_one_call_gives_what_a_call_for_each_combination_does(runs, command, tmp
     alone = lmc.connect(runs[2:], align="activations", parameterization="products", split="train", points=3)
     for each in (alone, results[-1]):
         each["pairs"][0].pop("align_seconds")
+        assert each["pairs"][0].pop("output_change") < 1e-5  # each is checked on a batch of its own first split
     assert alone.pop("results") and alone == results[-1]
 
 
@@ -278,7 +281,8 @@ def test_adapters_merge_into_an_adapter_on_their_base(runs, result, command):
 
     kernels = lora | {"optim.train": ("layers.0.ffn.up.kernel", "layers.0.ffn.down.kernel")}
     merged = result("merge", *(variant(runs[0], f"mlp{seed}", kernels, seed=seed) for seed in (0, 1)), "--out=mlp")
-    assert open_model("mlp").names - open_model("mlp0").names == {"layers.0.ffn.up.bias"}  # frozen, but reordered
+    frozen_but_moved = {"layers.0.ffn.up.bias", "layers.0.ffn_norm.scale", "layers.0.ffn_norm.bias"}
+    assert open_model("mlp").names - open_model("mlp0").names == frozen_but_moved
     assert result("eval", "mlp", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
 
     status, _, err = command("merge", adapters[0], variant(runs[1], "elsewhere", lora), "--out=mixed")

@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
     data = {"data.dataset": "text", "data.path": str(root / "text")}
     config = tiny_config({"model.moe.experts": 4, "model.positions": "learned"}, data, vocab_size=256)
     for seed, name in enumerate("abc"):
-        write_run(root / name, config, BYTES, randomized(build(config), seed))
+        write_run(root / name, config, BYTES, jax.device_put(randomized(build(config), seed)))
     return root
 
 

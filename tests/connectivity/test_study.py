@@ -11,6 +11,7 @@ import pytest
 import lmc
 from lmc.cli.main import main
 from lmc.cli.study import parse
+from lmc.connectivity.options import Alignment
 from tests.runs import TINY
 
 
@@ -59,7 +60,7 @@ def test_a_study_s_flags_reach_its_runs_and_its_measurements():
     assert (run.init.base, run.init.redraw, run.model.moe.experts) == (base.run.dir, "both", 8)
     assert run.model.mla.kv_rank == 16 and base.run.dir == "out/dense/seed4" and not base.model.moe.experts
     fits = [(each.method, each.parameterization, each.steps) for each in request.alignments]
-    assert fits == [("weights", "products", 200), ("learned", "products", 9)]
+    assert fits == [("weights", "products", Alignment.steps), ("learned", "products", 9)]
     assert (request.splits, request.points, request.batches) == (["test"], 5, None)
 
 
@@ -80,7 +81,7 @@ def test_a_run_lends_its_options_and_not_its_folder(tiny_run):
 
 
 def test_a_signal_just_as_a_run_finishes_stops_the_study(tmp_path, monkeypatch):
-    def train(config, trackers, stop, on_stall):
+    def train(config, trackers, stop, *_):
         stop()
         signal.raise_signal(signal.SIGTERM)
         return SimpleNamespace(signal=0, step=1)
