@@ -1,1 +1,1 @@
-"""Changes of weights that keep a model's function: their groups, and the places on which they act. NumPy only."""
+"""Changes of weights that keep a model's function: their groups, and the places on which they act."""

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 import scipy  # its submodules load at their first use
 
@@ -235,7 +236,7 @@ class Orthogonal(Continuous):
         skew = (generator - generator.mT) / (2 * size**0.5)
         if self.keeps_ones:
             skew = skew - skew.mean(-1, keepdims=True) - skew.mean(-2, keepdims=True)
-        return 2 * xp.linalg.inv(xp.eye(size) - skew) - xp.eye(size)
+        return 2 * _inverse(xp.eye(size) - skew) - xp.eye(size)
 
 
 @dataclass(frozen=True)
@@ -243,7 +244,7 @@ class General(Continuous):
     """Any invertible map between two factors of which only the product matters."""
 
     def act(self, rows: Array, element: Array, power: int) -> Array:
-        matrix = element if power > 0 else element.__array_namespace__().linalg.inv(element).mT
+        matrix = element if power > 0 else _inverse(element).mT
         return rows @ matrix.astype(rows.dtype)
 
     def balancing(self, writers: Array, readers: Array) -> Array:
@@ -263,6 +264,11 @@ class General(Continuous):
         size = generator.shape[-1]
         step = generator.__array_namespace__().eye(size) + generator / (4 * size**0.5)
         return (step @ step) @ (step @ step)
+
+
+def _inverse(matrices: Array) -> Array:
+    """Traced ones go one by one. On a CPU a batched solve waits on XLA's own threads, and several at once deadlock."""
+    return np.linalg.inv(matrices) if isinstance(matrices, np.ndarray) else jax.lax.map(jax.numpy.linalg.inv, matrices)
 
 
 def _overlap(a: Sides, b: Sides) -> Array:
