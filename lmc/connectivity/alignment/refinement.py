@@ -32,7 +32,7 @@ BOUNDED_RATE = 0.05  # for those of gains and norms' scales
 TARGET_RATE = 0.05  # and for the targets of units, as a share of each array's deviation
 WARMUP = 10
 REMATCH_EVERY = 20
-CHECKS = 8  # how often the path is scored on the reserved batches
+CHECK_EVERY = 40  # steps between scores of the path on the reserved batches
 LOG_SECONDS = 30
 PATH = np.array([0.12, 0.26, 0.38, 0.5, 0.62, 0.74, 0.88])
 ADAM = optax.scale_by_adam(0.9, 0.99)
@@ -65,9 +65,8 @@ def refine(
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(ADAM.init, free))
     ends, rng, steps = jax.device_put((a, b)), np.random.default_rng(plan.options.seed), plan.options.steps
     path = _Path(plan, a, b, reserved, share)
-    checks = set(np.linspace(0, steps, CHECKS + 1).round())
     for step in range(steps + 1):
-        if step in checks:
+        if step % CHECK_EVERY == 0 or step == steps:
             path.check(step, _moved(smooth, [np.asarray(generator, np.float64) for generator in free[0]], b))
         if step == steps:
             break
