@@ -73,7 +73,8 @@ def entries(arrays: Mapping[str, Array]) -> dict[str, ArrayInfo]:
 
 
 def _read_checksum(array: Array) -> int:
-    if array.size <= LARGEST_ON_HOST and array.dtype.itemsize == 4 and array.is_fully_replicated:
+    whole = isinstance(array, np.ndarray) or array.is_fully_replicated
+    if array.size <= LARGEST_ON_HOST and array.dtype.itemsize == 4 and whole:
         return int(_hashed_sum(np.asarray(array).ravel().view(np.uint32), np.arange(array.size, dtype=np.uint32)))
     return int(checksum(array).block_until_ready())
 
