@@ -23,7 +23,7 @@ class Replay(nnx.Module):
     """Stands in for a router."""
 
     def __init__(self, choices: jax.Array, gates: jax.Array) -> None:
-        self.choices, self.gates = choices, gates
+        self.choices, self.gates = nnx.data(choices), nnx.data(gates)  # Flax would take tracers for static
 
     def __call__(self, x: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array, None]:
         return self.choices, self.gates, None
@@ -33,15 +33,18 @@ def routed_layers(model: Decoder) -> list[int]:
     return [layer for layer, block in enumerate(model.layers) if isinstance(getattr(block.ffn, "router", None), Router)]
 
 
-def replay(plan: AlignmentPlan, ends: Sequence[Weights], batches: Sequence[Batch]) -> dict[str, float]:
+def replay(plan: AlignmentPlan, ends: Sequence[Weights], batches: Sequence[Batch]) -> dict[str, float] | None:
     """The middle's loss when each token goes to the experts of both ends, at half their gates, and the ends' agreement.
 
     The experts then get the tokens and the weights that they would in an ensemble, so no error of routing is left.
+    None if no layer shows its routing, as a plug-in's need not.
     """
     middle, ends = jax.device_put((plan.mix(ends, [1, 1]), list(ends)))
     total, agreed, chosen = 0.0, 0, 0
     for batch in batches:
         a, b = (_routes(plan.model, end, batch) for end in ends)
+        if not a:
+            return None
         losses = np.asarray(_replayed(plan.path_model, middle, a, b, batch))
         total += float(np.sum(losses * batch.weights, dtype=np.float64))
         for layer in a:
@@ -54,7 +57,8 @@ def replay(plan: AlignmentPlan, ends: Sequence[Weights], batches: Sequence[Batch
 @functools.partial(jax.jit, static_argnums=0)
 def _routes(model: Decoder, weights: Weights, batch: Batch) -> Routes:
     seen = bind(model, weights).activations(batch)
-    return {n: (seen[f"layers.{n}.ffn.choices"], seen[f"layers.{n}.ffn.gates"]) for n in routed_layers(model)}
+    names = {layer: (f"layers.{layer}.ffn.choices", f"layers.{layer}.ffn.gates") for layer in routed_layers(model)}
+    return {n: (seen[choices], seen[gates]) for n, (choices, gates) in names.items() if {choices, gates} <= seen.keys()}
 
 
 @functools.partial(jax.jit, static_argnums=0)

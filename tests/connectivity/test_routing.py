@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from lmc.connectivity.alignment.plan import make_plan
 from lmc.connectivity.measurement import mean_loss
+from lmc.connectivity.options import Alignment
 from lmc.connectivity.routing import replay
+from lmc.model.decoder import shared_decoder
 from tests.connectivity.cases import BATCH, logits, planned
+from tests.support import MOE, randomized, tiny_config
 
 ROUTER = "layers.0.ffn.router.kernel"
 
@@ -15,6 +19,15 @@ def test_a_model_replayed_on_itself_keeps_its_loss():
     plan, a = planned("moe")
     found = replay(plan, [a, a], [BATCH])
     assert found == {"loss": pytest.approx(mean_loss(plan.model, a, [BATCH]), abs=1e-5), "agreement": 1}
+
+
+@pytest.mark.slow
+def test_layers_of_one_form_each_replay_their_own_routing():
+    config = tiny_config(MOE, {"model.layers": 2})
+    model = shared_decoder(config.model, config.adapter)
+    a = randomized(model)
+    found = replay(make_plan(model, [a, a], Alignment()), [a, a], [BATCH])
+    assert found["loss"] == pytest.approx(mean_loss(model, a, [BATCH]), abs=1e-5)
 
 
 def test_with_opposite_routers_the_middle_is_still_the_mean_of_the_ends():
