@@ -65,7 +65,11 @@ def _pair(
     naive: dict[tuple[str, ...], Curves] = {}  # by the norms that are folded
     reports = {}
     for plans in _plans_by_fit(models, runs, alignments):
-        ends, change, seconds = align(plans[0], runs, models.training, models.batches[0])
+        ends, change, seconds, used = align(plans[0], runs, models.training, models.batches[0])
+        plans = [replace(used, options=plan.options) for plan in plans]
+        for plan in plans:
+            if plan.products:
+                plan.check_products(ends, models.batches[0])
         aligned = [walk(plan.path_model, ends, plan.mix) for plan in plans]
         replays = {
             (plan.options, split): replay(plan, ends, scored.batches)

@@ -64,14 +64,19 @@ def mean_loss(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> flo
     return mean_scores(model, weights, batches).loss
 
 
-def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
-    """The largest change in the log-probability of any next token in `batch`. Raises if it is more than rounding.
+def output_change(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
+    """The largest change in the log-probability of any next token in `batch`.
 
     Rounding can tip a router's choice between two experts, so a tenth of an MoE model's tokens are excused.
     """
     old, new = (np.asarray(_token_scores(*pair, batch)[0])[batch.segments > 0] for pair in (before, after))
     routed = any(block.ffn.kernel_shape for block in before[0].layers)
-    change = float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
+    return float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
+
+
+def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
+    """The `output_change`. Raises if it is more than rounding."""
+    change = output_change(before, after, batch)
     if not change <= TOLERANCE:
         raise RunError(
             f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {TOLERANCE}, so "

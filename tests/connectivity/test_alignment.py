@@ -172,14 +172,32 @@ def test_gains_give_the_midpoint_the_length_of_its_ends():
 
 
 def test_a_large_vocabulary_does_not_outvote_the_layers():
-    """Sixteen times the rows weigh as much as four times the products."""
+    """The tables are noise, as the rows of unseen tokens are, so only the layers show how the stream was turned."""
     plan, a = planned("grouped", symmetries=("residual-rotation",))
-    (stream,) = plan.symmetries
-    tables = {name: np.tile(a[name], (16, 1)) for name in ("embed.table", "head.table")}
-    ours, theirs = a | tables, scrambled([stream], a) | tables
-    doubled = {name: a[name] * 2 for name in tables}
-    many = _fit_shared(stream, ours, theirs, False, False)
-    np.testing.assert_allclose(many, _fit_shared(stream, ours | doubled, theirs | doubled, False, False), atol=1e-4)
+    (stream,), rng, name = plan.symmetries, np.random.default_rng(0), "layers.0.ffn.up.kernel"
+    a, b = (
+        weights | {table: rng.normal(0, 0.2, (20_000, 16)).astype("f4") for table in ("embed.table", "head.table")}
+        for weights in (a, scrambled([stream], a))
+    )
+    turned = stream.apply(b, _fit_shared(stream, a, b, False, False))
+    assert np.linalg.norm(turned[name] - a[name]) < 0.4 * np.linalg.norm(a[name])
+
+
+@pytest.mark.parametrize(("case", "linear"), [("qk_norm", "query"), ("mla", "kv_down")])
+@pytest.mark.parametrize("factors", [(0, 1), (1, 1e-3), (1, 2)], ids=["zero", "tiny", "ordinary"])
+def test_lengths_that_a_norm_s_epsilon_sees_are_left_unless_they_are_asked_for(case, linear, factors):
+    runs = [
+        {name: array * np.float32(factor if f".{linear}." in name else 1) for name, array in run.items()}
+        for run, factor in zip(two_runs(case), factors, strict=True)
+    ]
+    aligned = align(make_plan(model_of(case), runs, Alignment()), runs, training, BATCH)
+    assert gap(logits(aligned.plan.model, aligned.weights[1]), logits(model_of(case), runs[1])) < 1e-4
+    report, small = aligned.plan.report(), min(factors) < 1
+    assert "heads" in report["symmetries"] and ("norm-scales" not in report["symmetries"]) == small
+    assert ["epsilon" in note for note in report["unaligned"]] == [True] * small
+    if small:
+        with pytest.raises(RunError, match="changed the model's outputs"):
+            align(make_plan(model_of(case), runs, Alignment(symmetries=("norm-scales",))), runs, training, BATCH)
 
 
 def test_three_scrambled_copies_average_to_the_original():

@@ -281,8 +281,7 @@ def test_adapters_merge_into_an_adapter_on_their_base(runs, result, command):
 
     kernels = lora | {"optim.train": ("layers.0.ffn.up.kernel", "layers.0.ffn.down.kernel")}
     merged = result("merge", *(variant(runs[0], f"mlp{seed}", kernels, seed=seed) for seed in (0, 1)), "--out=mlp")
-    frozen_but_moved = {"layers.0.ffn.up.bias", "layers.0.ffn_norm.scale", "layers.0.ffn_norm.bias"}
-    assert open_model("mlp").names - open_model("mlp0").names == frozen_but_moved
+    assert open_model("mlp").names - open_model("mlp0").names == {"layers.0.ffn.up.bias"}  # frozen, but reordered
     assert result("eval", "mlp", "--mesh.data=1")["loss"] == pytest.approx(merged["loss"], abs=1e-5)
 
     status, _, err = command("merge", adapters[0], variant(runs[1], "elsewhere", lora), "--out=mixed")
@@ -339,6 +338,9 @@ def test_merge_leaves_an_existing_run_alone(runs, command):
         ("merge a b --out c --seed 1", "--seed needs"),
         ("merge a b d --out c --parameterization products", "side by side"),
         ("merge a b --out c --parameterization products --weights 1:0 1", "side by side"),
+        ("merge a b --out c --symmetries gains --method slerp", "needs --method average"),
+        ("merge a b --out c --symmetries gains --weights-for ffn 1 2", "mixed in one ratio"),
+        ("merge a b d --out c --symmetries gains", "two models, or --align learned"),
         ("merge a b --out c --align none --layers 0", "needs --align"),
     ],
 )

@@ -73,6 +73,12 @@ def test_weights_and_densities_follow_depth_and_names(merged):
         )
 
 
+def test_a_sublayer_that_is_taken_from_one_model_gets_no_gains_that_its_norm_would_not_undo(merged):
+    report, mixed = merged("a b --layers 0 --without experts units --weights-for ffn 0 1")
+    assert report["symmetries"] == ["heads", "head-maps"]
+    np.testing.assert_allclose(mixed[FIRST], weights("b")[FIRST], atol=1e-6)
+
+
 def test_dare_with_ties_elects_among_what_its_seed_keeps(merged):
     base = weights("c")[FIRST]
     line = "a b --base c --method"

@@ -9,16 +9,21 @@ from lmc.errors import UserError
 from lmc.model.decoder import shared_decoder
 from lmc.symmetry.groups import General
 from tests.connectivity.cases import CASES, gap, logits, model_of, planned, scrambled, two_runs
-from tests.support import MLA, randomized, tiny_config
+from tests.support import LLAMA, MLA, randomized, tiny_config
 
 PART = "layers.0.attention"
 MIXED = MLA | {"model.mla.layers": (1,), "model.positions": "rope", "model.attention_scale": 0.4}
+ROPES = {"model.rope_layers": (1,), "model.window": 4, "model.window_layers": (1,), "model.attention_sinks": True}
+ROPES |= {"model.rope.scaling": "yarn", "model.rope.factor": 4, "model.rope.original_length": 4}
+NO_POSITIONS = {"model.layers": 1, "model.positions": "none", "model.qk_norm": True, "model.qk_norm_all_heads": True}
+MODELS = {case: CASES[case] for case in ("dense", "rope", "qk_norm", "mla")} | {"mixed": MIXED}
+RARER = {"ropes": LLAMA | ROPES, "no_positions": NO_POSITIONS}
 
 
 @pytest.mark.parametrize(
     "options",
-    [*(CASES[case] for case in ("dense", "rope", "qk_norm", "mla")), MIXED],
-    ids=["dense", "rope", "qk_norm", "mla", "mixed"],
+    [*MODELS.values(), *(pytest.param(x, marks=pytest.mark.slow) for x in RARER.values())],
+    ids=MODELS | RARER,
 )
 def test_the_ends_are_the_two_models(options):
     config = tiny_config(options)

@@ -12,6 +12,7 @@ from lmc.connectivity.alignment.plan import AlignmentPlan
 from lmc.connectivity.alignment.refinement import refine
 from lmc.connectivity.measurement import capture, check_unchanged, first_tokens, mean_loss
 from lmc.connectivity.merge_methods import average
+from lmc.errors import RunError
 from lmc.symmetry.slots import Weights
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Aligned(NamedTuple):
     weights: Sequence[Weights]  # for `plan.model`
     change: float  # in any model's outputs, in nats
     seconds: float  # spent on folding and fitting
+    plan: AlignmentPlan  # as it was carried out
 
 
 def align(
@@ -47,9 +49,27 @@ def align(
         log.info("Left alone: %s.", limit)
     if not plan.symmetries:
         log.info("There is nothing to align: no part that differs has a symmetry among those chosen.")
-        return Aligned(runs, 0.0, 0.0)
-    options, start = plan.options, time.monotonic()
-    models = store(map(plan.fold, runs))
+        return Aligned(runs, 0.0, 0.0, plan)
+    start = time.monotonic()
+    models = _fit(plan, runs, training, shares, store)
+    seconds = time.monotonic() - start
+    pairs = zip(runs, models, strict=True)
+    try:
+        change = max(check_unchanged((plan.stored, old), (plan.model, new), check) for old, new in pairs)
+    except RunError:
+        if "norm-scales" not in plan.kinds or plan.options.symmetries:
+            raise
+        # Only they are inexact, and by how much depends on the activations, so the weights alone cannot tell.
+        del models, pairs
+        return align(plan.without_norm_scales(), runs, training, check, shares, store)
+    log.info("Aligned %s in %.1f s. Outputs moved by %.1e nats.", ", ".join(plan.kinds), seconds, change)
+    return Aligned(models, change, seconds, plan)
+
+
+def _fit(
+    plan: AlignmentPlan, runs: Sequence[Weights], training: Training, shares: Sequence[float], store: Store
+) -> Sequence[Weights]:
+    options, models = plan.options, store(map(plan.fold, runs))
 
     def others(index: int) -> Weights:
         return average(models, [0 if i == index else x for i, x in enumerate(shares)]) if shares else models[0]
@@ -69,11 +89,7 @@ def align(
                 models[index] = refine(plan, others(index), models[index], batches, reserved, share)
         elif len(models) == 2:
             models[1] = restore_lengths(plan.symmetries, models[0], models[1])
-    seconds = time.monotonic() - start
-    pairs = zip(runs, models, strict=True)
-    change = max(check_unchanged((plan.stored, old), (plan.model, new), check) for old, new in pairs)
-    log.info("Aligned %s in %.1f s. Outputs moved by %.1e nats.", ", ".join(plan.kinds), seconds, change)
-    return Aligned(models, change, seconds)
+    return models
 
 
 def _match(plan: AlignmentPlan, a: Weights, b: Weights, sample: Sequence[Batch], reserved: Sequence[Batch]) -> Weights:

@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 
+from lmc.batch import Batch
 from lmc.config import ModelConfig
 from lmc.connectivity.alignment.catalogue import DECODER, symmetries
 from lmc.connectivity.alignment.products import Products, products_of
+from lmc.connectivity.measurement import TOLERANCE, output_change
 from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.errors import UserError
@@ -75,6 +77,21 @@ class AlignmentPlan:
         used = {"parameterization": self.parameterization, "symmetries": self.kinds}
         return used | {"unaligned": self.unaligned, "left_alone": self.left_alone}
 
+    def without_norm_scales(self) -> "AlignmentPlan":
+        kept = [symmetry for symmetry in self.symmetries if symmetry.kind != "norm-scales"]
+        reason = "norm-scales: some norm reads values so small that its epsilon matters"
+        return replace(self, symmetries=kept, unaligned=[*self.unaligned, reason])
+
+    def check_products(self, ends: Sequence[Weights], batch: Batch) -> None:
+        """A plug-in's attention may inherit `doubled`, and yet compute something else in wider heads."""
+        for end, shares in zip(ends, ([1, 0], [0, 1]), strict=True):
+            change = output_change((self.model, end), (self.path_model, self.mix(ends, shares)), batch)
+            if not change <= TOLERANCE:
+                raise UserError(
+                    f"--parameterization products does not apply: wider heads move the outputs by {change:.3g} nats. "
+                    "The attention's method `doubled` does not fit what it computes."
+                )
+
     def loosen(self, weights: Weights) -> Weights:
         """Stored weights, for `model`. The change is linear, so the losses along a path stay as they were."""
         weights, old, new = dict(weights), self.stored.config, self.model.config
@@ -112,6 +129,8 @@ def make_plan(model: Decoder, runs: Sequence[Weights], options: Alignment, lengt
         matrices = {name for name in held if first[name].ndim > 1 and not name.endswith(("bias", ".scale"))}
         if not options.allows(symmetry.kind, symmetry.layer) or not (matrices or held) <= differing:
             return False
+        if symmetry.kind == "gains" and model.adapter.kind and not held <= differing:
+            return False  # a merged adapter would have to carry its base's norm
         if obstacle := _obstacle(symmetry, matrices or held, first, outside):
             unaligned.append(f"{symmetry.part}: {obstacle}")
         return not obstacle

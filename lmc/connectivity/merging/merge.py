@@ -102,8 +102,12 @@ def _merged(models: ComparedModels, how: Merge, out: str) -> tuple[AlignmentPlan
 
     if how.alignment:
         spill = partial(Spilled, locate(out))
-        runs = align(plan, runs, models.training, models.batches[0], () if how.needs_base else shares, spill).weights
-    merged = plan.mix(list(runs), shares) if plan.products else _combine(runs, how, weights, densities)
+        aligned = align(plan, runs, models.training, models.batches[0], () if how.needs_base else shares, spill)
+        runs, plan = aligned.weights, aligned.plan
+    if plan.products:
+        runs = list(runs)
+        plan.check_products(runs, models.batches[0])
+    merged = plan.mix(runs, shares) if plan.products else _combine(runs, how, weights, densities)
     if not voices:
         return plan, merged, None
     tuned = plan.model, runs[1:] if how.needs_base else runs

@@ -115,7 +115,7 @@ class Merge:
             raise UserError(f"--scale must be a finite number; got {scale}.")
         if not is_whole(seed, 0):
             raise UserError(f"--seed needs a whole number of at least 0; got {seed}.")
-        densities, alignment = _densities(count, method, flags), _alignment(method, flags)
+        densities, alignment = _densities(count, method, flags), _alignment(count, method, flags)
         return cls(method, weights, densities, float(scale), seed, flags["fit_routers"], form, alignment)
 
 
@@ -155,7 +155,7 @@ def _densities(count: int, method: str, flags: Mapping[str, Any]) -> PerArray:
     return densities
 
 
-def _alignment(method: str, flags: Mapping[str, Any]) -> Alignment | None:
+def _alignment(count: int, method: str, flags: Mapping[str, Any]) -> Alignment | None:
     """Fine-tunes of one base share its basis, so by default they are not aligned."""
     align = flags["align"] or ("none" if method in ON_BASE else "weights")
     check_choices("--align", [align], (*METHODS, "none"))
@@ -167,12 +167,21 @@ def _alignment(method: str, flags: Mapping[str, Any]) -> Alignment | None:
                 "--seed needs --align activations or learned, --method dare or dare-ties, or --fit-routers."
             )
     if align != "none":
-        if method != "average":
+        if needed := _gains_need(count, method, align, flags):
             if "gains" in (fitting["symmetries"] or ()):
-                raise UserError("--symmetries gains makes up for what a mean loses, so it needs --method average.")
+                raise UserError(f"--symmetries gains makes up for what a mean loses, so it needs {needed}.")
             fitting["without"] = [*(fitting["without"] or ()), "gains"]
         return alignments([align], [flags["parameterization"]], fitting)[0]
     for flag, value in fitting.items():
         if value is not None:
             raise UserError(f"--{flag.replace('_', '-')} needs --align {' or '.join(FITTING_FLAGS[flag])}.")
     return None
+
+
+def _gains_need(count: int, method: str, align: str, flags: Mapping[str, Any]) -> str | None:
+    """What a merge lacks for the symmetry `gains` to help it."""
+    if method != "average":
+        return "--method average"
+    if flags["weights_for"]:
+        return "a norm and its readers mixed in one ratio, which --weights-for can undo"
+    return "two models, or --align learned" if count > 2 and align != "learned" else None

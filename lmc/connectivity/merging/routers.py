@@ -115,6 +115,8 @@ def _observe(model: Decoder, layers: tuple[int, ...], weights: Weights, batch: B
     bound: Any = bind(model, weights)
     seen, routed = bound.activations(batch), {}
     for layer in layers:
+        if f"layers.{layer}.ffn.choices" not in seen:
+            raise UserError(f"--fit-routers needs the ffn of layer {layer} to give ffn.choices to context.observe.")
         router, x = bound.layers[layer].ffn.router, seen[f"layers.{layer}.ffn_norm.output"]
         chosen = jax.nn.one_hot(seen[f"layers.{layer}.ffn.choices"], router.moe.experts).sum(-2)
         routed[layer] = Routed(x, router.logits(x), chosen)
