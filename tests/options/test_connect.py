@@ -96,7 +96,7 @@ UNITS = "--symmetries units --layers 1"
         "--symmetries heads units --layers 1": {"moved": {"1.attention", "1.ffn"}},
         "--symmetries experts --expert-cost gate": {"moved": set()},
         f"{UNITS} --align activations": {"training batches": 4096 // 64, "moved": {"1.ffn"}},
-        f"{UNITS} --align learned --refine-steps 1 --refine-steps 3": {"training batches": 3},
+        f"{UNITS} --align learned --refine-steps 1 --refine-steps 3": {"training batches": (4096 + 2048) // 64 + 3},
         f"{UNITS} --json --batches 2": {"tokens": 2 * 64},
         f"{UNITS} --json --split test": {"tokens": 30},
         f"{UNITS} --json": {"text": Has('"symmetries": ["units"]')},
