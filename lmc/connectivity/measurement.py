@@ -16,6 +16,7 @@ from lmc.ops.loss import chunks, unchunk
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
 TOLERANCE = 5e-3  # nats, for one token
+MARGIN = 4  # an alignment rounds each weight several times
 
 
 class Scores(NamedTuple):
@@ -75,11 +76,18 @@ def output_change(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights
 
 
 def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
-    """The `output_change`. Raises if it is more than rounding."""
-    change = output_change(before, after, batch)
-    if not change <= TOLERANCE:
+    """The `output_change`. Raises if it is more than rounding.
+
+    A model with huge logits or scores, such as Pythia-70m, rounds by more than TOLERANCE. What it does when only the
+    last bit of its weights changes says by how much.
+    """
+    change, allowed = output_change(before, after, batch), TOLERANCE
+    if change > allowed:
+        nudged = {name: np.nextafter(array, np.float32(0)) for name, array in before[1].items()}
+        allowed = max(allowed, MARGIN * output_change(before, (before[0], nudged), batch))
+    if not change <= allowed:
         raise RunError(
-            f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {TOLERANCE}, so "
+            f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {allowed:.3g}, so "
             "nothing was written. --without can leave out the symmetry at fault."
         )
     return change

@@ -207,6 +207,18 @@ def test_three_scrambled_copies_average_to_the_original():
     assert gap(logits(plan.model, average(aligned, [1, 2, 3])), logits(plan.model, a)) < 1e-3
 
 
+def test_a_model_that_rounds_coarsely_is_held_to_its_own_rounding():
+    """One large vector in every row of the head changes no probability, but float32 then holds few digits of each."""
+    runs = [run | {"head.table": run["head.table"] + np.float32(2e4)} for run in two_runs("grouped")]
+    plan = make_plan(model_of("grouped"), runs, Alignment())
+    assert 5e-3 < align(plan, runs, training, BATCH).change < 0.1
+    wrong = replace(
+        plan, symmetries=[replace(s, group=Scales(degree=2)) for s in plan.symmetries if s.kind == "scales"]
+    )
+    with pytest.raises(RunError, match="changed the model's outputs"):
+        align(wrong, runs, training, BATCH)
+
+
 def test_an_alignment_that_changes_the_outputs_fails():
     plan, _ = planned("grouped", symmetries=("scales",))
     wrong = replace(plan, symmetries=[replace(plan.symmetries[0], group=Scales(degree=2))])
