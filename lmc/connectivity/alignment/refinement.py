@@ -30,6 +30,7 @@ Smooth = tuple[tuple[Symmetry, Continuous], ...]  # the symmetries that take gra
 RATE = 0.15  # Adam's initial learning rate, for generators
 BOUNDED_RATE = 0.05  # for those of gains and norms' scales
 TARGET_RATE = 0.05  # and for the targets of units, as a share of each array's deviation
+TARGET_DRIFT = 9  # at most that rate times the steps: targets that wander further lose the match
 WARMUP = 10
 REMATCH_EVERY = 20
 CHECK_EVERY = 40  # steps between scores of the path on the reserved batches
@@ -59,7 +60,10 @@ def refine(
     targets = {slot.name: a[slot.name] for symmetry in orders for slot in symmetry.slots if slot.name in a}
     rates = (
         [RATE if group.bound is None else BOUNDED_RATE for _, group in smooth],
-        {name: TARGET_RATE * float(array.std()) for name, array in targets.items()},
+        {
+            name: min(TARGET_RATE, TARGET_DRIFT / plan.options.steps) * float(array.std())
+            for name, array in targets.items()
+        },
     )
     free: Any = (generators, targets)
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(ADAM.init, free))
