@@ -28,6 +28,7 @@ def _head_similarity(values: Symmetry, scores: Sequence[Symmetry], heads: int, a
     total = 0
     for maps in ([values], scores):
         products = sum(_product_overlap(symmetry, heads, a, b) for symmetry in maps)
+        products = np.asarray(products, np.float64)  # squares of products of activations can pass float32's range
         total = total + products / (np.linalg.norm(products) + TINY)
     return np.asarray(total)[None]
 

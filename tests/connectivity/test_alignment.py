@@ -87,6 +87,14 @@ def test_each_cost_finds_the_experts(case, cost):
     assert distance(a, match(plan.matched, a, b)) < 1e-6
 
 
+def test_heads_with_huge_scores_are_compared_as_any_others():
+    plan, a = planned("dense", symmetries=("heads",))
+    b, heads = two_runs("dense")[1], plan.symmetries[0]
+    names = [name for name in a if ".query." in name or ".key." in name]
+    huge = [run | {name: run[name] * np.float32(1e6) for name in names} for run in (a, b)]
+    np.testing.assert_allclose(heads.similarity(*huge), heads.similarity(a, b), atol=1e-5)
+
+
 def test_the_gate_cost_ignores_a_shift_of_a_softmax_router():
     plan, a = planned("moe", expert_cost="gate", symmetries=("experts",))
     name, (experts,) = "layers.0.ffn.router.kernel", plan.symmetries
