@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from lmc.model import adapters, decoder, layers, sublayers
 from lmc.model.kernels import choose_kernels
 from lmc.model.parameters import bind, specs
 from lmc.ops import attention as attention_ops
-from lmc.ops import dropout, experts
+from lmc.ops import dropout, experts, stack
 from lmc.ops.activations import ACTIVATIONS
 from lmc.parallel.mesh import build_mesh, check_mesh
 from tests.modalities import media_batch
@@ -45,6 +46,8 @@ def watching():
         return {"query": q, "window": mask.window, "scale": scale, "attention dropout": rate, "type": q.dtype.name}
 
     with pytest.MonkeyPatch.context() as patch:
+        # Under their own jit, like layers would be seen once, and their values could not be read outside.
+        patch.setattr(stack, "jax", SimpleNamespace(**vars(jax) | {"jit": lambda function: function}))
         watch(vars(decoder), "dropout", lambda x, rate, key: {"embedded": x, "embedding dropout": rate})
         for module, site in ((dropout, "branch"), (layers, "lora"), (adapters, "houlsby")):
             watch(vars(module), "dropout", lambda x, rate, key, site=site: {f"{site} dropout": rate})
