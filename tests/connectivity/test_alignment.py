@@ -153,6 +153,18 @@ def test_refinement_that_diverges_keeps_its_start(monkeypatch):
     assert gap(refined["embed.table"], b["embed.table"]) < 1e-6
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_refinement_that_diverges_starts_again_more_slowly(monkeypatch):
+    for name, value in {"RATE": 1e3, "CHECK_EVERY": 5, "DIVERGED": 0.01}.items():
+        monkeypatch.setattr(f"lmc.connectivity.alignment.refinement.{name}", value)
+    plan, a = planned("grouped", method="learned", steps=80, without=("units", "gains"))
+    b = match(plan.matched, a, plan.fold(two_runs("grouped")[1]))
+    refined = refine(plan, a, b, itertools.repeat(BATCH), [BATCH], 0.5)
+    before, after = (mean_loss(plan.model, average([a, end], [1, 1]), [BATCH]) for end in (b, refined))
+    assert after < before - 0.05
+
+
 @pytest.mark.parametrize("closer", ["weights", "activations"])
 def test_refinement_starts_from_the_better_match(monkeypatch, closer):
     runs = two_runs("grouped")

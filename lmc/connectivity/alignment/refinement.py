@@ -34,6 +34,7 @@ TARGET_DRIFT = 9  # at most that rate times the steps: targets that wander furth
 WARMUP = 10
 REMATCH_EVERY = 20
 CHECK_EVERY = 40  # steps between scores of the path on the reserved batches
+DIVERGED = 1.0  # nats above the lowest path so far
 LOG_SECONDS = 30
 PATH = np.array([0.12, 0.26, 0.38, 0.5, 0.62, 0.74, 0.88])
 ADAM = optax.scale_by_adam(0.9, 0.99)
@@ -68,13 +69,16 @@ def refine(
     free: Any = (generators, targets)
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(ADAM.init, free))
     ends, rng, steps = jax.device_put((a, b)), np.random.default_rng(plan.options.seed), plan.options.steps
-    path = _Path(plan, a, b, reserved, share)
+    path, start, caution = _Path(plan, a, b, reserved, share), (free, state, b, ends), 1.0
     for step in range(steps + 1):
         if step % CHECK_EVERY == 0 or step == steps:
-            path.check(step, _moved(smooth, [np.asarray(generator, np.float64) for generator in free[0]], b))
+            peak = path.check(step, _moved(smooth, [np.asarray(generator, np.float64) for generator in free[0]], b))
+            if peak > path.lowest + DIVERGED and step < steps:  # as for models with huge scores
+                log.info("Step %d: the refinement diverged, and starts again at a tenth of the rate.", step)
+                (free, state, b, ends), caution = start, caution / 10
         if step == steps:
             break
-        decay = min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / steps)) / 2
+        decay = caution * min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / steps)) / 2
         decayed = jax.tree.map(functools.partial(operator.mul, np.float32(decay)), rates)
         static = plan.path_model, plan.products, smooth
         free, state = _step(*static, free, state, decayed, ends, path.draw(rng), next(batches))
@@ -99,7 +103,8 @@ class _Path:
     def loss(self, b: Weights, t: float) -> float:
         return mean_loss(self.plan.path_model, self.plan.mix([self.a, b], [1 - t, t]), self.reserved)
 
-    def check(self, step: int, b: Weights) -> None:
+    def check(self, step: int, b: Weights) -> float:
+        """The peak of the path to this B."""
         excess = [self.loss(b, t) for t in self.points] - self.chord
         if not np.isfinite(excess).all():
             excess = np.full(len(excess), np.finfo(np.float32).max)
@@ -110,6 +115,7 @@ class _Path:
         if time.monotonic() - self.logged > LOG_SECONDS:
             log.info("Step %d: the path is at most %.4f nats above its chord.", step, excess.max())
             self.logged = time.monotonic()
+        return float(excess.max())
 
     def draw(self, rng: np.random.Generator) -> np.float32:
         t = rng.choice(self.points, p=self.odds / self.odds.sum())
