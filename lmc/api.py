@@ -229,7 +229,7 @@ def merge(
 ) -> dict[str, Any]:
     """As `lmc merge`: write the run `out`, and return what `--json` prints. `options` choose the data."""
     from lmc.connectivity.merging.options import Merge
-    from lmc.connectivity.request import check_choices, is_whole
+    from lmc.connectivity.request import check_batches, check_choices
 
     flags: dict[str, Any] = {"symmetries": symmetries, "without": without, "layers": layers, "weights": weights}
     flags = {name: None if value is None else _listed(value) for name, value in flags.items()}
@@ -242,8 +242,8 @@ def merge(
     how = Merge.parse(len(given), flags)
     check_choices("--split", [split], ("valid", "test"))
     count: Any = None if batches == "all" else batches
-    if batches != "all" and not is_whole(count, 1):
-        raise UserError(f"--batches needs a whole number above 0, or all; got {batches}.")
+    if batches != "all":
+        check_batches(batches)
     given += [base] if base else []
     for model in given:
         if isinstance(model, Model) and (lost := _edits_of_base(model)):

@@ -35,8 +35,8 @@ class Request:
             raise UserError("--steps names a step twice.")
         if not (is_whole(self.points, 3) and self.points <= MAX_POINTS and self.points % 2):
             raise UserError(f"--points needs an odd number from 3 to {MAX_POINTS}; got {self.points}.")
-        if self.batches is not None and not is_whole(self.batches, 1):
-            raise UserError(f"--batches needs a whole number above 0, or all; got {self.batches}.")
+        if self.batches is not None:
+            check_batches(self.batches)
 
 
 def alignments(methods: Sequence[str], parameterizations: Sequence[str], flags: Mapping[str, Any]) -> list[Alignment]:
@@ -64,6 +64,11 @@ def alignments(methods: Sequence[str], parameterizations: Sequence[str], flags: 
 
 def is_whole(value: object, least: int) -> bool:
     return isinstance(value, int) and least <= value < 2**31
+
+
+def check_batches(count: object) -> None:
+    if not is_whole(count, 1):
+        raise UserError(f"--batches needs a whole number above 0, or all; got {count}.")
 
 
 def check_choices(flag: str, chosen: Sequence[str], known: Collection[str]) -> None:

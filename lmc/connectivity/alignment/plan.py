@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,7 +51,7 @@ class AlignmentPlan:
         form = "folded" if "final_norm" in self.norms else "latents folded" if self.norms else "stored"
         return f"{form}, products" if self.products else form
 
-    @cached_property
+    @property
     def products(self) -> Products | None:
         return products_of(self.model) if self.options.parameterization == "products" else None
 
