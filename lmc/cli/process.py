@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 ACCELERATOR_DEVICES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
 CACHE_BYTES = 2 * 10**9
 
@@ -27,6 +27,7 @@ def tune() -> None:
         return
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(glob.glob, ACCELERATOR_DEVICES)):
         keep_freed_memory()
+        run_in_the_calling_thread()
     claim_gpu_memory()
     cache_compilations()
     quieten_orbax()
@@ -61,8 +62,16 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc" and os.environ.get("LMC_MALLOC") != "default":
         libc = ctypes.CDLL(None)
-        for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1), (M_ARENA_MAX, 1)):
+        for parameter, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
             libc.mallopt(parameter, value)
+
+
+def run_in_the_calling_thread() -> None:
+    """glibc keeps large blocks only for the main thread, so that must be the one that asks for the scratch buffer.
+
+    One heap for all threads would do too, but they would queue for its lock, in steps and while compiling.
+    """
+    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 
 
 def cache_compilations() -> None:

@@ -1,4 +1,4 @@
-"""Steering XLA's CPU compiler and runtime. Accelerators, and arrays that a mesh splits, are left alone.
+"""Steering XLA's CPU compiler. Accelerators, and arrays that a mesh splits, are left alone.
 
 By itself the compiler recomputes cheap elementwise results inside each of their readers. The gradient of the residual
 stream is then summed afresh from all later layers at every layer, and a transposition gathers from many arrays with a
@@ -6,7 +6,6 @@ stride, ten times slower than from one.
 """
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,6 @@ from lmc.parallel.axes import free_axes, on_cpu
 
 # Below this many values, steering the compiler costs more than it saves.
 SMALL = 2**13
-SHORT_STEP_SECONDS = 0.2
 
 
 def worth_steering(x: Array) -> bool:
@@ -78,17 +76,6 @@ def table_product(x: Float[Array, "... D"], table: Float[Array, "V D"]) -> Float
         apart = lax.optimization_barrier
         return apart(jnp.matmul(table, apart(x.T), preferred_element_type=jnp.float32)).T
     return jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)
-
-
-def wait_for_scratch(result: Array, step_seconds: float | None) -> None:
-    """Call between steps. A queued step already holds its scratch memory, so only short steps gain by queueing.
-
-    XLA frees that memory a moment after the results are ready. Without the pause, the next step would sometimes ask
-    first, and the heap would come to hold several copies.
-    """
-    if on_cpu() and (step_seconds or math.inf) > SHORT_STEP_SECONDS:
-        jax.block_until_ready(result)
-        time.sleep(0.002)
 
 
 _product = jax.custom_vjp(lambda x, kernel: x @ kernel)

@@ -169,12 +169,20 @@ def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
     return sorted({row for index in slices.values() for row in range(batch_size)[index[0]]})  # type: ignore[index]
 
 
+def is_one_cpu(mesh: Mesh) -> bool:
+    """Whether this host's part of the mesh is its CPU, undivided."""
+    return [device.platform for device in mesh.local_devices] == ["cpu"]
+
+
 def to_devices(batch: Batch, mesh: Mesh) -> Batch:
     """Turn this host's `local_rows` into its part of a global batch."""
     sharding = batch_sharding(mesh)
     if sharding.is_fully_addressable:
-        return jax.device_put(batch, sharding)
-    return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), batch)
+        batch = jax.device_put(batch, sharding)
+    else:
+        batch = jax.tree.map(lambda rows: jax.make_array_from_process_local_data(sharding, rows), batch)
+    # A program whose inputs are still being copied would be left to another thread, and lose the heap's kept pages.
+    return jax.block_until_ready(batch) if is_one_cpu(mesh) else batch
 
 
 def _product(shape: dict[str, int]) -> str:

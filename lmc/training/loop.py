@@ -23,9 +23,8 @@ from lmc.inference.perplexity import Score, eval_batch_size, evaluate, loss_meas
 from lmc.model.accounting import flops_per_token
 from lmc.model.parameters import Params
 from lmc.objectives import Metrics
-from lmc.ops.cpu import wait_for_scratch
 from lmc.parallel import hosts
-from lmc.parallel.mesh import local_rows, to_devices
+from lmc.parallel.mesh import is_one_cpu, local_rows, to_devices
 from lmc.parallel.peak_flops import peak_flops
 from lmc.training.fork import tokens_trained
 from lmc.training.interrupts import Interrupts
@@ -71,6 +70,8 @@ class Loop:
         self._token_flops = flops / (self.config.data.batch_size * self.config.data.length)
         self._ideal_seconds = flops / (peak * self.mesh.size) if peak else None
         self._save_owed = self._tracing = False
+        # The host's work cannot hide behind a CPU's, and a queued step would hold a second scratch buffer.
+        self._queues = not is_one_cpu(self.mesh)
         self._queued = deque[tuple[int, Metrics, float]]()  # steps on the devices, each with its wait for data
         self.last_score: Score | None = None
 
@@ -108,13 +109,12 @@ class Loop:
                 raise kind(f"The data of step {self.step + 1} could not be read: {error!r}") from error
             waited = time.perf_counter() - asked
             with jax.set_mesh(self.mesh):
-                wait_for_scratch(self.state.step, self._meter.step_seconds)
                 batch = to_devices(batch, self.mesh)
                 self.state, metrics = self.trainer.step(self.state, batch)
             self.step += 1
             self._queued.append((self.step, metrics, waited))
             # A step is read once the next is queued, unless that would hold up the save that a signal asks for.
-            self._finish_steps(leave=0 if self.interrupts.slow else 1)
+            self._finish_steps(leave=1 if self._queues and not self.interrupts.slow else 0)
             self.checkpoints.check()
             self.interrupts.poll(wait=not self._queued)
             probe, evaluate, save = self.probes.due(self.step), self._due(self.config.run.eval_every), self._save_due()

@@ -19,6 +19,15 @@ before, block = resident(), b"x" * 2**26
 del block
 print(resident() - before)
 """
+RUNS_AT_ONCE = """
+from lmc.cli.process import tune
+tune()
+import jax, numpy
+from lmc.config import MeshConfig
+from lmc.parallel.mesh import build_mesh, to_devices
+rows = to_devices(numpy.ones((2048, 2048), "float32")[:, 1:], build_mesh(MeshConfig()))
+print(rows.is_ready(), jax.jit(lambda x: x @ x.T)(rows).is_ready())
+"""
 COMPILES = """
 from lmc.cli.process import tune
 tune()
@@ -49,6 +58,11 @@ def test_freed_memory_stays_in_the_process_unless_refused(tmp_path):
     pages = 2**26 / os.sysconf("SC_PAGE_SIZE")
     assert int(output(PAGES_KEPT, tmp_path)) > 0.9 * pages
     assert int(output(PAGES_KEPT, tmp_path, LMC_MALLOC="default")) < 0.1 * pages
+
+
+@pytest.mark.slow
+def test_a_cpu_runs_programs_in_the_thread_whose_heap_keeps_its_pages(tmp_path):
+    assert output(RUNS_AT_ONCE, tmp_path).split() == ["True", "True"]
 
 
 @pytest.mark.slow

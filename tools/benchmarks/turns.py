@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from benchmarks.devices import peak_memory, use_one_gpu
-from lmc.cli.process import keep_freed_memory
+from lmc.cli.process import keep_freed_memory, run_in_the_calling_thread
 from lmc.errors import RunError
 
 WARM_UP_STEPS = 3
@@ -107,4 +107,5 @@ def _serve(side: Side, parent: Connection, shares_gpu: bool) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if side.keep_memory:
         keep_freed_memory()
+        run_in_the_calling_thread()
     side.run(Clock(parent))
