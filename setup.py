@@ -21,7 +21,7 @@ EVERYTHING = sorted({package for packages in INTEGRATIONS.values() for package i
 
 setup(
     name="lmc",
-    version="0.1.0",
+    version="0.2.0",
     description="A JAX/Flax trainer for transformer research",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
