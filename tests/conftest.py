@@ -30,6 +30,14 @@ def private_cache():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def queued_steps():
+    """The loop queues a step ahead, as on an accelerator: that is the path on which work is the easier to lose."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lmc.training.loop.is_one_cpu", lambda mesh: False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder that holds shakespeare/, wikitext-mini/ and the other published data sets."""

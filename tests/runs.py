@@ -182,7 +182,7 @@ def _be_child(words, output, devices, trap, environment):
     import jax
 
     from lmc.cli.main import main
-    from lmc.training import interrupts, trackers
+    from lmc.training import interrupts, loop, trackers
 
     os.environ.update(environment)
     if config := sys.modules.get("fsspec.config"):  # it read the environment when the server imported it
@@ -192,6 +192,7 @@ def _be_child(words, output, devices, trap, environment):
     jax.config.update("jax_num_cpu_devices", devices)
     trackers.draw_curves = lambda runs: b""
     interrupts.SLOW_STEP_SECONDS = math.inf  # or a busy machine would change the step at which a job stops
+    loop.is_one_cpu = lambda mesh: False  # so that it queues steps, as an accelerator's host does
     if callable(trap):
         trap()
     elif trap:

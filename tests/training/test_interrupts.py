@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from lmc.parallel.mesh import is_one_cpu
 from lmc.training import interrupts, loop
 from lmc.weights.checkpoints import CheckpointWriter
 from tests.runs import TINY, checkpoints, checksums, keep_all_checkpoints, metrics, minute_a_step, signal_in_a_slow_step
@@ -50,8 +51,10 @@ def test_a_signal_in_a_slow_step_on_one_host_saves_that_very_step(children, tiny
     assert checkpoints(tmp_path) == ["7"]
 
 
-@pytest.mark.parametrize(("slow_seconds", "last"), [(0, "6"), (1e9, "7")])
-def test_no_step_is_queued_behind_a_slow_one(train_tiny, tiny_run, tmp_path, monkeypatch, slow_seconds, last):
+@pytest.mark.parametrize(("slow_seconds", "cpu", "last"), [(0, False, "6"), (1e9, False, "7"), (1e9, True, "6")])
+def test_no_step_is_queued_behind_a_slow_one_or_on_a_cpu(
+    train_tiny, tiny_run, tmp_path, monkeypatch, slow_seconds, cpu, last
+):
     def finish_step(self, step, *arguments):
         if step == 6:  # while the host waits for it
             signal.raise_signal(signal.SIGTERM)
@@ -59,6 +62,8 @@ def test_no_step_is_queued_behind_a_slow_one(train_tiny, tiny_run, tmp_path, mon
 
     original = loop.Loop._finish_step
     monkeypatch.setattr(interrupts, "SLOW_STEP_SECONDS", slow_seconds)
+    if cpu:
+        monkeypatch.setattr(loop, "is_one_cpu", is_one_cpu)
     with monkeypatch.context() as patch:
         patch.setattr(loop.Loop, "_finish_step", finish_step)
         assert train_tiny(tmp_path).status == 143 and checkpoints(tmp_path) == ["4", last]
