@@ -14,7 +14,7 @@ import lmc
 from tests.runs import TINY, checksums
 from tests.support import load_config
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures/format-1"
 
 
 def test_importing_lmc_and_loading_a_config_start_nothing():

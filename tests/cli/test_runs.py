@@ -21,7 +21,7 @@ from lmc.weights.checkpoints import Checkpoint
 from lmc.weights.storage import locate
 from tests.runs import contents, metrics
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.data.kinds import command_of, prepared, write_files
 from tests.data.media.making import beep, chat, film, folder, grey, opened, shard, valid_batch
 from tests.data.samples import write
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parent.parent / "fixtures/format-1"
 CONTENTS = {"image": grey(77), "audio": beep(), "video": film([77])}
 WAYS_OUT = ["../private/me", "inner/../../private/me", "..\\private\\me", "{top}/private/me", "link", "linked/me"]
 

@@ -164,7 +164,7 @@ def test_the_same_base_with_other_options_or_another_step_is_another_run(models,
 @pytest.mark.slow
 def test_a_run_outlives_the_models_that_lent_it_encoders_and_projectors(command, tmp_path, monkeypatch):
     monkeypatch.setattr("lmc.training.trackers.draw_curves", lambda runs: b"")
-    saved = Path(__file__).parents[1] / "fixtures/media-run"
+    saved = Path(__file__).parents[1] / "fixtures/format-1/media-run"
     lender = shutil.copytree(saved, tmp_path / "lender")
     train = ["train", saved, f"--model-save-dir={tmp_path}/runs", "--max_step=1", "--mesh.data=1"]
     train += ["--init.image", *[lender] * 5, "--init.audio", lender, "--init.projector", lender]
