@@ -20,6 +20,8 @@ MODELS = {
     "latent": MLA | MOE | {"model.attention_bias": True, "compute.attention": "blockwise"},
     "mixed": MLA | MOE | ROUTED_V3 | {"model.mla.q_rank": 0, "model.mla.layers": [0], "compute.attention": "plain"},
 }
+LORA_BIAS = {"adapter.kind": "lora", "adapter.lora_bias": True, "init.base": "base", "model.attention_sinks": True}
+CACHED = MODELS | {"biased latent": MLA | LORA_BIAS | {"model.layers": 1}}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -38,9 +40,9 @@ def test_a_token_sees_only_the_earlier_tokens_of_its_document(name):
     assert np.abs(other_end[5] - packed[5]).max() > 1e-2
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "mixed")) for name in MODELS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "mixed")) for name in CACHED])
 def test_decoding_from_the_cache_equals_one_pass(name):
-    model = build(tiny_config(MODELS[name]))
+    model = build(tiny_config(CACHED[name]))
     params = randomized(model)
     positions = [range(8), [0, 0, *range(6)]]
     batch = as_batch(np.random.default_rng(0).integers(0, 37, (2, 8)), [[1] * 8, [0, 0] + [1] * 6], positions)

@@ -12,7 +12,7 @@ from lmc.config import ModelConfig
 from lmc.model.context import Context
 from lmc.model.layers import Dims, Linear, Norm, input_init
 from lmc.model.sublayers import Attention, Doubled, LayerArgs, LayerCache, output_projection
-from lmc.ops.shapes import Heads, Hidden
+from lmc.ops.shapes import Heads, Hidden, Mixed
 from lmc.plugins import register
 from lmc.symmetry.groups import General, Length, Orthogonal, Rotary
 from lmc.symmetry.heads import head_order, value_map
@@ -62,17 +62,28 @@ class LatentAttention(Attention):
         if cache is not None:
             cache = self.remember(cache, context, latent=jnp.concatenate([latent[:, :, None], k_rotary], axis=-1))
         if cache is None or context.cache_index is None:
-            k_plain = checkpoint_name(self.key(latent, self.fused_key(context, 1), self.lora_a), "qkv")
-            v = checkpoint_name(self.value(latent, self.fused_key(context, 2), self.lora_a), "qkv")
-            k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
-            mixed = self.mix(jnp.concatenate([q_plain, q_rotary], axis=-1), k, v, context)
-        else:
-            # Moving the key and value projections to the query's side lets every head read the latent as it is.
-            k = cache["latent"]
-            q_latent = jnp.einsum("bthk,rhk->bthr", q_plain, self.key.matrix(self.lora_a).astype(x.dtype))
-            mixed = self.mix(jnp.concatenate([q_latent, q_rotary], axis=-1), k, k[..., :rank], context)
-            mixed = jnp.einsum("bthr,rhk->bthk", mixed, self.value.matrix(self.lora_a).astype(x.dtype))
+            mixed = self._expanded(q_plain, q_rotary, latent, k_rotary, context)
+        elif self.key.lora_bias is None and self.value.lora_bias is None:
+            mixed = self._absorbed(q_plain, q_rotary, cache["latent"], context)
+        else:  # a bias cannot move to the query's side
+            latent, k_rotary = jnp.split(cache["latent"], [rank], axis=-1)
+            mixed = self._expanded(q_plain, q_rotary, latent[:, :, 0], k_rotary, context)
         return checkpoint_name(self.out.project(mixed, context.dropout_key(4)), "out"), cache
+
+    def _expanded(self, q_plain: Array, q_rotary: Array, latent: Array, k_rotary: Array, context: Context) -> Mixed:
+        """Attention over each head's own keys and values, which are made from the latent."""
+        k_plain = checkpoint_name(self.key(latent, self.fused_key(context, 1), self.lora_a), "qkv")
+        v = checkpoint_name(self.value(latent, self.fused_key(context, 2), self.lora_a), "qkv")
+        k_rotary = jnp.broadcast_to(k_rotary, (*k_plain.shape[:-1], self.mla.rope_size))
+        k = jnp.concatenate([k_plain, k_rotary], axis=-1)
+        return self.mix(jnp.concatenate([q_plain, q_rotary], axis=-1), k, v, context)
+
+    def _absorbed(self, q_plain: Array, q_rotary: Array, cached: Array, context: Context) -> Mixed:
+        """Moving the key and value projections to the query's side lets every head read the cache as it is."""
+        q_latent = jnp.einsum("bthk,rhk->bthr", q_plain, self.key.matrix(self.lora_a).astype(q_plain.dtype))
+        q = jnp.concatenate([q_latent, q_rotary], axis=-1)
+        mixed = self.mix(q, cached, cached[..., : self.mla.kv_rank], context)
+        return jnp.einsum("bthr,rhk->bthk", mixed, self.value.matrix(self.lora_a).astype(q_plain.dtype))
 
     def output_bias(self) -> Array | None:
         return self.out.offset()
