@@ -15,6 +15,7 @@ from lmc.model.parameters import bind
 from lmc.ops.loss import chunks, unchunk
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
+Runnable = tuple[Decoder, Weights]
 TOLERANCE = 5e-3  # nats, for one token
 MARGIN = 4  # an alignment rounds each weight several times
 
@@ -65,8 +66,21 @@ def mean_loss(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> flo
     return mean_scores(model, weights, batches).loss
 
 
-def output_change(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
-    """The largest change in the log-probability of any next token in `batch`.
+def output_change(before: Runnable, after: Runnable, batch: Batch) -> tuple[float, float]:
+    """How far the outputs on `batch` move, in nats, and how much of that rounding can explain.
+
+    A model with huge logits or scores, such as Pythia-70m, rounds by more than TOLERANCE. What it does when only the
+    last bit of its weights changes says by how much.
+    """
+    change, rounding = _largest_change(before, after, batch), TOLERANCE
+    if change > rounding:
+        nudged = {name: np.nextafter(array, np.float32(0)) for name, array in before[1].items()}
+        rounding = max(rounding, MARGIN * _largest_change(before, (before[0], nudged), batch))
+    return change, rounding
+
+
+def _largest_change(before: Runnable, after: Runnable, batch: Batch) -> float:
+    """In the log-probability of any next token.
 
     Rounding can tip a router's choice between two experts, so a tenth of an MoE model's tokens are excused.
     """
@@ -75,19 +89,12 @@ def output_change(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights
     return float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
 
 
-def check_unchanged(before: tuple[Decoder, Weights], after: tuple[Decoder, Weights], batch: Batch) -> float:
-    """The `output_change`. Raises if it is more than rounding.
-
-    A model with huge logits or scores, such as Pythia-70m, rounds by more than TOLERANCE. What it does when only the
-    last bit of its weights changes says by how much.
-    """
-    change, allowed = output_change(before, after, batch), TOLERANCE
-    if change > allowed:
-        nudged = {name: np.nextafter(array, np.float32(0)) for name, array in before[1].items()}
-        allowed = max(allowed, MARGIN * output_change(before, (before[0], nudged), batch))
-    if not change <= allowed:
+def check_unchanged(before: Runnable, after: Runnable, batch: Batch) -> float:
+    """How far an alignment has moved the outputs. Raises if that is more than rounding."""
+    change, rounding = output_change(before, after, batch)
+    if not change <= rounding:
         raise RunError(
-            f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {allowed:.3g}, so "
+            f"Alignment changed the model's outputs, by {change:.3g} nats where rounding explains {rounding:.3g}, so "
             "nothing was written. --without can leave out the symmetry at fault."
         )
     return change

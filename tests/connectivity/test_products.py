@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from lmc.connectivity.alignment.plan import make_plan
+from lmc.connectivity.measurement import TOLERANCE, output_change
 from lmc.connectivity.options import Alignment
 from lmc.errors import UserError
 from lmc.model.decoder import shared_decoder
 from lmc.symmetry.groups import General
-from tests.connectivity.cases import CASES, gap, logits, model_of, planned, scrambled, two_runs
+from tests.connectivity.cases import BATCH, CASES, gap, logits, model_of, planned, scrambled, two_runs
 from tests.support import LLAMA, MLA, randomized, tiny_config
 
 PART = "layers.0.attention"
@@ -50,6 +51,15 @@ def test_the_products_are_interpolated_and_so_no_map_between_the_factors_matters
     maps = [s for s in plan.symmetries if isinstance(s.group, General)]
     moved = plan.mix([a, scrambled(maps, b)], [3, 1])
     assert gap(logits(plan.path_model, moved), logits(plan.path_model, point)) < 2e-5
+
+
+def test_a_model_that_rounds_coarsely_is_held_to_its_own_rounding():
+    runs = [run | {"head.table": run["head.table"] + np.float32(2e4)} for run in two_runs("grouped")]
+    plan = make_plan(model_of("grouped"), runs, Alignment(parameterization="products"))
+    ends = [plan.fold(run) for run in runs]
+    change, _ = output_change((plan.model, ends[1]), (plan.path_model, plan.mix(ends, [0, 1])), BATCH)
+    assert TOLERANCE < change < 0.1
+    plan.check_products(ends, BATCH)
 
 
 @pytest.mark.parametrize(("case", "cause"), [("lora", "to adapters"), ("clamped", "cannot widen")])

@@ -12,7 +12,7 @@ from lmc.batch import Batch
 from lmc.config import ModelConfig
 from lmc.connectivity.alignment.catalogue import DECODER, symmetries
 from lmc.connectivity.alignment.products import Products, products_of
-from lmc.connectivity.measurement import TOLERANCE, output_change
+from lmc.connectivity.measurement import output_change
 from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.errors import UserError
@@ -84,8 +84,8 @@ class AlignmentPlan:
     def check_products(self, ends: Sequence[Weights], batch: Batch) -> None:
         """A plug-in's attention may inherit `doubled`, and yet compute something else in wider heads."""
         for end, shares in zip(ends, ([1, 0], [0, 1]), strict=True):
-            change = output_change((self.model, end), (self.path_model, self.mix(ends, shares)), batch)
-            if not change <= TOLERANCE:
+            change, rounding = output_change((self.model, end), (self.path_model, self.mix(ends, shares)), batch)
+            if not change <= rounding:
                 raise UserError(
                     f"--parameterization products does not apply: wider heads move the outputs by {change:.3g} nats. "
                     "The attention's method `doubled` does not fit what it computes."
