@@ -163,6 +163,8 @@ class HostsConfig(Section):
         host, _, port = (self.coordinator or "host:1").rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):
             raise ValueError(f"hosts.coordinator must be HOST:PORT; got {self.coordinator}")
+        joins = self.distributed or self.coordinator
+        self.refuse_unused("hosts.", ("heartbeat_seconds", joins, "hosts.distributed or hosts.coordinator"))
         return self
 
 

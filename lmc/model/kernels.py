@@ -117,6 +117,9 @@ def compare_kernels(config: Config, mesh: Mesh, usage: Usage, mode: Mode = "meas
         ops.append(attention_op("encoder_attention", compute.encoder_attention or compute.attention, in_encoders))
     if experts:
         ops.append(experts_op("experts", compute.experts))
+    elif compute.experts != "auto" and not config.objective.teacher:
+        # As for any kernel that cannot serve: one command may train dense and MoE models, in a sweep or a study.
+        logger.warning("Not using %s, because the model has no routed experts", compute.experts)
     if experts and mesh.shape["expert"] > 1:
         ops.append(experts_op("exchange", compute.exchange))
 

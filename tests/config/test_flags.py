@@ -156,6 +156,7 @@ def test_resolving_twice_changes_nothing():
         ("--topk 2 --model.moe.top_k 2", "--num-routed-experts"),
         ("--optim.name sgd --optim.beta2 0.5", "would change nothing"),
         ("--optim.schedule constant --min-lr 1e-5", "would change nothing"),
+        ("--hosts.heartbeat_seconds 5", "would change nothing: it needs hosts.distributed"),
         ("--model.positions none --kv_lora_rank 4 --model.rope.base 50", "would change nothing"),
         ("--position-embeddings rope --rotary-dim 3", "even"),
         ("--position-embeddings rope --rotary-dim 52", "head size"),

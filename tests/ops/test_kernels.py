@@ -64,6 +64,12 @@ def test_kernels_follow_the_platform_and_the_run_says_which_and_why(
     assert reason in said.text if reason else "Not using" not in said.text
 
 
+def test_a_kernel_for_experts_that_a_model_lacks_costs_a_warning(said):
+    config = tiny_config({"compute.experts": "batched"})
+    kernels.choose_kernels(config, build_mesh(config.mesh), mode="plan")
+    assert said.messages == ["Not using batched, because the model has no routed experts", "Kernels: blockwise attention"]
+
+
 def test_nothing_is_timed_on_a_cpu(monkeypatch):
     monkeypatch.delattr(kernels, "try_kernels")
     assert choose({}, "measure") == "blockwise tiled"
