@@ -61,15 +61,14 @@ def _metrics(name: str) -> dict["epath.Path", list[Line]]:
     """The lines of each run in or under a folder that has any."""
     from lmc.training.discovery import find_runs
     from lmc.training.step_lines import read_lines
+    from lmc.weights.run_ref import split_ref
     from lmc.weights.storage import locate
 
     folders = find_runs([name])
     if locate(name) in folders:  # and not the runs that may lie inside it
         folders = [locate(name)]
     elif not folders:  # RUN@STEP, say
-        from lmc.weights.run_source import parse_ref
-
-        folders = [parse_ref(name)[0].path]
+        folders = [locate(split_ref(name)[0])]
     lines = {folder: read_lines(folder / "metrics.jsonl") for folder in folders}
     if not any(lines.values()):
         raise UserError(f"{name} has no metrics to draw: {folders[0] / 'metrics.jsonl'} is missing or empty.")

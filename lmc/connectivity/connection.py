@@ -13,6 +13,7 @@ from lmc.connectivity.request import Request
 from lmc.errors import UserError
 from lmc.spreadsheet import as_csv
 from lmc.weights.run_source import is_run, parse_ref
+from lmc.weights.run_ref import split_ref
 from lmc.weights.source import Source
 from lmc.weights.storage import locate, write_new, writing
 
@@ -45,7 +46,7 @@ def _at_steps(refs: Sequence[str | Source], steps: Sequence[int | str]) -> list[
         which = f"of step {missing[0]}" if missing else "of any step"
         have = "; ".join(f"{ref} has {', '.join(map(str, own)) or 'none'}" for ref, own in kept.items())
         raise UserError(f"The runs share no checkpoint {which}: {have}. --run.keep_every keeps more.")
-    return [[f"{str(ref).rstrip('/').removesuffix('/checkpoints')}@{step}" for ref in refs] for step in wanted]
+    return [[f"{split_ref(str(ref))[0].rstrip('/')}@{step}" for ref in refs] for step in wanted]
 
 
 def write(report: Report, out: str) -> list[epath.Path]:

@@ -4,7 +4,6 @@ Nothing here imports JAX, since it runs before the flags are checked.
 """
 
 import os
-import re
 from collections.abc import Sequence
 
 from lmc.config import Config
@@ -42,12 +41,12 @@ def layered(layers: Sequence[Options]) -> Config:
     """As `merge`, over the options of the run to fork, or over the data of a base that is a run if none is given."""
     given = {name: value for layer in layers for name, value in layer.items()}
     if fork := given.get("init.fork"):
-        folder, at, choice = _split(str(fork))
+        folder, choice = _located(fork)
         parent = _parent_options(folder, given)
         if parent is None:
             raise UserError(f"--fork-from takes RUN@STEP, and {folder} is not a run folder: it has no config.yaml.")
         inherited = {name: value for name, value in parent.items() if not name.startswith(NOT_INHERITED)}
-        return merge([inherited, *layers, {"init.fork": folder + at + choice}], parent)
+        return merge([inherited, *layers, {"init.fork": f"{folder}@{choice}" if choice else folder}], parent)
     has_data = any(map(given.get, NAME_DATA)) or given.get("data.dataset") == "mock"
     # A bucket may be out of reach from where a job is launched, so it is read only for data that is needed.
     local = not any("://" in str(given.get(name)) for name in ("init.base", "run.dir", "run.restore", "run.save_dir"))
@@ -68,20 +67,19 @@ def fork_step(fork: str | None) -> int:
 def _base_options(given: Options) -> Options:
     if not given.get("init.base"):
         return {}
-    folder = _split(str(given["init.base"]))[0]
+    folder = _located(given["init.base"])[0]
     if os.path.exists(f"{folder}/config.json"):  # other trainers leave a config.yaml beside a Hugging Face model
         return {}
     return _parent_options(folder, given) or {}
 
 
-def _split(ref: str) -> tuple[str, str, str]:
-    """A run's absolute folder, and "@" and the checkpoint if one is chosen. A folder's own name may hold an @."""
-    path = ref.rstrip("/") if "://" in ref else os.path.abspath(os.path.expanduser(ref))
-    match = re.fullmatch(r"(.+?)/?(?:@([^/@]+)|/checkpoints/(\d+)|/checkpoints)", path)
-    if not match or os.path.exists(f"{path}/config.yaml"):
-        return path, "", ""
-    choice = match[2] or match[3] or ""
-    return match[1], "@" * bool(choice), choice
+def _located(ref: object) -> tuple[str, str | None]:
+    """A run's absolute folder, and the checkpoint chosen if any."""
+    from lmc.weights.run_ref import split_ref
+    from lmc.weights.storage import locate
+
+    folder, choice = split_ref(str(ref))
+    return str(locate(folder)), choice
 
 
 def _parent_options(parent: str, given: Options) -> Options | None:
@@ -98,7 +96,7 @@ def _parent_options(parent: str, given: Options) -> Options | None:
     fresh = Config().run.replace({"fresh": given.get("run.fresh", False)}).fresh
     named = [] if fresh else [given.get("run.dir"), given.get("run.restore")]
     for run in filter(None, named):
-        if options := kept_in(_split(str(run))[0]):
+        if options := kept_in(_located(run)[0]):
             return options
     if options := _saved_options(f"{parent}/config.yaml"):
         return options

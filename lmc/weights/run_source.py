@@ -1,7 +1,5 @@
 """Opening a run folder as a model: RUN, RUN@best, RUN@last or RUN@STEP."""
 
-import re
-
 from etils import epath
 
 from lmc.data.tokenizers import load_tokenizer
@@ -10,22 +8,16 @@ from lmc.model.parameters import Params
 from lmc.weights.arrays import Damaged
 from lmc.weights.checkpoints import Checkpoint, open_all
 from lmc.weights.run_folder import RunFolder
-from lmc.weights.run_status import MANIFEST, best_of
+from lmc.weights.run_ref import split_ref
+from lmc.weights.run_status import best_of
 from lmc.weights.source import Abstract, BaseRef, Source
 from lmc.weights.storage import exists, files_in, locate
 
 
 def parse_ref(ref: str) -> tuple[RunFolder, str | None]:
-    """The folder, and the checkpoint chosen if any. RUN/checkpoints and RUN/checkpoints/STEP are understood too."""
-    path = locate(ref)
-    if not (path / "config.yaml").exists():  # a folder's own name may hold an @
-        if match := re.fullmatch(r"(.+)@([^/@]*)/?", ref):
-            return RunFolder(match[1]), match[2]
-        if path.name == "checkpoints":
-            return RunFolder(path.parent), None
-        if path.parent.name == "checkpoints" and (path / MANIFEST).exists():
-            return RunFolder(path.parent.parent), path.name
-    return RunFolder(path), None
+    """As `split_ref`, with the folder as a `RunFolder`."""
+    folder, choice = split_ref(ref)
+    return RunFolder(folder), choice
 
 
 def is_run(ref: str) -> bool:

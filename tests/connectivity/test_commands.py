@@ -204,6 +204,12 @@ def test_steps_connect_the_checkpoints_that_the_runs_share(runs, result, command
     assert status == 2 and "@20 is not one" in err
 
 
+def test_steps_are_found_in_a_run_whose_folder_is_called_checkpoints(runs, result, tmp_path):
+    own = shutil.copytree(runs[0], tmp_path / "checkpoints")
+    (pair,) = result("connect", own, f"{runs[1]}/checkpoints", "--steps", 20, "--points=3")["pairs"]
+    assert (pair["a"], pair["b"]) == (f"{own}@20", f"{runs[1]}@20")
+
+
 def test_accuracy_is_that_of_all_the_logits_however_they_are_cut(runs, monkeypatch):
     monkeypatch.setattr("lmc.ops.loss.CHUNK_LOGITS", 1), monkeypatch.setattr("lmc.ops.loss.MIN_CHUNK", 25)
     models = ComparedModels([str(runs[0])], {"data.eval_batch_size": 7}, "valid", None)
