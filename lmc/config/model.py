@@ -59,6 +59,11 @@ class MoeConfig(Section):
         return self.top_k or min(2, self.experts)
 
     @property
+    def limits_groups(self) -> bool:
+        """Whether a token may choose within only some of the groups."""
+        return (self.top_groups or self.groups) < self.groups
+
+    @property
     def normalizes(self) -> bool:
         return self.router == "sigmoid" and self.chosen > 1 if self.normalize is None else self.normalize
 

@@ -1,1 +1,1 @@
-"""Flax NNX modules. They know logical axis names, and nothing else about devices."""
+"""Flax NNX modules, which know of devices only the logical axes; and the choice of their kernels."""

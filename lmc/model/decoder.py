@@ -144,7 +144,7 @@ class Decoder(nnx.Module):
 
     def _embed(self, batch: Batch, key: Key) -> Hidden:
         """Features of media take the place of their tokens' embeddings, and get positions as those do."""
-        media, tokens, sinusoidal = batch.media or {}, batch.tokens, self.config.positions == "sinusoidal"
+        media, tokens = batch.media or {}, batch.tokens
         for part in media.values():
             tokens = jnp.where(part.index < 0, tokens, 0)
         x = self.embed(tokens, self.dtype).astype(jnp.float32)
@@ -156,7 +156,7 @@ class Decoder(nnx.Module):
                     x = fill(x, media[name], *self.readers()[name], fold(key, site))
         if self.positions is not None:
             x = x + self.positions(batch.positions)
-        elif sinusoidal:
+        elif self.config.positions == "sinusoidal":
             x = x + sinusoids(batch.positions, self.config.width)
         return x.astype(self.dtype)
 

@@ -63,11 +63,12 @@ class Router(Adaptable):
         moe = self.moe
         if self.balance_bias is not None:
             scores = scores + self.balance_bias[...]
-        if moe.top_groups and moe.top_groups < moe.groups:
+        if moe.limits_groups:
             grouped = scores.reshape(*scores.shape[:-1], moe.groups, -1)
             # DeepSeek-V2 (softmax) ranks a group by its best score, and V3 (sigmoid) by its best two.
             counted = min(2, grouped.shape[-1]) if moe.router == "sigmoid" else 1
-            best = jax.lax.top_k(jax.lax.top_k(grouped, counted)[0].sum(-1), moe.top_groups)[1]
+            merits = jax.lax.top_k(grouped, counted)[0].sum(-1)
+            best = jax.lax.top_k(merits, moe.top_groups or moe.groups)[1]
             allowed = (best[..., None] == jnp.arange(moe.groups)).any(-2)
             scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return jax.lax.top_k(scores, moe.chosen)[1]

@@ -12,7 +12,7 @@ from lmc.config import ComputeConfig, ModelConfig
 from lmc.config.layers import LayerSpec
 from lmc.errors import UserError
 from lmc.model.context import PEAK_SCORES, Context
-from lmc.model.layers import Dims, Key, Linear, output_init
+from lmc.model.layers import Dims, Key, Linear, input_init, output_init
 from lmc.model.parameters import ZEROS, parameter
 from lmc.ops.attention import attend
 from lmc.ops.local_attention import Dropout, Mask, attention_weights
@@ -162,7 +162,7 @@ class Attention(Sublayer):
 
 def head_projection(config: ModelConfig, axis: str, heads: int, size: int, bias: bool) -> Linear:
     """From the stream to heads, whose `axis` is "heads" or "kv_heads"."""
-    return Linear((("embed", config.width),), ((axis, heads), (None, size)), ("normal", config.init_std), bias)
+    return Linear((("embed", config.width),), ((axis, heads), (None, size)), input_init(config), bias)
 
 
 def output_projection(config: ModelConfig, size: int, bias: bool) -> Linear:

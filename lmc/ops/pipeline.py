@@ -14,9 +14,9 @@ from lmc.parallel.axes import ROW_AXES, free_axes, on_cpu
 def run_pipeline(
     run_stage: Callable[[Any, Any, Any], tuple[Any, Any]], weights: Any, x: Any, context: Any, microbatches: int | None
 ) -> tuple[Any, Any]:
-    """Apply `run_stage(weights, x, context) -> (x, stats)` with each stage's weights in turn.
+    """Apply `run_stage(weights, x, context) -> (x, notes)` with each stage's weights in turn.
 
-    Leaves of `weights` and of the returned stats start with the stage axis. With M microbatches and S stages, the
+    Leaves of `weights` and of the returned notes start with the stage axis. With M microbatches and S stages, the
     schedule has M + S - 1 ticks, so a stage is idle for S - 1 of them. It then computes on stale input, which is
     dropped. A batch too small for `microbatches`, as in evaluation, is cut into fewer.
     """
@@ -42,20 +42,20 @@ def run_pipeline(
         def tick(received: Any, time: jax.Array) -> Any:
             current = jnp.clip(time - stage, 0, count - 1)
             x = jax.tree.map(lambda new, old: jnp.where(stage == 0, new, old), _at(inputs, current), received)
-            x, stats = run_stage(weights, x, _at(contexts, current))
-            return jax.lax.ppermute(x, "stage", [(index, (index + 1) % stages) for index in range(stages)]), (x, stats)
+            x, notes = run_stage(weights, x, _at(contexts, current))
+            return jax.lax.ppermute(x, "stage", [(index, (index + 1) % stages) for index in range(stages)]), (x, notes)
 
-        _, (outputs, stats) = jax.lax.scan(tick, _at(inputs, 0), jnp.arange(count + stages - 1))
+        _, (outputs, notes) = jax.lax.scan(tick, _at(inputs, 0), jnp.arange(count + stages - 1))
         outputs = jax.tree.map(lambda leaf: jnp.where(stage == stages - 1, leaf[stages - 1 :], 0), outputs)
-        stats = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, stage, count), stats)
-        return jax.tree.map(lambda leaf: join(leaf)[None], (outputs, stats))
+        notes = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, stage, count), notes)
+        return jax.tree.map(lambda leaf: join(leaf)[None], (outputs, notes))
 
     by_stage = P("stage")
-    outputs, stats = jax.shard_map(
+    outputs, notes = jax.shard_map(
         schedule, in_specs=(by_stage, by_stage, P(), P()), out_specs=by_stage, axis_names={"stage"}, check_vma=False
     )(weights, jnp.arange(stages), *jax.tree.map(cut, (x, context)))
     # Only the last stage's outputs are not zero.
-    return jax.tree.map(lambda leaf: leaf.sum(0), outputs), stats
+    return jax.tree.map(lambda leaf: leaf.sum(0), outputs), notes
 
 
 def _at(tree: Any, index: Any) -> Any:

@@ -17,7 +17,7 @@ from lmc.parallel.axes import free_axes
 
 logger = logging.getLogger(__name__)
 
-# A block, its cache and its number; and what running one leaves: its new cache and its stats.
+# A block, its cache and its number; and what running one leaves: its new cache and its notes.
 Layer = tuple[Any, Any, Any]
 Result = tuple[Any, Any]
 # The products that `dots_with_no_batch_dims_saveable` does not see: they are batched, or lie within a kernel.
@@ -34,17 +34,17 @@ def run_layers(
     microbatches: int | None = None,
     pipeline: bool = True,
 ) -> tuple[Any, Any, list[Any]]:
-    """Apply each `block(x, context, cache, index) -> (x, cache, stats)`, and return x, caches and stats by layer.
+    """Apply each `block(x, context, cache, index) -> (x, cache, notes)`, and return x, caches and notes by layer.
 
-    Blocks are pytrees, and every leaf of x, context and stats starts with the row axis. On a mesh with stages, as
+    Blocks are pytrees, and every leaf of x, context and notes starts with the row axis. On a mesh with stages, as
     many layers as possible form a pipeline. The others, and all when decoding or without `pipeline`,
     treat `stage` like `fsdp`.
     """
 
     def apply(layer: Layer, x: Any, context: Any) -> tuple[Any, Result]:
         block, cache, index = layer
-        x, cache, stats = block(x, context, cache, index)
-        return x, (cache, stats)
+        x, cache, notes = block(x, context, cache, index)
+        return x, (cache, notes)
 
     # Under either, layers of one form are traced and differentiated once.
     if compute.remat == "none":
@@ -68,7 +68,7 @@ def run_layers(
         results += itertools.chain.from_iterable(_unstack(by_offset, stages))
     x, last = in_turn(layers[end:], x, context)
     results += last
-    return x, None if caches is None else [cache for cache, _ in results], [stats for _, stats in results]
+    return x, None if caches is None else [cache for cache, _ in results], [notes for _, notes in results]
 
 
 def _remat_policy(compute: ComputeConfig, primitive: Any, *inputs: Any, **parameters: Any) -> Any:

@@ -66,8 +66,7 @@ class Moe(FeedForward):
         units = Units(up, () if experts.gate is None else gate, down, experts.activation, experts.scales, router)
         slots = [Slot(slot.name, 0) for slot in units.up + units.gate + units.down]
         slots += [*router.slots, Slot(f"{place.part}.router.balance_bias", 0), Slot(f"{part}.down.bias", 0)]
-        limited = moe.top_groups and moe.top_groups < moe.groups
-        order = Order(moe.experts // moe.groups if limited else 1)
+        order = Order(moe.experts // moe.groups if moe.limits_groups else 1)
         similarity = partial(expert_similarity, units, place.expert_cost)
         yield Symmetry("experts", place.part, order, tuple(slots), moe.experts, similarity=similarity)
         yield from units.symmetries(part, experts.width, moe.experts)

@@ -64,7 +64,7 @@ class DeepseekV2(LlamaLike):
 
     def write(self, model: ModelConfig) -> Settings:
         moe = model.moe
-        grouped = (moe.top_groups or moe.groups) < moe.groups and moe.experts >= moe.groups * self.smallest_group
+        grouped = moe.limits_groups and moe.experts >= moe.groups * self.smallest_group
         return super().write(model) | {
             "num_key_value_heads": model.kv_heads or model.heads,
             "q_lora_rank": model.mla.q_rank or None,

@@ -79,7 +79,7 @@ def _behaviour(model: ModelConfig) -> dict[str, Any]:
     """The options that decide the logits, with defaults worked out, so that equal models have equal values."""
     moe, rope, latent = model.moe, model.rope, len(model.mla_layers) == model.layers
     attention_bias, out_bias = model.attention_biases(model.bias and not latent)
-    dense, grouped = len(model.moe_layers) < model.layers, (moe.top_groups or moe.groups) < moe.groups
+    dense, grouped = len(model.moe_layers) < model.layers, moe.limits_groups
     windowed = [layer for layer, spec in enumerate(model.layer_specs()) if spec.window]
     rotating = [layer for layer, spec in enumerate(model.layer_specs()) if spec.rope]
     plain_rope = (rope.scaling, rope.fraction, rope.scale) == ("none", 1, 1)
