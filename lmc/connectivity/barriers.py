@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from lmc.connectivity.alignment.align import align
 from lmc.connectivity.alignment.plan import AlignmentPlan, make_plan
 from lmc.connectivity.compared_models import ComparedModels
-from lmc.connectivity.measurement import Scores, mean_scores
+from lmc.connectivity.measurement import Scores, mean_scores, on_device
 from lmc.connectivity.merge_methods import average
 from lmc.connectivity.options import Alignment
 from lmc.connectivity.routing import replay, routed_layers
@@ -55,7 +54,7 @@ def _pair(
         """Evenly spaced points from A to B. All share one compiled function."""
         curves: Curves = {split: [] for split in models.scored}
         for t in np.linspace(0, 1, points):
-            weights = jax.device_put(mix(ends, [1 - t, t]))
+            weights = on_device(mix(ends, [1 - t, t]))
             for split, scored in models.scored.items():
                 curves[split].append(mean_scores(model, weights, scored.batches))
         if not np.isfinite(list(curves.values())).all():

@@ -12,8 +12,8 @@ from lmc.connectivity.compared_models import ComparedModels
 from lmc.connectivity.request import Request
 from lmc.errors import UserError
 from lmc.spreadsheet import as_csv
-from lmc.weights.run_source import is_run, parse_ref
 from lmc.weights.run_ref import split_ref
+from lmc.weights.run_source import is_run, parse_ref
 from lmc.weights.source import Source
 from lmc.weights.storage import locate, write_new, writing
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from lmc.model.parameters import bind
 from lmc.ops.loss import chunks, unchunk
 from lmc.symmetry.slots import Symmetry, Weights, is_activation
 
+T = TypeVar("T")
 Runnable = tuple[Decoder, Weights]
 TOLERANCE = 5e-3  # nats, for one token
 MARGIN = 4  # an alignment rounds each weight several times
@@ -23,6 +24,11 @@ MARGIN = 4  # an alignment rounds each weight several times
 class Scores(NamedTuple):
     loss: float  # nats per target
     accuracy: float  # the share of targets that are likelier than every other token
+
+
+def on_device(arrays: T) -> T:
+    """Waits for the copies. A CPU would leave a program with unready inputs to a thread whose heap keeps no pages."""
+    return jax.block_until_ready(jax.device_put(arrays))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -45,8 +51,8 @@ def _token_scores(model: Decoder, weights: Weights, batch: Batch) -> tuple[jax.A
 
 def mean_scores(model: Decoder, weights: Weights, batches: Sequence[Batch]) -> Scores:
     """With no dropout and no router losses."""
-    weights = jax.device_put(weights)
-    scored = jax.device_get([_token_scores(model, weights, batch) for batch in batches])
+    weights = on_device(weights)
+    scored = jax.device_get([_token_scores(model, weights, on_device(batch)) for batch in batches])
     totals = np.zeros(2)
     for scores, batch in zip(scored, batches, strict=True):
         totals += [np.sum(values * batch.weights, dtype=np.float64) for values in scores]
@@ -84,7 +90,8 @@ def _largest_change(before: Runnable, after: Runnable, batch: Batch) -> float:
 
     Rounding can tip a router's choice between two experts, so a tenth of an MoE model's tokens are excused.
     """
-    old, new = (np.asarray(_token_scores(*pair, batch)[0])[batch.segments > 0] for pair in (before, after))
+    losses = (_token_scores(model, *on_device((weights, batch)))[0] for model, weights in (before, after))
+    old, new = (np.asarray(values)[batch.segments > 0] for values in losses)
     routed = any(block.ffn.kernel_shape for block in before[0].layers)
     return float(np.quantile(np.abs(new - old), 0.9 if routed else 1.0))
 
@@ -104,7 +111,7 @@ def capture(model: Decoder, weights: Weights, symmetries: Sequence[Symmetry], ba
     """The activations by which `symmetries` are matched, at every real token of `batches`."""
     names = {name for symmetry in symmetries for slot in symmetry.slots for name in (slot.name, slot.source)}
     wanted = tuple(sorted(name for name in names if name and is_activation(name)))
-    weights = jax.device_put(weights)
+    weights = on_device(weights)
     seen = [(jax.device_get(_activations(model, wanted, weights, batch)), batch.segments > 0) for batch in batches]
     return {name: np.concatenate([values[name][real] for values, real in seen]) for name in seen[0][0]}
 

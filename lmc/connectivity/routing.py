@@ -11,6 +11,7 @@ from flax import nnx
 
 from lmc.batch import Batch
 from lmc.connectivity.alignment.plan import AlignmentPlan
+from lmc.connectivity.measurement import on_device
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.model.routing import Router
@@ -39,7 +40,7 @@ def replay(plan: AlignmentPlan, ends: Sequence[Weights], batches: Sequence[Batch
     The experts then get the tokens and the weights that they would in an ensemble, so no error of routing is left.
     None if no layer shows its routing, as a plug-in's need not.
     """
-    middle, ends = jax.device_put((plan.mix(ends, [1, 1]), list(ends)))
+    middle, ends = on_device((plan.mix(ends, [1, 1]), list(ends)))
     total, agreed, chosen = 0.0, 0, 0
     for batch in batches:
         a, b = (_routes(plan.model, end, batch) for end in ends)

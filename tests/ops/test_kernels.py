@@ -67,7 +67,10 @@ def test_kernels_follow_the_platform_and_the_run_says_which_and_why(
 def test_a_kernel_for_experts_that_a_model_lacks_costs_a_warning(said):
     config = tiny_config({"compute.experts": "batched"})
     kernels.choose_kernels(config, build_mesh(config.mesh), mode="plan")
-    assert said.messages == ["Not using batched, because the model has no routed experts", "Kernels: blockwise attention"]
+    assert said.messages == [
+        "Not using batched, because the model has no routed experts",
+        "Kernels: blockwise attention",
+    ]
 
 
 def test_nothing_is_timed_on_a_cpu(monkeypatch):

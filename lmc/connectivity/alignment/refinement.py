@@ -17,7 +17,7 @@ from lmc.batch import Batch
 from lmc.connectivity.alignment.matching import fit
 from lmc.connectivity.alignment.plan import AlignmentPlan
 from lmc.connectivity.alignment.products import Products
-from lmc.connectivity.measurement import mean_loss
+from lmc.connectivity.measurement import mean_loss, on_device
 from lmc.model.decoder import Decoder
 from lmc.model.parameters import bind
 from lmc.ops.loss import cross_entropy
@@ -68,7 +68,7 @@ def refine(
     )
     free: Any = (generators, targets)
     state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(ADAM.init, free))
-    ends, rng, steps = jax.device_put((a, b)), np.random.default_rng(plan.options.seed), plan.options.steps
+    ends, rng, steps = on_device((a, b)), np.random.default_rng(plan.options.seed), plan.options.steps
     path, start, caution = _Path(plan, a, b, reserved, share), (free, state, b, ends), 1.0
     for step in range(steps + 1):
         if step % CHECK_EVERY == 0 or step == steps:
@@ -81,12 +81,12 @@ def refine(
         decay = caution * min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / steps)) / 2
         decayed = jax.tree.map(functools.partial(operator.mul, np.float32(decay)), rates)
         static = plan.path_model, plan.products, smooth
-        free, state = _step(*static, free, state, decayed, ends, path.draw(rng), next(batches))
+        free, state = _step(*static, free, state, decayed, ends, path.draw(rng), on_device(next(batches)))
         if orders and ((step + 1) % REMATCH_EVERY == 0 or step + 1 == steps):
             wanted = jax.device_get(free[1])
             for symmetry in orders:
                 b = symmetry.apply(b, fit(symmetry, wanted, b))
-            ends = ends[0], jax.device_put(b)
+            ends = ends[0], on_device(b)
     return path.best
 
 

@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 from lmc.batch import Batch
 from lmc.connectivity.alignment.align import Training
-from lmc.connectivity.measurement import first_tokens, mean_loss
+from lmc.connectivity.measurement import first_tokens, mean_loss, on_device
 from lmc.connectivity.routing import routed_layers
 from lmc.errors import UserError
 from lmc.model.decoder import Decoder
@@ -98,7 +98,7 @@ def _routing(
     model: Decoder, weights: Weights, routers: Mapping[str, int], batches: Sequence[Batch], inputs_of: str = ""
 ) -> dict[str, Routed]:
     """At every real token of `batches`. Inputs are large, so only one router's are kept."""
-    weights = jax.device_put(weights)
+    weights = on_device(weights)
     parts: dict[str, list[list[Array]]] = {name: [] for name in routers}
     for batch in batches:
         seen = _observe(model, tuple(routers.values()), weights, batch)
