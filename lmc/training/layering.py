@@ -76,9 +76,10 @@ def _base_options(given: Options) -> Options:
 def _located(ref: object) -> tuple[str, str | None]:
     """A run's absolute folder, and the checkpoint chosen if any."""
     from lmc.weights.run_ref import split_ref
-    from lmc.weights.storage import locate
+    from lmc.weights.storage import locate, reading
 
-    folder, choice = split_ref(str(ref))
+    with reading(ref):
+        folder, choice = split_ref(str(ref))
     return str(locate(folder)), choice
 
 
