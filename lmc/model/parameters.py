@@ -75,7 +75,7 @@ def initialize(wanted: Mapping[str, Spec], seed: int, shardings: Mapping[str, Sh
     """Draw parameters, the large ones already sharded. A value depends on the seed and its name alone."""
 
     def draw(name: str) -> jax.Array:
-        sharding = shardings[name] if shardings else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        sharding = shardings[name] if shardings else jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         return _draw(wanted[name], np.array([seed, zlib.crc32(name.encode())], np.uint32), sharding)
 
     # NumPy's draws run side by side. Those on the devices must begin in the same order on every host.
