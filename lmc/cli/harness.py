@@ -32,6 +32,9 @@ def run(argv: list[str]) -> int:
     tasks = import_extra("lm_eval.tasks", "harness")
     # Otherwise even a local task reports its use to the datasets library's server.
     vars(import_extra("datasets.config", "harness")).update(HF_UPDATE_DOWNLOAD_COUNTS=False)
+    evaluator = import_extra("lm_eval.evaluator", "harness")
+    # The commit is not shown, and outside a repository git would print an error.
+    vars(evaluator).update(get_git_commit_hash=lambda: None)
     # Indexing the harness's thousands of tasks takes seconds, so the user's own are tried first.
     manager = tasks.TaskManager(include_path=args.include_path, include_defaults=False)
     if not set(names) <= set(manager.all_tasks):
@@ -40,7 +43,7 @@ def run(argv: list[str]) -> int:
         raise UserError(f"There is no task '{name}'.{suggestion(name, manager.all_tasks)} See also --include-path.")
     try:
         with redirect_stdout(sys.stderr):
-            results = import_extra("lm_eval.evaluator", "harness").simple_evaluate(
+            results = evaluator.simple_evaluate(
                 model,
                 tasks=names,
                 task_manager=manager,

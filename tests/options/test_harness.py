@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import lmc
+from lmc.cli.main import main
 from lmc.weights.huggingface.export import export
 from tests.data.samples import write
 from tests.exports import GPT2, LETTERS, adapted
@@ -82,3 +83,10 @@ def test_edits_to_params_reach_the_harness_even_after_it_is_made(tiny_run):
     before = replies()
     model.params = {name: 0 * array for name, array in model.params.items()}
     assert replies() == (pytest.approx(-4 * math.log(256)), ["\0\0"]) != before
+
+
+def test_git_does_not_complain_outside_a_repository(folder, monkeypatch, capfd):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    assert main(["harness", "adapter", "--tasks=first", "--include-path=tasks", "--mesh.data=1"]) == 0
+    assert "not a git repository" not in capfd.readouterr().err
