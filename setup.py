@@ -17,7 +17,12 @@ INTEGRATIONS = {
     "prepare": ["datatrove>=0.10,<0.11"],
     "s3": ["s3fs"],
 }
-EVERYTHING = sorted({package for packages in INTEGRATIONS.values() for package in packages})
+# TFDS needs array-record, which has no build for Python 3.15. There it must not keep the others from installing.
+EVERYTHING = [
+    f"{package}; python_version < '3.15'" if extra == "tfds" else package
+    for extra, packages in INTEGRATIONS.items()
+    for package in packages
+]
 
 setup(
     name="lmc",
