@@ -81,7 +81,7 @@ def test_each_format_up_to_the_current_one_is_read_and_has_fixtures():
 def test_every_saved_array_has_its_checksum(version):
     manifests = list(FIXTURES.glob(f"format-{version}/**/checkpoint.json"))
     assert manifests
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jax.sharding.make_single_device_sharding(jax.devices()[0])
     for manifest in manifests:
         saved = Checkpoint.open(epath.Path(manifest.parent))
         like = {name: jax.ShapeDtypeStruct(*entry[:2], sharding=device) for name, entry in saved.entries.items()}
