@@ -171,6 +171,8 @@ def test_what_cannot_be_prepared_is_refused_by_name(prepare, tmp_path, documents
     assert "in the data's own folder" in prepare(tmp_path, status=2).err
     assert "pattern would match" in prepare(f"{tmp_path}/**", status=2).err
     assert "token_dtype does not apply" in prepare(documents, "--data.token_dtype=uint32", status=2).err
+    assert "does not apply" in prepare(documents, "--data.prompt_format=chatml", out=tmp_path / "unused", status=2).err
+    assert not (tmp_path / "unused").exists()
     assert "data.mixture" in prepare("", f"--data.mixture={documents}=1", status=2).err
     assert "needs --executor slurm" in prepare(documents, "--sbatch=--time=5", status=2).err
     media = write(tmp_path / "media.jsonl", [record | {"image": "a.png"} for record in CHATS])

@@ -76,6 +76,8 @@ class Job:
         if any(split.kind not in WINDOWED for split in self.splits.values()):
             self.identity["data.prompt_format"] = template_name(self.tokenizer, config.prompt_format)
             self.identity["data.length"] = [length, self.config.eval_row_length]
+        else:
+            check_prompt_format(config.prompt_format, has_chats=False)
         self.manifest = read_manifest(self.out)
         self._check_folder()
         cache.trim(config.cache_gb)

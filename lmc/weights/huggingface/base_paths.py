@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
-
 
 def relative_name(base: str, export: Path) -> str:
     """How an export names a local base. Exports get shared, so it is ../NAME where a path would reveal too much."""
