@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 from lmc.config.aliases import with_spellings
@@ -15,7 +16,14 @@ DEFAULT_RATES = {None: 2.5e-4, "houlsby": 1e-3, "ia3": 1e-2, "lora": 1e-3, "dora
 SGD_RATE = 0.1  # Its steps have the size of the gradient, and AdamW's that of the rate.
 
 
-def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, accelerator: bool) -> Config:
+def resolve(
+    config: Config,
+    *,
+    vocab_size: int,
+    steps_per_epoch: float | None,
+    accelerator: bool,
+    say: Callable[[str], None] = log.info,
+) -> Config:
     """The config as it is saved and run. Resolving it again changes nothing."""
     model, optim = config.model, config.optim
     steps = optim.steps or DEFAULT_STEPS
@@ -27,7 +35,7 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
     if warmup is None:
         warmup = DEFAULT_WARMUP if steps > DEFAULT_WARMUP else steps // 10
         if warmup < DEFAULT_WARMUP:
-            log.info("The default warm-up is too long for %d steps: warming up for %d.", steps, warmup)
+            say(f"The default warm-up is too long for {steps} steps: warming up for {warmup}.")
 
     default_rate = SGD_RATE if optim.name == "sgd" else DEFAULT_RATES[config.adapter.kind]
     changes: dict[str, Any] = {
@@ -43,14 +51,14 @@ def resolve(config: Config, *, vocab_size: int, steps_per_epoch: float | None, a
         "compute.dtype": config.compute.chosen_dtype(accelerator),
     }
     if config.adapter.kind and config.compute.frozen_dtype in QUANTIZED and config.compute.remat == "none":
-        log.info("Using compute.remat matmuls, so that the backward pass keeps no dequantised weights.")
+        say("Using compute.remat matmuls, so that the backward pass keeps no dequantised weights.")
         changes["compute.remat"] = "matmuls"
     for name, modality in (("image", model.image), ("audio", model.audio)):
         changes |= {f"model.{name}.{key}": value for key, value in modality.spelt_out().items()}
-    return config.replace(changes | _vocabulary(config, vocab_size))
+    return config.replace(changes | _vocabulary(config, vocab_size, say))
 
 
-def _vocabulary(config: Config, tokens: int) -> dict[str, int]:
+def _vocabulary(config: Config, tokens: int, say: Callable[[str], None]) -> dict[str, int]:
     rows = config.model.vocab_size or tokens
     if rows >= tokens:
         return {"model.vocab_size": rows}
@@ -58,6 +66,6 @@ def _vocabulary(config: Config, tokens: int) -> dict[str, int]:
         raise UserError(
             f"model.vocab_size is {rows}, but the tokenizer has {tokens} tokens: raise it, or leave it unset."
         )
-    log.info("The embedding table grows from %d to %d rows for the added tokens.", rows, tokens)
+    say(f"The embedding table grows from {rows} to {tokens} rows for the added tokens.")
     grown = {"model.vocab_size": tokens}
     return grown | {"adapter.new_tokens": config.adapter.new_tokens + tokens - rows} if config.adapter.kind else grown

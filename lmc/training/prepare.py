@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -101,6 +102,7 @@ class _Resolver:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._open_models = mesh, cache(_open_models)
         self._data: dict[Any, Data] = {}
+        self._say_once = cache(log.info)  # a command is resolved again for each neighbour that it is tried against
 
     def __call__(self, command: Config, saved: SavedRun | None) -> Start:
         run = saved if saved and saved.checkpoint else None
@@ -131,7 +133,7 @@ class _Resolver:
                 lambda: open_data(config.data, config.seed, tokenizer, model=config.model, pairs=objective.pairs)
             )
         data = self._data[key]
-        config = _resolved(config, data, self._mesh)
+        config = _resolved(config, data, self._mesh, self._say_once)
         if teacher:
             check_teacher(config, data.tokenizer, teacher, self._mesh)
         return Start(config, base, data, {"data": data.fingerprint} | inputs, teacher)
@@ -215,13 +217,12 @@ def _on_own_base(start: Start, run: SavedRun) -> Start:
     return start._replace(base=source)
 
 
-def _resolved(config: Config, data: Data, mesh: Mesh) -> Config:
+def _resolved(config: Config, data: Data, mesh: Mesh, say: Callable[[str], None]) -> Config:
     config = config.replace({"data.length": data.config.length, "data.fit_length": config.data.fits_length})
     check_mesh(config, mesh)
     accelerator = mesh.devices.flat[0].platform != "cpu"
-    config = resolve(
-        config, vocab_size=data.tokenizer.vocab_size, steps_per_epoch=data.steps_per_epoch, accelerator=accelerator
-    )
+    tokens, epoch = data.tokenizer.vocab_size, data.steps_per_epoch
+    config = resolve(config, vocab_size=tokens, steps_per_epoch=epoch, accelerator=accelerator, say=say)
     return config.replace(data.layout)
 
 

@@ -1,6 +1,7 @@
 """A command means one run: repeating it resumes, and whatever would train differently has a folder of its own."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -54,6 +55,15 @@ def test_every_change_to_what_trains_has_its_own_folder(run, tiny_text):
     changes += [f"--fork-from={run}@0", f"--fork-from={run}@12 --max_step=13"]
     folders = {folder_of(run.parent, tiny_text, *flags.split()) for flags in changes}
     assert len(folders - {run}) == len(changes)
+
+
+def test_a_default_is_announced_once_though_a_neighbour_is_tried(run, tiny_text, monkeypatch):
+    said = []
+    monkeypatch.setattr(logging.Logger, "info", lambda self, message, *values: said.append(message % values))
+    assert folder_of(run.parent, tiny_text, "--warmup_step=null") != run
+    assert [line for line in said if "warm" in line] == [
+        "The default warm-up is too long for 12 steps: warming up for 1."
+    ]
 
 
 def test_no_other_change_leaves_the_run(run, tiny_text, tmp_path):
