@@ -105,10 +105,10 @@ def compare_kernels(config: Config, mesh: Mesh, usage: Usage, mode: Mode = "meas
         return _Op(name, wish, partial(_experts_obstacle, dtype), cases)
 
     in_decoder = Counter((block.attention.kernel_shape, usage.rows, usage.length) for block in model.layers)
+    asked = dict.fromkeys(config.model.slot_tokens, 1) if config.answers.path else {}  # the data may lack their media
     in_encoders = Counter(
         (block.attention.kernel_shape, usage.rows * slots, encoder.tokens)
-        for modality, slots in usage.slots.items()
-        if slots
+        for modality, slots in (Counter(usage.slots) | Counter(asked)).items()
         for encoder in model.encoders(modality).values()
         for block in encoder.running_blocks
     )

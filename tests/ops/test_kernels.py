@@ -17,6 +17,7 @@ from lmc.ops.local_attention import Mask
 from lmc.parallel.compiler_flags import compiler_flags
 from lmc.parallel.mesh import build_mesh
 from lmc.training.plan import traced_step
+from tests.modalities import tower
 from tests.ops import stand_ins
 from tests.parallel.layouts import trainer_on
 from tests.support import MLA, MOE, tiny_config
@@ -35,6 +36,16 @@ def choose(changes, mode):
     config = tiny_config(POD, {"mesh.data": 1}, changes)
     compute = kernels.choose_kernels(config, build_mesh(config.mesh), mode=mode)
     return f"{compute.attention} {compute.experts}"
+
+
+@pytest.mark.parametrize("slots", [{}, {"image": 0}])
+def test_encoders_get_a_kernel_for_questions_whose_media_the_data_lacks(slots):
+    def chosen(changes):
+        config = tiny_config(tower(), {"mesh.data": 1}, changes)
+        return kernels.compare_kernels(config, build_mesh(config.mesh), Usage(2, 8, False, slots), "plan").names
+
+    assert "encoder_attention" not in chosen({})
+    assert chosen({"answers.path": "questions.json"})["encoder_attention"] == "blockwise"
 
 
 @pytest.mark.parametrize(
