@@ -14,6 +14,7 @@ from lmc.errors import UserError, suggestion
 
 MAX_RECORD = 2**24  # characters
 Fields = dict[str, Any]
+TAKEN = "__taken__"  # a tuple of the fields that a source added or made others from, which are not unused
 LISTS = ("answers", "choices", "options", "captions")  # fields whose text may be a list in a table's cell
 # In what NumPy prints: a text or a closing bracket, with any space that stands for a comma; or an array's name or type.
 PRINTED = re.compile(

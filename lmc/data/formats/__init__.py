@@ -10,7 +10,7 @@ from lmc.config.data import TaskTemplate
 from lmc.data.example import REJECTED, Example, Span
 from lmc.data.files import existing, read_text
 from lmc.data.formats._media import MARKS_AS_TAGS, listed_turns, mark_media, place_media
-from lmc.data.records import BadRecord, Fields, WatchedFields, has, parse_json, text_of
+from lmc.data.records import TAKEN, BadRecord, Fields, WatchedFields, has, parse_json, text_of
 from lmc.data.templates import ROLES, Chat, ChatTemplate, Turn, stop_ids
 from lmc.data.tokenizers import Tokenizer
 from lmc.errors import UserError
@@ -132,7 +132,8 @@ class FormatContext:
             raise UserError(f"The format {name} must return an Example of one or more Spans, not {example!r:.80}")
         if is_rejected(watched, name):
             example = example._replace(notes=[REJECTED])
-        unused = [name for name in fields if name not in watched.read and has(fields, name)]
+        used = watched.read.union([TAKEN], fields[TAKEN] if isinstance(fields.get(TAKEN), tuple) else ())
+        unused = [name for name in fields if name not in used and has(fields, name)]
         return example._replace(unused=[*unused, *example.unused]) if unused else example, name
 
 

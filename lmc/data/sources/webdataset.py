@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lmc.data.files import CHUNK, PACKED, BadFile, unpacked
 from lmc.data.formats._media import MEDIA_NAMES, listed_media
 from lmc.data.media.files import KINDS, MediaFile, kind_by_ending
-from lmc.data.records import MAX_RECORD, BadRecord, Record, map_fields, parse_json
+from lmc.data.records import MAX_RECORD, TAKEN, BadRecord, Record, map_fields, map_sources, parse_json
 from lmc.data.sources.splits import Split
 from lmc.errors import UserError
 
@@ -121,8 +121,8 @@ def _records(shards: Shards, root: Path) -> Iterator[Record]:
             try:
                 wanted = [member for member in members if not shards.parts or _key(member[0])[1] in shards.parts]
                 parts = _read_parts(wanted, os.path.relpath(path, root))
-                value = _mapped_fields(parts, shards.field_map) if shards.field_map else _usual_fields(parts)
-                value["is_llava_training"] = shards.llava
+                value, taken = _mapped_fields(parts, shards.field_map) if shards.field_map else _usual_fields(parts)
+                value |= {"is_llava_training": shards.llava, TAKEN: ("is_llava_training", *sorted(taken))}
             except BadRecord as error:
                 value = error
             except RecursionError:
@@ -170,11 +170,13 @@ def _linked(value: Any, parts: dict[str, Any], named: set[str], naming: bool = F
     return value
 
 
-def _mapped_fields(parts: dict[str, Any], field_map: Mapping[str, str]) -> dict[str, Any]:
-    return _linked(map_fields(parts, field_map), parts, set())
+def _mapped_fields(parts: dict[str, Any], field_map: Mapping[str, str]) -> tuple[dict[str, Any], set[str]]:
+    """A sample's fields, and the parts that they came from."""
+    taken = map_sources(field_map) - field_map.keys()
+    return _linked(map_fields(parts, field_map), parts, taken), taken
 
 
-def _usual_fields(parts: dict[str, Any]) -> dict[str, Any]:
+def _usual_fields(parts: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """With no field map: `json` is a record or a list of turns, and a part's ending says what medium it is."""
     named: set[str] = set()
     described = _linked(parts.get("json"), parts, named)
@@ -186,7 +188,8 @@ def _usual_fields(parts: dict[str, Any]) -> dict[str, Any]:
         own = [name for name in parts if kind_by_ending(name) == kind]
         if own and named.isdisjoint(own):
             fields[kind] = [parts[name] for name in _in_order(own, listed.get(kind, []), kind)]
-    return parts | fields
+            named.update(own)
+    return parts | fields, named | {"json", "cls"}
 
 
 def _in_order(own: list[str], listed: list[Any], kind: str) -> list[str]:

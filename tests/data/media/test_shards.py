@@ -1,4 +1,5 @@
 import gzip
+import json
 import lzma
 from collections import Counter
 
@@ -44,6 +45,19 @@ def test_energon_metadata_gives_the_splits_the_fields_and_the_exclusions(tmp_pat
     assert [shades(valid_batch(data), row) for row in (0, 1)] == [[14], [15]]
     assert answers(data, train_batch(data)) == ["a3"] * 4
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_only_parts_and_fields_that_have_no_say_are_called_unused(tmp_path, command):
+    def unused(folder):
+        words = "--dataset=webdataset", f"--data-path={folder}", "--model.image.encoder.kind=siglip", "--json"
+        report = json.loads(command("inspect", *words, f"--picture={tmp_path}/rows.png").out)
+        return report["splits"][0]["unused_fields"]
+
+    sample = {"png": grey(10), "json": chat("Q", "A") | {"source": "web"}, "npy": b"features"}
+    for split in ("train", "val"):
+        shard(tmp_path / "plain" / f"{split}-0.tar", {f"0.{part}": value for part, value in sample.items()})
+    assert sorted(unused(tmp_path / "plain")) == ["npy", "source"]
+    assert unused(energon(tmp_path / "mapped", "a")) == []
 
 
 def test_samples_that_a_loader_would_make_are_not_guessed_at(tmp_path):
