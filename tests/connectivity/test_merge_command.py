@@ -73,6 +73,13 @@ def test_weights_and_densities_follow_depth_and_names(merged):
         )
 
 
+@pytest.mark.parametrize(("scale", "warned"), [(50, True), (0.01, False)])
+def test_too_large_a_change_to_a_base_gets_advice_on_the_scale(command, tmp_path, scale, warned):
+    flags = f"a b --base c --method task --scale {scale} --batches 1".split()
+    status, _, err = command("merge", *flags, f"--out={tmp_path}")
+    assert status == 0 and ("worse than each parent. Try a lower --scale." in err) == warned
+
+
 def test_a_sublayer_that_is_taken_from_one_model_gets_no_gains_that_its_norm_would_not_undo(merged):
     report, mixed = merged("a b --layers 0 --without experts units --weights-for ffn 0 1")
     assert report["symmetries"] == ["heads", "head-maps"]

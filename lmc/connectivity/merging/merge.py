@@ -49,7 +49,8 @@ def merge(
     losses = [mean_loss(models.model, models.weights(index), models.batches) for index in range(len(refs))]
     loss = mean_loss(model, merged, models.batches)
     if not loss <= max(losses):
-        log.warning("The merged model is worse than each parent. lmc connect shows the barrier between two of them.")
+        advice = "Try a lower --scale." if how.needs_base else "lmc connect shows the barrier between two of them."
+        log.warning("The merged model is worse than each parent. %s", advice)
     if routers and routers["loss_after"] > routers["loss_before"]:
         log.warning("Fitting the routers raised the loss. Without --fit-routers it is %.4f.", routers["loss_before"])
     if model.config.positions != first.model.positions:
