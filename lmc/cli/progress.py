@@ -50,7 +50,7 @@ class Display(Tracker):
         if "eval_loss" in values:
             unit = "bpc" if "eval_bpc" in values else "ppl"
             cap = values.get("eval_capped_batches")
-            scope = f" (capped at {cap} batches)" if cap else ""
+            scope = f" (capped at {cap} {'batch' if cap == 1 else 'batches'})" if cap else ""
             sources = {name.partition("/")[2]: values[name] for name in values if name.startswith("eval_loss/")}
             scope += "".join(f"; {name} {loss:.4f}" for name, loss in sources.items())
             if "eval_preference_accuracy" in values:

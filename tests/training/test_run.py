@@ -71,7 +71,7 @@ def test_the_end_is_scored_and_saved_whatever_the_cadence_and_the_best_meets_the
     flags = [f"--data-path={data}", "--max_step=11", "--run.eval_batches=1", "--keep-every=7", "--run.profile", 2, 3]
     status, out, err = train_tiny(folder, *flags, "--run.sample_prompt=the [b]")
     assert status == 0 and checkpoints(folder) == ["4", "7", "11"]
-    assert "Kernels: " in err and "Parameters: 5,824" in err and "(capped at 1 batches)" in err
+    assert "Kernels: " in err and "Parameters: 5,824" in err and "(capped at 1 batch)" in err
     assert "step 10/11  epoch 1.29  loss " in err and "tok/s" in err and " left" in err
     assert f"Best checkpoint: {folder}/checkpoints/4 (capped valid loss" in out and f"{folder}/curves.png" in out
     assert list(folder.glob("profile/**/*.xplane.pb"))
