@@ -29,7 +29,7 @@ def script(config: Config, args: argparse.Namespace) -> str:
         "--open-mode=append",
         *args.sbatch,
     ]
-    train = shlex.join([sys.executable, "-m", "lmc", "train", *args.train, "--distributed"])
+    train = shlex.join([sys.executable, "-m", "lmc", "train", *args.train])
     return header(options) + body(train, checkpoint_pattern(config), args.max_restarts)
 
 

@@ -66,7 +66,7 @@ def training_command(args: argparse.Namespace) -> str:
     copies = {name: f"lmc-{number}.yaml" for number, name in enumerate(args.files)}
     steps = [f"echo {b64encode(Path(name).read_bytes()).decode()} | base64 -d > {to}" for name, to in copies.items()]
     # After a dropped connection the last attempt may still hold the chips, so wait for it.
-    words = ["flock", "lmc.lock", "lmc", "train", *(copies.get(word, word) for word in args.train), "--distributed"]
+    words = ["flock", "lmc.lock", "lmc", "train", *(copies.get(word, word) for word in args.train)]
     steps.append(f'PATH="$HOME/.local/bin:$PATH" {shlex.join(words)}')
     return " && ".join(steps) + f"; exit $(($? == {RunError.status} ? {RUN_FAILED} : $?))"
 

@@ -18,6 +18,7 @@ def parse_launch(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and run nothing")
     parser.add_argument("train", nargs="+", help="after --, the arguments of lmc train")
     args = parser.parse_args(argv)
+    args.train.append("--distributed")  # before the check, since other options of hosts need it
     try:
         config, given = parse_run(args.train, "train")
     except UserError as error:

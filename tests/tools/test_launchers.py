@@ -212,6 +212,12 @@ def test_a_pod_s_type_gives_its_devices(capsys, kind, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("main", "argv"), [(launch_slurm.main, LOCAL), (launch_tpu.main, [*POD, *TRAIN])])
+def test_a_job_is_checked_as_one_of_several_hosts(capsys, main, argv):
+    assert main(["--dry-run", *argv, "--hosts.heartbeat_seconds=15"]) == 0
+    assert "--hosts.heartbeat_seconds=15 --distributed" in capsys.readouterr().out
+
+
 def test_a_base_is_not_opened_and_so_only_the_batch_is_checked():
     flags = ["--gpus-per-node=8", "--dry-run", *LOCAL, "--init-from=/only/on/the/nodes", "--mesh.expert=4"]
     assert launch_slurm.main(flags) == 0
