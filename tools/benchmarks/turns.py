@@ -55,7 +55,7 @@ class Side(NamedTuple):
 
     name: str
     run: Callable[[Clock], None]
-    keep_memory: bool = False  # the allocator setting that lmc's command line makes
+    keep_memory: bool = False  # the settings by which lmc's command line keeps freed memory
 
 
 @dataclass
